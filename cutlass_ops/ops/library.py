@@ -1,0 +1,58 @@
+"""Registers an op with torch.library, with as little host time a call as the dispatcher allows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_LIBRARY = torch.library.Library("cutlass_ops", "DEF")
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_CUDA = torch._C.DispatchKey.CUDA
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> torch._ops.OpOverload:
+    """Defines an op with no backward: its forward always runs, and asking for a gradient raises."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.cutlass_ops, name).default
+
+    def below_autograd(keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keyset, *args)
+
+    class NoBackward(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
+            ctx.inputs = [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else None for x in args]
+            return below_autograd(keyset, *args)
+
+        @staticmethod
+        def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+            needed = zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True)
+            return None, *(_refuse_gradient(grads[0], name, *like) if need else None for like, need in needed)
+
+    def autograd(keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
+        keyset = keyset & _BELOW_AUTOGRAD
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return NoBackward.apply(keyset, *args)
+        if keyset.highestPriorityTypeId() == _CUDA:
+            return run(*args)  # Nothing stands between: a second trip through the dispatcher would cost 4 µs.
+        return below_autograd(keyset, *args)
+
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    return op
+
+
+# An op of its own, so that torch.compile can trace a backward that nobody may ever run.
+@torch.library.custom_op("cutlass_ops::_refuse_gradient", mutates_args=())
+def _refuse_gradient(grad: torch.Tensor, op: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    raise RuntimeError(
+        f"cutlass_ops.{op} has no backward; call it under torch.no_grad(), or detach its inputs. "
+        "Compiled training needs none: the rewrites run after autograd."
+    )
+
+
+@_refuse_gradient.register_fake
+def _(grad: torch.Tensor, op: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    return grad.new_empty(shape, dtype=dtype)

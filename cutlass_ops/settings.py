@@ -1,0 +1,31 @@
+"""The environment variables that steer the library. Each is read when it is needed, never remembered."""
+
+import os
+from pathlib import Path
+
+ROUTES = ("auto", "always", "never")
+KERNEL_FAMILIES = ("auto", "cute", "triton", "reference")
+
+
+def route() -> str:
+    """Where compiled graphs use our ops: where they are faster, wherever they are correct, or nowhere."""
+    return _one_of("CUTLASS_OPS_ROUTE", ROUTES)
+
+
+def kernels() -> str:
+    """The family of kernels that runs our ops. A forced family never hands off to another."""
+    return _one_of("CUTLASS_OPS_KERNELS", KERNEL_FAMILIES)
+
+
+def cache_dir() -> Path:
+    """The folder for compiled kernels. It holds loadable code, so the default is private to the user."""
+    if chosen := os.environ.get("CUTLASS_OPS_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cutlass_ops"
+
+
+def _one_of(variable: str, accepted: tuple[str, ...]) -> str:
+    value = os.environ.get(variable) or accepted[0]
+    if value not in accepted:
+        raise ValueError(f"{variable} is {value!r}; it must be one of {', '.join(accepted)}")
+    return value

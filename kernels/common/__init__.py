@@ -1,0 +1,1 @@
+"""Pieces of device code and their descriptions that every architecture shares."""

@@ -1,0 +1,1 @@
+"""Choice of kernel, compilation, the disk cache and launching."""
