@@ -1,0 +1,1 @@
+"""The tests. Each can import its shared tools as `tests.helpers`."""
