@@ -1,0 +1,257 @@
+"""The rules that all ops keep. A new op adds its rows to CALLS."""
+
+import functools
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import cutlass_ops
+from tests.helpers import (
+    BF16,
+    assert_matches,
+    attention_inputs,
+    attention_oracle,
+    capture,
+    kernels_launched,
+    restride,
+    same_bits,
+    scaled_mm_inputs,
+    scaled_mm_oracle,
+)
+
+
+@dataclass
+class Call:
+    op: str
+    make: Callable  # (device, seed, growth) -> inputs; growth multiplies the number of rows
+    oracle: Callable  # inputs -> one Expected for each output
+    differentiable: str
+
+    def inputs(self, device, seed=0, growth=1):
+        return self.make(device, seed, growth)
+
+    def __call__(self, inputs):
+        result = getattr(cutlass_ops, self.op)(**inputs)
+        return result if isinstance(result, tuple) else (result,)
+
+    def check(self, results, inputs):
+        for result, expected in zip(results, self.oracle(**inputs), strict=True):
+            assert_matches(result, expected)
+
+
+def matmul(m, n, k):
+    def make(device, seed, growth):
+        return scaled_mm_inputs(m, n * growth, k, device, seed=seed, bias=BF16, activation="silu", residual=BF16)
+
+    return Call("scaled_mm", make, lambda **inputs: (scaled_mm_oracle(**inputs),), "residual")
+
+
+def attention(**options):
+    def make(device, seed, growth):
+        lengths = [(2000 - 777 * seed) % 2001, 1 + 300 * seed, 900] * growth
+        return attention_inputs(device, lengths=lengths, capacity=2000, seed=seed, return_lse=True, **options)
+
+    return Call("decode_attention", make, attention_oracle, "q")
+
+
+CALLS = {
+    "scaled_mm-few-rows": matmul(7, 272, 528),
+    "scaled_mm-split-k": matmul(7, 128, 8192),
+    "scaled_mm-many-rows": matmul(300, 272, 528),
+    "decode_attention-dense": attention(),
+    "decode_attention-masked": attention(mask=torch.bool),
+    "decode_attention-paged-split": attention(page_size=16, num_splits=5),
+}
+
+
+@pytest.fixture(params=CALLS)
+def call(request):
+    return CALLS[request.param]
+
+
+@pytest.fixture(params=["scaled_mm-few-rows", "decode_attention-masked"])
+def one_call(request):
+    """One call of each op, for the rules that do not depend on which kernel runs."""
+    return CALLS[request.param]
+
+
+def tensors(inputs):
+    return {name: value for name, value in inputs.items() if torch.is_tensor(value)}
+
+
+def overwrite(inputs, new):
+    for name, tensor in tensors(inputs).items():
+        tensor.copy_(new[name])
+
+
+def test_opcheck(device, one_call, monkeypatch):
+    # The schema test looks for mutation with allclose, which PyTorch lacks for FP8.
+    monkeypatch.setattr(torch, "allclose", lambda first, second, **_: same_bits(first, second))
+    op = getattr(torch.ops.cutlass_ops, one_call.op).default
+    inputs = one_call.inputs(device)
+    arguments = tuple(inputs.get(argument.name, argument.default_value) for argument in op._schema.arguments)
+    assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+def test_the_fake_has_the_real_strides_whatever_the_inputs_have(device, one_call):
+    inputs = one_call.inputs(device)
+    for name, tensor in tensors(inputs).items():
+        inputs[name] = restride(tensor, torch.empty(tensor.shape[::-1], device="meta").stride()[::-1])
+    real = one_call(inputs)
+    with FakeTensorMode() as mode:
+        fake = one_call(inputs | {name: mode.from_tensor(x) for name, x in tensors(inputs).items()})
+    assert [(x.shape, x.stride(), x.dtype) for x in fake] == [(x.shape, x.stride(), x.dtype) for x in real]
+    one_call.check(real, inputs)
+
+
+def test_traces_once_for_any_size(device, one_call):
+    torch.compiler.reset()
+    compiled = torch.compile(getattr(cutlass_ops, one_call.op), backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for growth in (1, 2, 3):
+            inputs = one_call.inputs(device, growth=growth)
+            result = compiled(**inputs)
+            assert same_bits(result if isinstance(result, tuple) else (result,), one_call(inputs))
+
+
+def test_inputs_are_left_alone_and_every_run_gives_the_same_bits(device, call):
+    inputs = call.inputs(device)
+    runs = [call(inputs) for _ in range(30 if device == "cuda" else 2)]
+    assert all(same_bits(run, runs[0]) for run in runs)
+    assert all(same_bits(inputs[name], fresh) for name, fresh in tensors(call.inputs(device)).items())
+
+
+@pytest.mark.parametrize("mode", ["autocast", "inference_mode"])
+def test_ambient_modes_change_nothing(device, one_call, mode):
+    inputs = one_call.inputs(device)
+    with torch.autocast(device, torch.float16) if mode == "autocast" else torch.inference_mode():
+        result = one_call(inputs)
+    assert same_bits(result, one_call(inputs))
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_the_forward_runs_and_a_gradient_is_refused(device, one_call, compiled):
+    torch.compiler.reset()
+    inputs = one_call.inputs(device)
+    expected = one_call(inputs)[0]
+    inputs[one_call.differentiable].requires_grad_()
+    function = getattr(cutlass_ops, one_call.op)
+    result = (torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function)(**inputs)
+    out = result[0] if isinstance(result, tuple) else result
+    assert same_bits(out.detach(), expected)
+    with pytest.raises(RuntimeError, match=f"cutlass_ops.{one_call.op} has no backward"):
+        out.sum().backward()
+    with torch.no_grad():
+        assert not one_call(inputs)[0].requires_grad
+
+
+@pytest.mark.parametrize("family", ["cute", "triton"])
+def test_a_forced_family_raises_where_it_cannot_run(one_call, family, monkeypatch):
+    inputs = one_call.inputs("cpu")
+    monkeypatch.setenv("CUTLASS_OPS_KERNELS", family)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(RuntimeError, match=f"CUTLASS_OPS_KERNELS is {family}, but"):
+        one_call(inputs)
+
+
+def test_an_unknown_family_raises(one_call, monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_KERNELS", "fastest")
+    with pytest.raises(ValueError, match="CUTLASS_OPS_KERNELS is 'fastest'; it must be one of auto, cute"):
+        one_call(one_call.inputs("cpu"))
+
+
+def test_importing_and_running_on_the_cpu_loads_no_compiler():
+    script = (
+        "import sys, cutlass_ops\n"
+        "from tests import helpers\n"
+        "cutlass_ops.scaled_mm(**helpers.scaled_mm_inputs(2, 16, 16, 'cpu'))\n"
+        "cutlass_ops.decode_attention(**helpers.attention_inputs('cpu'))\n"
+        "print([name for name in ('cutlass', 'tvm_ffi', 'torch._inductor.compile_fx') if name in sys.modules])"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.stdout.strip() == "[]", done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family, runs_ours", [("auto", True), ("cute", True), ("reference", False)])
+def test_the_family_decides_which_kernels_run(cuda, one_call, family, runs_ours, monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_KERNELS", family)
+    inputs = one_call.inputs(cuda)
+    one_call.check(one_call(inputs), inputs)
+    names = kernels_launched(functools.partial(one_call, inputs))
+    assert names
+    assert any("cutlass_ops" in name for name in names) == runs_ours, names
+
+
+@pytest.mark.gpu
+def test_graph_replays_see_changed_inputs(cuda, call):
+    inputs = call.inputs(cuda)
+    graph, results = capture(lambda: call(inputs))
+    for seed in (1, 2, 3):
+        overwrite(inputs, call.inputs(cuda, seed))
+        graph.replay()
+        call.check(results, inputs)
+        assert same_bits(results, call(inputs))
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_a_larger_call(cuda, call):
+    inputs = call.inputs(cuda)
+    graph, results = capture(lambda: call(inputs))
+    call(call.inputs(cuda, growth=8))
+    # Takes over any block that was freed, as a workspace that grew would be.
+    squatters = [torch.full((2**power,), 7, dtype=torch.uint8, device=cuda) for power in range(9, 25) for _ in range(4)]
+    graph.replay()
+    call.check(results, inputs)
+    assert all((squatter == 7).all() for squatter in squatters)
+
+
+@pytest.mark.gpu
+def test_scratch_memory_may_hold_anything(cuda, call):
+    inputs = call.inputs(cuda)
+    expected = call(inputs)
+    for byte in (0xFF, 0x01):
+        freed = [
+            torch.full((2**power,), byte, dtype=torch.uint8, device=cuda) for power in range(9, 25) for _ in range(4)
+        ]
+        del freed
+        assert same_bits(call(inputs), expected)
+
+
+@pytest.mark.gpu
+def test_runs_on_the_current_stream(cuda, call):
+    inputs, new = call.inputs(cuda), call.inputs(cuda, seed=1)
+    call(inputs)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # On any other stream, the kernel would run before its inputs change.
+        overwrite(inputs, new)
+        results = call(inputs)
+    torch.cuda.synchronize()
+    call.check(results, new)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphed", [False, True], ids=["eager", "graphs"])
+def test_streams_that_run_at_once_share_nothing(cuda, call, graphed):
+    batches = [call.inputs(cuda, seed) for seed in range(3)]
+    expected = [call(inputs) for inputs in batches]
+    jobs = [lambda inputs=inputs: [call(inputs) for _ in range(10)] for inputs in batches]
+    captured = [capture(job) for job in jobs] if graphed else None
+    torch.cuda._sleep(50_000_000)  # Holds the streams back until all have their work.
+    outputs = []
+    for index, job in enumerate(jobs):
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            if graphed:
+                captured[index][0].replay()
+            outputs.append(captured[index][1] if graphed else job())
+    torch.cuda.synchronize()
+    assert all(same_bits(run, wanted) for runs, wanted in zip(outputs, expected, strict=True) for run in runs)
