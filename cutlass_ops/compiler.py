@@ -1,0 +1,48 @@
+"""The public face of the torch.compile integration. The compiler is imported at the first call, not before."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from cutlass_ops.report import Report
+
+
+def enable() -> None:
+    """Routes to our ops in everything that Inductor compiles from now on, in every thread.
+
+    Functions that are already compiled keep their code until `torch.compiler.reset()`.
+    """
+    from cutlass_ops.lowering import global_switch
+
+    global_switch.enable()
+
+
+def disable() -> None:
+    """Undoes `enable()`. It has no effect on `backend="cutlass_ops"`."""
+    from cutlass_ops.lowering import global_switch
+
+    global_switch.disable()
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any) -> Report:
+    """Reports what `torch.compile(fn, backend="cutlass_ops")(*args, **kwargs)` would route, and what not.
+
+    `fn` runs once, uncompiled, and what it changes in its model and arguments is put back.
+
+    Args:
+        fn: a function or a module.
+        target: an architecture such as "sm90", to answer for that GPU wherever the tensors are.
+    """
+    from cutlass_ops.lowering.inspection.explain import explain
+
+    return explain(fn, args, kwargs, target)
+
+
+def record() -> AbstractContextManager[Report]:
+    """Gives a report that fills with every graph that is compiled with our pass inside the block.
+
+    It only watches: the pass is turned on by `backend="cutlass_ops"` or by `enable()`.
+    """
+    from cutlass_ops.lowering.inspection.recording import record
+
+    return record()

@@ -1,0 +1,57 @@
+"""Adding nodes to an FX graph, each with the fake value and the source line that later passes expect."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor import inductor_prims
+from torch._inductor.virtualized import V
+from torch.fx import Node, map_arg
+
+from cutlass_ops.lowering.nodes import CAST, aten, same_shape, value
+
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+
+class Builder:
+    """Inserts before `place`, on behalf of the call `origin`."""
+
+    def __init__(self, place: Node, origin: Node) -> None:
+        self._place = place
+        self._meta = {key: origin.meta[key] for key in _INHERITED if key in origin.meta}
+        self.added: list[Node] = []
+
+    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        fake_args, fake_kwargs = map_arg((args, kwargs), value)
+        with V.fake_mode, enable_python_dispatcher():
+            result = op(*fake_args, **fake_kwargs)
+        graph = self._place.graph
+        with graph.inserting_before(self._place):
+            node = graph.call_function(op, args, kwargs)
+        node.meta.update(self._meta, val=result)
+        self.added.append(node)
+        return node
+
+    def size(self, tensor: Node, dim: int) -> int | Node:
+        """A size as an argument: a number, or a node where it is dynamic."""
+        size = value(tensor).shape[dim]
+        return size if isinstance(size, int) else self.call(aten.sym_size.int, tensor, dim)
+
+    def cast(self, tensor: Node, dtype: torch.dtype) -> Node:
+        return tensor if value(tensor).dtype == dtype else self.call(CAST, tensor, dtype)
+
+    def reshape(self, tensor: Node, sizes: Sequence[int | Node]) -> Node:
+        if same_shape(value(tensor).shape, map_arg(list(sizes), value)):  # type: ignore[arg-type]
+            return tensor
+        return self.call(aten.reshape.default, tensor, list(sizes))
+
+    def in_order(self, tensor: Node, order: Sequence[int]) -> Node:
+        """The tensor, dense with its dimensions in this order from the outermost. No copy if it is lowered so."""
+        strides: list[int | Node] = [1] * len(order)
+        for dim, inner in zip(order[-2::-1], order[:0:-1], strict=True):
+            size, stride = self.size(tensor, inner), strides[inner]
+            is_static = isinstance(size, int) and isinstance(stride, int)
+            strides[dim] = operator.mul(size, stride) if is_static else self.call(operator.mul, size, stride)
+        return self.call(inductor_prims.force_stride_order, tensor, strides)

@@ -1,0 +1,46 @@
+"""Our part of the key of Inductor's and AOTAutograd's graph caches: all that can change what the pass does."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor.codecache import BypassFxGraphCache
+
+import cutlass_ops
+from cutlass_ops import settings
+from cutlass_ops.kernels.runtime import dispatch
+from cutlass_ops.kernels.runtime.target import gpu_target
+from cutlass_ops.lowering.inspection import recording
+from cutlass_ops.lowering.lowerings import LOWERINGS
+
+
+def cache_key(their_pass: Any) -> tuple[object, ...]:
+    """The key for our pass together with the user's, if any. Raises where the caches must not be used."""
+    if recording.is_on():
+        raise BypassFxGraphCache("cutlass_ops is recording, and a cache hit would skip its pass")
+    their_key = their_pass.uuid() if hasattr(their_pass, "uuid") else None
+    if their_pass and not their_key:
+        raise BypassFxGraphCache("the pass that runs before cutlass_ops has no uuid")
+    return _source_hash(), settings.route(), settings.kernels(), _kernels_at_hand(), their_key
+
+
+def _kernels_at_hand() -> str:
+    """Installing the DSL, or moving to another card, changes what is routed."""
+    if not torch.cuda.is_initialized() or torch.version.cuda is None:
+        return ""
+    targets = sorted({gpu_target(index) for index in range(torch.cuda.device_count())}, key=repr)
+    return repr([(target, dispatch.why_no_kernel(op.name, target)) for target in targets for op in LOWERINGS.values()])
+
+
+@functools.cache
+def _source_hash() -> str:
+    package = Path(cutlass_ops.__file__).parent
+    digest = hashlib.sha256()
+    # Each by name: in a checkout two of them are symlinks, which a search from the top would not follow.
+    for folder in ("ops", "lowering", "kernels"):
+        for path in sorted((package / folder).rglob("*.py")):
+            digest.update(f"{path.relative_to(package)}\0".encode())
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,135 @@
+"""Compiles a graph that was traced elsewhere as if on a GPU, with fake tensors and no driver."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.device_interface import CudaInterface
+from torch._guards import TracingContext
+from torch._inductor import config, scheduler
+from torch._inductor.runtime.hints import DeviceProperties
+from torch.utils import _triton
+from torch.utils._device import _device_constructors
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
+
+from cutlass_ops.kernels.runtime.target import Target
+from cutlass_ops.lowering.nodes import aten
+from cutlass_ops.ops.checks import HALF
+
+_GPU = torch.device("cuda", 0)
+
+
+def can_move_to_gpu(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """Autograd needs a real driver, and constants and subgraphs are shared with the graph that will run."""
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    return (
+        torch.version.cuda is not None
+        and _triton.has_triton_package()
+        and not any(x.is_cuda or (x.requires_grad and torch.is_grad_enabled()) for x in tensors)
+        and not any(node.op in ("get_attr", "call_module") or node.target == "cpu" for node in module.graph.nodes)
+    )
+
+
+@contextmanager
+def moved_to_gpu(module: fx.GraphModule, inputs: Sequence[Any], target: Target) -> Iterator[list[Any]]:
+    """Changes `module` in place, and gives the inputs to compile it with."""
+    for node in module.graph.nodes:
+        _move_node(node)
+    module.recompile()
+    placeholders = module.graph.find_nodes(op="placeholder")
+    with _stand_in_for_driver(target):
+        with TracingContext.get().fake_mode:  # type: ignore[union-attr]
+            moved = [
+                _fake_on_gpu(node.meta["example_value"]) if isinstance(given, Tensor) else given
+                for node, given in zip(placeholders, inputs, strict=True)
+            ]
+        yield moved
+
+
+def _move_node(node: fx.Node) -> None:
+    def move(argument: Any) -> Any:
+        is_device = isinstance(argument, torch.device) or (isinstance(argument, str) and argument in ("cpu", "meta"))
+        return _GPU if is_device else argument
+
+    if node.target is not torch.amp._enter_autocast:
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), move)  # type: ignore[misc, assignment]
+    if node.target in _device_constructors():
+        node.update_kwarg("device", _GPU)
+    if node.target is torch.nn.functional.scaled_dot_product_attention:
+        node.target = _hopper_attention
+
+
+def _fake_on_gpu(tensor: Tensor) -> Tensor:
+    if is_traceable_wrapper_subclass(tensor):
+        return transform_subclass(tensor, lambda _, inner: _fake_on_gpu(inner))
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_GPU)
+
+
+def _hopper_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The op that SDPA would choose. With no driver to ask, SDPA itself always takes its math backend."""
+    is_fused = query.ndim == 4 and all(x.stride(-1) == 1 and x.shape[-1] % 8 == 0 for x in (query, key, value))
+    takes_cudnn = is_fused and query.dtype in HALF and query.shape[-1] <= 256
+    takes_efficient = is_fused and query.dtype in (*HALF, torch.float32) and not enable_gqa
+    if not (takes_cudnn or takes_efficient):
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        fills = (0.0, -65504.0 if takes_cudnn else -math.inf)
+        attn_mask = torch.where(attn_mask, *(torch.scalar_tensor(x, dtype=query.dtype, device=_GPU) for x in fills))
+    op = aten._scaled_dot_product_cudnn_attention if takes_cudnn else aten._scaled_dot_product_efficient_attention
+    return op(query, key, value, attn_mask, False, dropout_p, is_causal, scale=scale)[0]
+
+
+@contextmanager
+def _stand_in_for_driver(target: Target) -> Iterator[None]:
+    major, minor = divmod(int(target.arch.removeprefix("sm")), 10)
+    card = SimpleNamespace(
+        name=target.name,
+        gcnArchName=target.name,
+        major=major,
+        minor=minor,
+        multi_processor_count=target.sm_count,
+        max_threads_per_multi_processor=2048,
+        max_threads_per_block=1024,
+        regs_per_multiprocessor=65536,
+        warp_size=32,
+        total_memory=80 << 30,
+        L2_cache_size=50 << 20,
+    )
+    answers = [
+        (torch.cuda, "get_device_properties", card),
+        (torch.cuda, "get_device_capability", (major, minor)),
+        (torch.cuda, "get_device_name", target.name),
+        (torch.cuda, "current_device", 0),
+        (torch.cuda, "is_bf16_supported", True),
+        (CudaInterface, "get_device_properties", card),
+        (CudaInterface, "current_device", 0),
+        (CudaInterface, "is_bf16_supported", True),
+        (CudaInterface.Worker, "get_device_properties", card),
+        (scheduler, "has_triton", True),
+        (_triton, "triton_hash_with_backend", "NO_DRIVER"),
+    ]
+    with ExitStack() as stack:
+        for owner, name, answer in answers:
+            stack.enter_context(mock.patch.object(owner, name, mock.Mock(return_value=answer)))
+        # Both run kernels at compile time.
+        stack.enter_context(config.patch(joint_graph_constant_folding=False, shape_padding=False))
+        DeviceProperties.create.cache_clear()
+        stack.callback(DeviceProperties.create.cache_clear)
+        yield

@@ -1,0 +1,84 @@
+"""What the lowerings share: their registration, operands in the fast layout, and the call in the wrapper."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.select_algorithm import extern_kernels
+from torch._inductor.virtualized import V
+
+from cutlass_ops.lowering.nodes import name_arguments
+
+# Keys of a node's meta, set by the pass.
+PLANNED = "cutlass_ops_planned"
+OUTPUT_ORDER = "cutlass_ops_output_order"  # the output's dimensions from the outermost, if not contiguous
+
+
+@dataclass(frozen=True)
+class Lowering:
+    op: torch._ops.OpOverload
+    run_into: Callable[..., None]
+    # From the op's arguments by name to its result in Inductor's IR, or to None for a plain call of the op.
+    lower: Callable[[dict[str, Any]], Any]
+    # From the same as fake tensors to the arguments of the kernel module's `describe`.
+    problem: Callable[[dict[str, Any]], dict[str, object]]
+
+    @property
+    def name(self) -> str:
+        return self.op._opname
+
+    def register(self) -> None:
+        # Code from the graph cache is not lowered again, so the name must exist before any is loaded.
+        setattr(extern_kernels, f"cutlass_ops_{self.name}", self.run_into)
+        call_op = fallback_handler(self.op, add_to_fallback_set=False)
+
+        @register_lowering(self.op, type_promotion_kind=None)
+        def lower(*args: Any, **kwargs: Any) -> Any:
+            # Without our pass, the cache key says nothing of us: another process, with other code or none of
+            # these names, may load this wrapper. It gets a plain call of the op.
+            is_planned = V.graph.current_node.meta.get(PLANNED)
+            result = self.lower(name_arguments(self.op, args, kwargs)) if is_planned else None
+            return call_op(*args, **kwargs) if result is None else result
+
+
+class _KernelCall(ir.ExternKernelOut):
+    """Passes every argument by keyword. The base class has no place for a tensor that may be None."""
+
+    def __init__(self, name: str, layout: ir.Layout, arguments: dict[str, Any]) -> None:
+        tensors = {key: argument for key, argument in arguments.items() if isinstance(argument, ir.IRNode)}
+        super().__init__(
+            layout,
+            [ir.ExternKernel.realize_input(tensor) for tensor in tensors.values()],
+            kwargs={key: argument for key, argument in arguments.items() if key not in tensors},
+            python_kernel_name=f"extern_kernels.cutlass_ops_{name}",
+        )
+        self.input_names = list(tensors)
+
+    def codegen_args(self) -> list[str]:
+        return [f"{name}={code}" for name, code in zip(self.input_names, super().codegen_args(), strict=True)]
+
+
+def call_kernel(name: str, layout: ir.Layout, **arguments: Any) -> Any:
+    """The buffer that `run_into(**arguments, out=buffer)` fills."""
+    return ir.TensorBox.create(_KernelCall(name, layout, arguments))
+
+
+def dense_layout(device: torch.device, dtype: torch.dtype, sizes: Sequence[Any]) -> ir.Layout:
+    """Contiguous, unless the pass asked for another order of the dimensions."""
+    order = V.graph.current_node.meta.get(OUTPUT_ORDER, range(len(sizes)))
+    return ir.FixedLayout(device, dtype, sizes, ir.FlexibleLayout.fill_ordered(sizes, order[::-1]))
+
+
+def with_innermost(tensor: Any, dim: int) -> Any:
+    """The operand with stride 1 along `dim`. One that is already in memory so, such as a weight, is not copied."""
+    tensor = ir.ExternKernel.realize_input(tensor)
+    is_one = lambda size: V.graph.sizevars.statically_known_equals(size, 1)  # noqa: E731
+    is_decided = not isinstance(tensor.get_layout(), ir.FlexibleLayout)
+    if is_decided and (is_one(tensor.get_stride()[dim]) or is_one(tensor.get_size()[dim])):
+        return tensor
+    dims = len(tensor.get_size())
+    from_innermost = [dim, *(other for other in reversed(range(dims)) if other != dim)]
+    return ir.ExternKernel.require_stride_order(tensor, [from_innermost.index(each) for each in range(dims)])

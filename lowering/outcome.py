@@ -1,0 +1,24 @@
+"""What a rewrite answers when it is offered a node."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from cutlass_ops.lowering.builder import Builder
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """`build` adds the nodes whose result stands in for `replaces`, with the same shape, dtype and layout."""
+
+    replaces: Node
+    build: Callable[[Builder], Node]
+    folded: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Skip:
+    """The node stays, for a reason that the user will read."""
+
+    reason: str

@@ -1,0 +1,74 @@
+"""Attention masks: the user's own behind the one that SDPA prepared, and SDPA's causal one."""
+
+import math
+
+import torch
+from torch.fx import Node
+
+from cutlass_ops.lowering.builder import Builder
+from cutlass_ops.lowering.nodes import arguments, aten, constant_of, first_input, is_call, prims, same_shape, value
+
+# What SDPA puts for False when it calls cuDNN, and the same rounded to bf16.
+_CUDNN_FILLS = (-65504.0, -65536.0)
+
+
+def recover_mask(bias: Node, attention: Node) -> Node:
+    """The bool mask that the additive `bias` was made of, or else the bias; either without padding or expansion."""
+    bias = _unexpanded(_unpadded(_unexpanded(bias)))
+    if not is_call(bias, aten.where.self):
+        return bias
+    condition, kept, dropped = bias.args
+    assert isinstance(condition, Node)
+    fill = constant_of(dropped)
+    drops_key = fill == -math.inf or (fill in _CUDNN_FILLS and _is_made_for_cudnn(bias, attention))
+    if constant_of(kept) == 0 and drops_key and value(condition).device == value(bias).device:
+        return _unexpanded(condition)
+    return bias
+
+
+def is_part_of_sdpa(node: Node) -> bool:
+    """Whether the node was traced inside a call of `F.scaled_dot_product_attention`."""
+    calls = node.meta.get("source_fn_stack")
+    return bool(calls) and getattr(calls[-1][1], "__name__", None) == "scaled_dot_product_attention"  # type: ignore[index]
+
+
+def build_causal_from_first_key(graph: Builder, query: Node, keys: Node, mask: Node | None) -> Node:
+    """`mask`, narrowed so that query `i` sees the keys from 0 to `i`."""
+    device = value(query).device
+
+    def count(tensor: Node) -> Node:
+        length = graph.size(tensor, 2)
+        return graph.call(
+            prims.iota.default, length, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False
+        )
+
+    causal = graph.call(aten.le.Tensor, count(keys), graph.call(aten.unsqueeze.default, count(query), 1))
+    if mask is None:
+        return causal
+    if value(mask).dtype == torch.bool:
+        return graph.call(aten.logical_and.default, causal, mask)
+    never = graph.call(aten.full.default, [], -math.inf, dtype=value(mask).dtype, device=device)
+    return graph.call(aten.where.self, causal, mask, never)
+
+
+def _is_made_for_cudnn(bias: Node, attention: Node) -> bool:
+    # In fp16 the fill is also `finfo.min`, which stays additive where the user wrote it.
+    is_users_own = is_part_of_sdpa(attention) and not is_part_of_sdpa(bias)
+    return attention.target is aten._scaled_dot_product_cudnn_attention.default and not is_users_own
+
+
+def _unexpanded(mask: Node) -> Node:
+    while is_call(mask, aten.expand.default):
+        mask = first_input(mask)
+    return mask
+
+
+def _unpadded(mask: Node) -> Node:
+    """The efficient kernel's mask is padded to aligned rows, then sliced back to its length."""
+    if not is_call(mask, aten.slice.Tensor) or not is_call(mask.args[0], aten.constant_pad_nd.default):
+        return mask
+    cut, padding = arguments(mask), arguments(first_input(mask))
+    source = padding["self"]
+    pads_the_end = len(padding["pad"]) == 2 and padding["pad"][0] == 0
+    keeps_the_start = cut["start"] in (0, None) and cut["step"] == 1
+    return source if pads_the_end and keeps_the_start and same_shape(value(source).shape, value(mask).shape) else mask

@@ -1,0 +1,59 @@
+"""Whether a call that our op could take should go to it: the settings, the device, and which is faster."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch._inductor import config
+from torch._inductor.virtualized import V
+
+from cutlass_ops import settings
+from cutlass_ops.kernels.runtime import dispatch
+from cutlass_ops.kernels.runtime.target import Target, target_of
+
+_assumed_target: ContextVar[Target | None] = ContextVar("assumed_target", default=None)
+
+
+def why_stand_aside() -> str | None:
+    """Why nothing at all is routed in the graph that is being compiled."""
+    if settings.route() == "never":
+        return "CUTLASS_OPS_ROUTE is never"
+    if not has_python_wrapper():
+        return "cpp_wrapper, fx_wrapper or AOTInductor is on, and our kernels are launched from the Python wrapper"
+    return None
+
+
+def has_python_wrapper() -> bool:
+    return not (config.cpp_wrapper or config.fx_wrapper or V.aot_compilation is True)
+
+
+def why_stock_is_better(op: str, device: torch.device, **problem: object) -> str | None:
+    """`problem` is what the op's kernel module takes in `loses_to_stock`, with dynamic sizes as their hints."""
+    if settings.route() == "always":
+        return None
+    target = _target(device)
+    if (reason := dispatch.why_no_kernel(op, target)) or target is None:
+        return reason
+    return dispatch.kernel_module(op, target).loses_to_stock(target, **problem)
+
+
+def kernel_name(op: str, device: torch.device, **problem: object) -> str:
+    target = _target(device)
+    if target is None or dispatch.why_no_kernel(op, target):
+        return "reference"
+    return dispatch.kernel_module(op, target).describe(target, **problem)
+
+
+@contextmanager
+def assume_target(target: Target) -> Iterator[None]:
+    """Decides as if every tensor were on this card. The code that comes of it is for reading only."""
+    token = _assumed_target.set(target)
+    try:
+        yield
+    finally:
+        _assumed_target.reset(token)
+
+
+def _target(device: torch.device) -> Target | None:
+    return _assumed_target.get() or target_of(device)
