@@ -1,0 +1,105 @@
+"""What a suite is made of: cases, their results, and the targets that sum them up."""
+
+import dataclasses
+import re
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+OURS = "ours"
+FLOOR = "read"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A row of a suite's table. Subclasses add the parameters as fields."""
+
+    @property
+    def name(self) -> str:
+        """The parameters that differ from their defaults."""
+        values = ((each, getattr(self, each.name)) for each in dataclasses.fields(self))
+        return ",".join(f"{each.name}={value}" for each, value in values if value != each.default)
+
+
+@dataclass
+class Result:
+    case: Case
+    microseconds: dict[str, float] = field(default_factory=dict)  # by contender
+    rivals: Sequence[str] = ()  # The other contenders are shown for comparison only.
+    note: str = ""
+    details: dict[str, Any] = field(default_factory=dict)  # for the JSON alone
+    failure: str | None = None
+
+    def ratio(self, versus: str | None = None) -> float | None:
+        """How many times faster ours is than one contender, or by default than the fastest rival."""
+        times = [self.microseconds[name] for name in ([versus] if versus else self.rivals) if name in self.microseconds]
+        return min(times) / self.microseconds[OURS] if times and not self.failure else None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A geometric mean over the cases that `covers` accepts: of their ratios, or with `limit_ms` of our times."""
+
+    label: str
+    covers: Callable[[Any], bool]
+    goal: float | None = None
+    versus: str | None = None
+    limit_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    target: Target
+    value: float | None
+    floor_share: float | None
+    measured: int
+    of: int
+
+    @property
+    def met(self) -> bool | None:
+        """None without a goal, and unless every case that the target covers was measured."""
+        if self.value is None or self.measured < self.of:
+            return None
+        if self.target.limit_ms is not None:
+            return self.value <= self.target.limit_ms
+        return None if self.target.goal is None else self.value >= self.target.goal
+
+
+# Takes cases, how many processes may compile at once, and a way to say what it is doing. Yields a result a case.
+Runner = Callable[[Sequence[Any], int, Callable[[str], None]], Iterator[Result]]
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    title: str
+    runner: Runner
+    table: Sequence[Case]
+    targets: Sequence[Target]
+    pattern: re.Pattern[str] = field(default=re.compile(""))
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for case in self.table if self.pattern.search(case.name)]
+
+    def only(self, pattern: re.Pattern[str]) -> "Suite":
+        return dataclasses.replace(self, pattern=pattern)
+
+    def scores(self, results: Mapping[Case, Result]) -> Iterator[Score]:
+        for target in self.targets:
+            covered = [case for case in self.table if target.covers(case)]
+            ran = [results[case] for case in covered if case in results]
+            passed = [result for result in ran if not result.failure]
+            if target.limit_ms is None:
+                figures = [ratio for result in passed if (ratio := result.ratio(target.versus))]
+            else:
+                figures = [result.microseconds[OURS] / 1000 for result in passed]
+            shares = [share for result in passed if (share := result.ratio(FLOOR))]
+            if ran:
+                floor_share = _mean(shares) if len(shares) == len(passed) else None
+                yield Score(target, _mean(figures), floor_share, len(figures), len(covered))
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return statistics.geometric_mean(values) if values else None

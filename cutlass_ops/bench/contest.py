@@ -1,0 +1,138 @@
+"""Runs kernel cases: compiles them all in parallel, then checks and times each one alone on the GPU."""
+
+import abc
+import contextlib
+import functools
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_ops.bench.cases import FLOOR, OURS, Case, Result
+from cutlass_ops.bench.timing import copies_needed, time_interleaved
+from cutlass_ops.bench.worker import FORCED, Worker, WorkerError
+
+Calls = Sequence[functools.partial[Any]]
+
+# A rival is checked to show that it solves the same problem, not to grade its rounding.
+_RIVALS_LEEWAY = 4
+
+
+@dataclass
+class Contest:
+    """Ways to compute one result. Each is a list of calls, one for each rotated copy of the large operand."""
+
+    ours: Calls
+    rivals: dict[str, Calls]
+    expected: Callable[[], Tensor]
+    tolerance: float  # for the worst row's relative error
+    floor_bytes: int | None
+    baselines: dict[str, Calls] = field(default_factory=dict)  # ours on an easier form of the problem
+
+
+@dataclass(frozen=True)
+class KernelCase(Case, abc.ABC):
+    @abc.abstractmethod
+    def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
+        """Makes random inputs. `copies` tells how many to rotate of an operand of which so many bytes are read."""
+
+
+def worst_row_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest relative error of any row. NaN counts as infinite."""
+    if actual.shape != expected.shape:
+        raise ValueError(f"the result has shape {list(actual.shape)}, not {list(expected.shape)}")
+    errors = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item()
+
+
+def check(case: Case, contest: Contest) -> Result:
+    """A result without times. It fails if ours is wrong; a rival that refuses or is wrong is left out, with a note."""
+    expected = contest.expected()
+    ours = {OURS: contest.ours, **contest.baselines}
+    errors = {name: worst_row_error(calls[0](), expected) for name, calls in ours.items()}
+    worst = max(errors.values())
+    left_out = {}
+    for name, calls in contest.rivals.items():
+        try:
+            errors[name] = worst_row_error(calls[0](), expected)
+        except (RuntimeError, ValueError) as error:
+            left_out[name] = str(error)
+        else:
+            if errors[name] > _RIVALS_LEEWAY * contest.tolerance:
+                left_out[name] = "its result is wrong"
+    wrong = f"wrong result: the worst row is off by {worst:.3g}, and {contest.tolerance:.3g} is allowed"
+    return Result(
+        case,
+        rivals=[name for name in contest.rivals if name not in left_out],
+        note=f"without {', '.join(left_out)}" if left_out else "",
+        details={"worst_row_error": errors, "left_out": left_out},
+        failure=wrong if worst > contest.tolerance else None,
+    )
+
+
+def measure(case: KernelCase) -> Result:
+    """Checks and times one case in this process, on whichever family of kernels the environment selects."""
+    from cutlass_ops.bench.floor import read_calls  # Triton comes only with PyTorch's GPU builds.
+
+    torch.cuda.empty_cache()
+    torch.manual_seed(0)
+    contest = case.contest("cuda", copies_needed)
+    result = check(case, contest)
+    if not result.failure:
+        rivals = {name: contest.rivals[name] for name in result.rivals}
+        floor = {FLOOR: read_calls(contest.floor_bytes)} if contest.floor_bytes else {}
+        result.microseconds = time_interleaved({OURS: contest.ours, **rivals, **contest.baselines, **floor})
+    return result
+
+
+def _compile(case: KernelCase) -> None:
+    """Leaves the case's kernels in the caches on disk."""
+    with contextlib.suppress(torch.OutOfMemoryError):  # The card is shared now, and will not be when it counts.
+        contest = case.contest("cuda", lambda nbytes: 1)
+        for calls in (contest.ours, *contest.baselines.values()):
+            calls[0]()
+        torch.cuda.synchronize()
+        for calls in contest.rivals.values():
+            with contextlib.suppress(RuntimeError, ValueError):  # `check` reports it.
+                calls[0]()
+        del contest, calls
+    torch.cuda.empty_cache()
+
+
+def run_contests(cases: Sequence[KernelCase], jobs: int, say: Callable[[str], None]) -> Iterator[Result]:
+    with contextlib.ExitStack() as stack:
+        timer, *others = [stack.enter_context(Worker(FORCED)) for _ in range(min(jobs, len(cases)))]
+        failures = _compile_all(cases, [timer, *others], say) if others else {}
+        for worker in others:
+            worker.close()
+        for case in cases:
+            say(case.name)
+            try:
+                yield Result(case, failure=failures[case]) if case in failures else timer.call(measure, case)
+            except WorkerError as error:
+                yield Result(case, failure=str(error))
+
+
+def _compile_all(cases: Sequence[KernelCase], workers: Sequence[Worker], say: Callable[[str], None]) -> dict[Case, str]:
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+    failures: dict[Case, str] = {}
+
+    def compile_one(case: KernelCase) -> None:
+        worker = idle.get()
+        say(f"compiling {case.name}")
+        try:
+            worker.call(_compile, case)
+        except WorkerError as error:
+            failures[case] = str(error)
+        finally:
+            idle.put(worker)
+
+    with ThreadPoolExecutor(len(workers)) as threads:
+        list(threads.map(compile_one, cases))
+    return failures

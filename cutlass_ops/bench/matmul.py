@@ -1,0 +1,61 @@
+"""`scaled_mm` against `torch._scaled_mm`, with the same scales and the same accumulation mode."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+import cutlass_ops
+from cutlass_ops.bench.cases import Suite, Target
+from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
+from cutlass_ops.bench.timing import rotated
+from cutlass_ops.ops.scaled_mm import reference
+
+# Beyond this many rows arithmetic is the limit, and a bare read says nothing.
+_MAX_ROWS_WITH_FLOOR = 256
+
+
+@dataclass(frozen=True)
+class Matmul(KernelCase):
+    m: int
+    n: int
+    k: int
+    accum: str  # "fast" or "exact"
+    scales: str = "row"  # or "tensor"
+
+    def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
+        m, n, k, fast = self.m, self.n, self.k, self.accum == "fast"
+        a = torch.randn(m, k, device=device).to(torch.float8_e4m3fn)
+        b = torch.randn(n, k, device=device).to(torch.float8_e4m3fn).T
+        shapes = ((m, 1), (1, n)) if self.scales == "row" else ((), ())
+        scale_a, scale_b = ((0.5 + torch.rand(shape, device=device)) * k**-0.25 for shape in shapes)
+        operands = [(a, weight, scale_a, scale_b) for weight in rotated(b, copies(b.nbytes))]
+        stock = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=fast)
+        return Contest(
+            ours=[partial(cutlass_ops.scaled_mm, *each, fast_accum=fast) for each in operands],
+            rivals={"torch": [partial(stock, *each) for each in operands]},
+            expected=partial(reference, *operands[0], None, None, None, torch.float32, None),
+            # Rounding to bf16, and the tensor cores' 13 bits over the terms that they sum by themselves.
+            tolerance=2**-8 + math.sqrt(k if fast else 128) * 2**-13,
+            floor_bytes=a.nbytes + b.nbytes + 2 * m * n if m <= _MAX_ROWS_WITH_FLOOR else None,
+        )
+
+
+# N×K of Llama-3-8B's four projections, and of Llama-3-70B's square ones.
+WEIGHTS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (8192, 8192))
+ROWS = (1, 16, 64, 256, 1024, 8192)
+
+SUITE = Suite(
+    "matmul",
+    "scaled_mm against torch._scaled_mm, rowwise",
+    run_contests,
+    [Matmul(m, n, k, accum) for accum in ("fast", "exact") for n, k in WEIGHTS for m in ROWS],
+    [
+        Target("M ≤ 64, fast", lambda case: case.m <= 64 and case.accum == "fast", 1.35),
+        Target("M ≤ 64, exact", lambda case: case.m <= 64 and case.accum == "exact", 1.5),
+        Target("M ≥ 256, fast", lambda case: case.m >= 256 and case.accum == "fast", 1.03),
+        Target("M ≥ 256, exact", lambda case: case.m >= 256 and case.accum == "exact", 1.07),
+    ],
+)

@@ -1,0 +1,119 @@
+"""Results as tables and as JSON."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from cutlass_ops.bench.cases import FLOOR, OURS, Case, Result, Score, Suite
+
+Results = Mapping[Case, Result]
+
+
+def show(console: Console, suites: Sequence[Suite], results: Results) -> None:
+    """A table a suite, then the failures, then the geometric means."""
+    for suite in suites:
+        if rows := [results[case] for case in suite.cases if case in results]:
+            console.print(f"\n{suite.name}: {suite.title} (µs)", style="bold", soft_wrap=True)
+            console.print(_case_table(rows))
+
+    failed: dict[str, list[Result]] = {}
+    for result in results.values():
+        if result.failure:
+            failed.setdefault(result.failure.splitlines()[0], []).append(result)
+    for first, *alike in failed.values():
+        others = f" and {len(alike)} more" if alike else ""
+        console.print(f"\nFailed: {first.case.name}{others}", style="bold red")
+        console.print(_shortened(first.failure or ""), soft_wrap=True)
+
+    table = _table(["suite", "geometric mean"], ["measured", "target", "", "of floor", "cases"])
+    for suite in suites:
+        for score in suite.scores(results):
+            table.add_row(suite.name, score.target.label, *_score_cells(score))
+    console.print()
+    console.print(table)
+
+
+def as_json(suites: Sequence[Suite], results: Results) -> dict[str, Any]:
+    return {
+        suite.name: {
+            "targets": [_score_json(score) for score in suite.scores(results)],
+            "cases": [_result_json(results[case]) for case in suite.cases if case in results],
+        }
+        for suite in suites
+    }
+
+
+def _table(left: Sequence[str], right: Sequence[str]) -> Table:
+    columns = [Column(name, overflow="fold") for name in left] + [Column(name, justify="right") for name in right]
+    return Table(*columns, box=None, pad_edge=False)
+
+
+def _case_table(rows: Sequence[Result]) -> Table:
+    contenders = sorted(
+        dict.fromkeys(name for row in rows for name in row.microseconds), key=lambda name: (name != OURS, name == FLOOR)
+    )
+    table = _table(["case"], [*contenders, "ratio", "of floor", ""])
+    for row in rows:
+        times = [_format(row.microseconds.get(name), "{:.1f}") for name in contenders]
+        ratio = row.ratio()
+        figures = _format(ratio, "{:.2f}×"), _format(row.ratio(FLOOR), "{:.0%}")
+        style = "red" if row.failure else "yellow" if ratio and ratio < 1 else None
+        table.add_row(row.case.name, *times, *figures, "FAILED" if row.failure else row.note, style=style)
+    return table
+
+
+def _score_cells(score: Score) -> list[str]:
+    target = score.target
+    if target.limit_ms is None:
+        figures = [_format(score.value, "{:.2f}×"), _format(target.goal, "≥ {:.2f}×")]
+    else:
+        figures = [_format(score.value, "{:.1f} ms"), f"≤ {target.limit_ms:g} ms"]
+    verdict = {True: "met", False: "MISSED", None: ""}[score.met]
+    return [*figures, verdict, _format(score.floor_share, "{:.0%}"), f"{score.measured} of {score.of}"]
+
+
+def _format(value: float | None, pattern: str) -> str:
+    return "" if value is None else pattern.format(value)
+
+
+def _shortened(failure: str) -> str:
+    lines = failure.strip().splitlines()
+    return "\n".join(lines if len(lines) <= 24 else [*lines[:8], "... (the JSON has it all)", *lines[-15:]])
+
+
+def _score_json(score: Score) -> dict[str, Any]:
+    target = score.target
+    return {
+        "label": target.label,
+        "value": score.value,
+        "goal": target.goal,
+        "limit_ms": target.limit_ms,
+        "met": score.met,
+        "share_of_floor": score.floor_share,
+        "cases_measured": score.measured,
+        "cases": score.of,
+    }
+
+
+def _result_json(result: Result) -> dict[str, Any]:
+    return {
+        "name": result.case.name,
+        "parameters": dataclasses.asdict(result.case),
+        "microseconds": result.microseconds,
+        "rivals": list(result.rivals),
+        "ratio": result.ratio(),
+        "share_of_floor": result.ratio(FLOOR),
+        "failure": result.failure,
+        **_finite(result.details),
+    }
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

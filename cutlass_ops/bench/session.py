@@ -1,0 +1,67 @@
+"""Runs suites behind a progress bar, and keeps whatever was measured however the run ends."""
+
+import importlib.metadata
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from cutlass_ops.bench import report
+from cutlass_ops.bench.cases import Case, Result, Runner, Suite
+
+# Each holds a CUDA context and a case's tensors, so the card's memory sets the limit.
+_MAX_DEFAULT_JOBS = 12
+
+
+def run(suites: Sequence[Suite], jobs: int | None, json_path: Path | None) -> dict[Case, Result]:
+    jobs = jobs or min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS)
+    # Suites with the same runner go to it together, and so share one round of compiling.
+    work: dict[Runner, list[Case]] = {}
+    for suite in suites:
+        work.setdefault(suite.runner, []).extend(suite.cases)
+    machine = _machine()
+    results: dict[Case, Result] = {}
+
+    def save() -> None:
+        if json_path:
+            partial = json_path.with_name(json_path.name + ".partial")
+            partial.write_text(json.dumps({"machine": machine, "suites": report.as_json(suites, results)}, indent=1))
+            partial.replace(json_path)
+
+    if json_path:
+        json_path.parent.mkdir(parents=True, exist_ok=True)
+    save()
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
+    console.print(", ".join(f"{name} {value}" for name, value in machine.items() if value))
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    try:
+        with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+            task = progress.add_task("starting", total=sum(map(len, work.values())))
+            for runner, cases in work.items():
+                for result in runner(cases, jobs, lambda status: progress.update(task, description=status)):
+                    results[result.case] = result
+                    save()
+                    progress.advance(task)
+    finally:
+        report.show(console, suites, results)
+    return results
+
+
+def _machine() -> dict[str, str | None]:
+    return {
+        "GPU": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "CUDA": torch.version.cuda,
+        **{name: _version(name) for name in ("torch", "nvidia-cutlass-dsl", "transformers", "torchao")},
+    }
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None

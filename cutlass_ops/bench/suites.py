@@ -1,0 +1,5 @@
+"""Every suite, in the order in which they run."""
+
+from cutlass_ops.bench import attention, host, matmul, model, routing
+
+SUITES = {module.SUITE.name: module.SUITE for module in (matmul, attention, routing, host, model)}

@@ -1,0 +1,81 @@
+"""Times GPU calls against each other, over interleaved replays of CUDA graphs."""
+
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+Call = Callable[[], object]
+
+_L2_MULTIPLE = 3
+_MAX_COPIES = 256
+# A replay costs a few microseconds of its own, which this length makes negligible.
+_REPLAY_US = 1000
+
+
+def copies_needed(nbytes: int) -> int:
+    """How many copies of an operand to take in turn, so that none is still in the L2 when its turn comes again."""
+    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return min(math.ceil(_L2_MULTIPLE * l2_bytes / max(nbytes, 1)), _MAX_COPIES)
+
+
+def rotated(tensor: torch.Tensor, copies: int | None = None) -> list[torch.Tensor]:
+    """The tensor and its clones: by default, as many as defeat the L2."""
+    return [tensor, *(tensor.clone() for _ in range((copies or copies_needed(tensor.nbytes)) - 1))]
+
+
+def time_interleaved(contenders: Mapping[str, Sequence[Call]], rounds: int = 15) -> dict[str, float]:
+    """Each contender's median microseconds a call. A contender is a list of calls, one for each rotated copy.
+
+    weights = rotated(b)
+    time_interleaved({"ours": [partial(cutlass_ops.scaled_mm, a, w, scale_a, scale_b) for w in weights]})
+    """
+    graphs, counts = {}, {}
+    for name, calls in contenders.items():
+        graphs[name] = _capture(calls)
+        once = min(_time_replays([graphs[name]] * 3))
+        repeats = min(math.ceil(_REPLAY_US / once), 1 + 500 // len(calls))
+        if repeats > 1:
+            graphs[name] = _capture(list(calls) * repeats)
+        counts[name] = len(calls) * repeats
+
+    # Each round starts with another contender, so that all meet the same clocks and the same predecessors.
+    names = list(contenders)
+    order = [names[(turn + index) % len(names)] for turn in range(rounds + 1) for index in range(len(names))]
+    timed = list(zip(order, _time_replays([graphs[name] for name in order]), strict=True))[len(names) :]
+    return {name: statistics.median(us for who, us in timed if who == name) / counts[name] for name in names}
+
+
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    # Not `torch.cuda.graph`, which hands all cached memory back to the driver at every capture.
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+        calls[0]()  # Compiles, and lets libraries set up this stream's workspace.
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def _time_replays(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
+    """Microseconds for each replay. The host runs ahead, so the GPU never waits for a launch."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(graphs) + 1)]
+    events[0].record()
+    for graph, event in zip(graphs, events[1:], strict=True):
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return [1000 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]

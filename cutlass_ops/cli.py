@@ -1,0 +1,58 @@
+"""The command line: `cutlass-ops`, or `python -m cutlass_ops`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from cutlass_ops.bench import session
+from cutlass_ops.bench.suites import SUITES
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _group() -> None:
+    """GPU kernels that make unmodified PyTorch models faster."""
+
+
+@app.command()
+def bench(
+    suites: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. By default, all.", show_default=False)
+    ] = None,
+    pattern: Annotated[
+        str, typer.Option("--filter", "-k", help="Run only the cases whose name this regular expression finds.")
+    ] = "",
+    json: Annotated[
+        Path | None, typer.Option(help="Write all results here, again after each case.", dir_okay=False)
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Processes that compile at once. By default, one a core, up to 12.")
+    ] = None,
+    list_only: Annotated[bool, typer.Option("--list", help="Print the cases and stop. Needs no GPU.")] = False,
+) -> None:
+    """Check our kernels, then time them against stock PyTorch. Exits with 1 if a case fails."""
+    if unknown := [name for name in suites or () if name not in SUITES]:
+        raise typer.BadParameter(f"{unknown[0]!r} is no suite; choose from {', '.join(SUITES)}")
+    try:
+        chosen = [SUITES[name].only(re.compile(pattern)) for name in dict.fromkeys(suites or SUITES)]
+    except re.error as error:
+        raise typer.BadParameter(f"{pattern!r} is no regular expression: {error}") from None
+    chosen = [suite for suite in chosen if suite.cases]
+    if not chosen:
+        raise typer.BadParameter(f"no case matches {pattern!r}; --list shows their names")
+    if list_only:
+        typer.echo("\n".join(f"{suite.name} {case.name}" for suite in chosen for case in suite.cases))
+        return
+    if not torch.cuda.is_available():
+        typer.echo("The benchmark needs an NVIDIA GPU, and PyTorch sees none. --list works without one.", err=True)
+        raise typer.Exit(2)
+    results = session.run(chosen, jobs, json)
+    raise typer.Exit(1 if any(result.failure for result in results.values()) else 0)
+
+
+def main() -> None:
+    app(prog_name="cutlass-ops")
