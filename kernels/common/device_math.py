@@ -1,0 +1,29 @@
+"""Elementwise fp32 functions inside a kernel: the namespace that `activations` and `epilogue` take."""
+
+import math
+
+import cutlass.cute as cute
+from cutlass import Float32
+
+LOG2_E = math.log2(math.e)
+
+
+def relu(x: Float32) -> Float32:
+    return cute.arch.fmax(x, Float32(0), nan=True)
+
+
+def erf(x: Float32) -> Float32:
+    return cute.math.erf(x)
+
+
+def exp(x: Float32) -> Float32:
+    return cute.math.exp2(x * LOG2_E, fastmath=True)
+
+
+def sigmoid(x: Float32) -> Float32:
+    return cute.arch.rcp_approx(1.0 + exp(-x))
+
+
+def tanh(x: Float32) -> Float32:
+    """Good to 2e-7 absolute. The hardware's own tanh has 11 bits, which a softcap of 50 would magnify."""
+    return 1.0 - 2.0 * sigmoid(-2.0 * x)

@@ -1,0 +1,81 @@
+"""The order in which a persistent matmul visits its output tiles."""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Int32, Uint32
+
+# The CTAs in flight cover about this many rows, and as many columns, so that both operands stay in the L2.
+BAND_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One CTA's piece of work. Rows from `m_end` on and columns from `n_end` on are not its to write."""
+
+    m: Int32
+    n: Int32
+    m_end: Int32
+    n_end: Int32
+    k: Int32
+    k_steps: Int32
+    group: Int32
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The sizes of a CTA's tile, and the place of this CTA in its cluster, which works on adjacent tiles."""
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    cluster_m: int
+    cluster_n: int
+    split_k: int
+    rank: Int32
+
+    def count_m(self, m: Int32) -> Int32:
+        return _ceil_div(m, self.tile_m * self.cluster_m)
+
+    def count_n(self, n: Int32) -> Int32:
+        return _ceil_div(n, self.tile_n * self.cluster_n)
+
+    def origin(self, index: Int32, m: Int32, n: Int32) -> tuple[Int32, Int32]:
+        """Where this CTA starts in its cluster's tile `index` of an `m` × `n` output: down a band, then across."""
+        band = max(1, BAND_ROWS // (self.tile_m * self.cluster_m))
+        per_band = Uint32(band * self.count_n(n))
+        top = Int32(Uint32(index) // per_band) * band
+        height = Uint32(cutlass.min(self.count_m(m) - top, band))
+        within = Uint32(index) % per_band
+        row = (top + Int32(within % height)) * self.cluster_m + self.rank % self.cluster_m
+        column = Int32(within // height) * self.cluster_n + self.rank // self.cluster_m % self.cluster_n
+        return row * self.tile_m, column * self.tile_n
+
+    def k_range(self, k: Int32) -> tuple[Int32, Int32]:
+        """Where this CTA starts in K, and how many steps it takes."""
+        steps = _ceil_div(k, self.tile_k)
+        if self.split_k == 1:
+            return Int32(0), steps
+        first = steps * self.rank // self.split_k
+        return first * self.tile_k, steps * (self.rank + 1) // self.split_k - first
+
+
+@dataclass(frozen=True)
+class DenseTiles:
+    """The tiles of one matmul."""
+
+    tiling: Tiling
+    m: Int32
+    n: Int32
+    k: Int32
+
+    def count(self) -> Int32:
+        return self.tiling.count_m(self.m) * self.tiling.count_n(self.n)
+
+    def tile(self, index: Int32) -> Tile:
+        m, n = self.tiling.origin(index, self.m, self.n)
+        return Tile(m, n, self.m, self.n, *self.tiling.k_range(self.k), Int32(0))
+
+
+def _ceil_div(a: Int32, b: int) -> Int32:
+    return Int32((Uint32(a) + (b - 1)) // b)

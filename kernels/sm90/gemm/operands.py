@@ -1,0 +1,136 @@
+"""The operands' way from global to shared memory, by TMA."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cutlass import Int16, Int32, Int64
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from cutlass_ops.kernels.common import ptx
+from cutlass_ops.kernels.common.dtypes import dsl_type
+from cutlass_ops.kernels.common.gemm_arguments import View
+from cutlass_ops.kernels.sm90.gemm.config import STAGE_K_BYTES
+
+_EVICT_FIRST = 0x12F0000000000000  # what createpolicy.fractional.L2::evict_first gives
+
+
+class TensorMap(NamedTuple):
+    atom: cute.CopyAtom
+    coordinates: cute.Tensor  # (rows, K, groups), or (M, N, groups) for the output
+
+
+def global_tensor(dtype: torch.dtype, view: View, shape: tuple[Any, Any, Any], inner: int) -> cute.Tensor:
+    """A view as TMA wants it: dimension `inner` contiguous, and a broadcast group as an extent of 1."""
+    unit = 16 // dtype.itemsize
+    rows, columns, groups = map(Int32, shape)
+    strides: list[Any] = [view.row_stride, view.column_stride, view.group_stride]
+    groups = ptx.select(view.group_stride == 0, Int32(1), groups)
+    # The stride of a dimension of one entry may be anything, and a descriptor refuses most values.
+    strides = [
+        1 if i == inner else cute.assume(ptx.select(size == 1, Int64(unit), stride), divby=unit)
+        for i, (size, stride) in enumerate(zip((rows, columns, groups), strides, strict=True))
+    ]
+    layout = cute.make_layout((rows, columns, groups), stride=tuple(strides))
+    return cute.make_tensor(ptx.global_pointer(dsl_type(dtype), view.address, 16), layout)
+
+
+def group_coordinate(view: View, group: Int32) -> Int32:
+    return ptx.select(view.group_stride == 0, Int32(0), group)
+
+
+@dataclass(frozen=True)
+class OperandLayout:
+    """The stages of one operand in shared memory. Each holds `rows` × 128 bytes of K, from `parts` tensors."""
+
+    dtype: torch.dtype
+    rows: int
+    stages: int
+    parts: int = 1
+    sharers: int = 1  # CTAs that each load a slice of a part, and multicast it to the others
+    k_major: bool = True
+
+    @property
+    def tile_k(self) -> int:
+        return STAGE_K_BYTES // self.dtype.itemsize
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.rows * STAGE_K_BYTES
+
+    @property
+    def part_shape(self) -> tuple[int, int]:
+        return self.rows // self.parts, self.tile_k
+
+    def tensor(self, address: Int32, rows: int, stages: int = 1) -> cute.Tensor:
+        """`rows` of the rows from `address` on, as (rows, K, stages)."""
+        layout = self._layout(rows)
+        staged = cute.append(layout.outer, cute.make_layout(stages, stride=self.rows * self.tile_k))
+        pointer = ptx.shared_pointer(dsl_type(self.dtype), address, 1024)
+        return cute.make_tensor(cute.recast_ptr(pointer, layout.inner), staged)
+
+    def tensor_map(self, view: View, shape: tuple[Any, Any, Any]) -> TensorMap:
+        """For a view of (rows, K, groups)."""
+        op = cpasync.CopyBulkTensorTileG2SMulticastOp() if self.sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
+        source = global_tensor(self.dtype, view, shape, inner=1 if self.k_major else 0)
+        layout = self._layout(self.part_shape[0])
+        return TensorMap(*cpasync.make_tiled_tma_atom(op, source, layout, self.part_shape, self.sharers))
+
+    def _layout(self, rows: int) -> cute.ComposedLayout:
+        # In both orders a run of 64 rows is one piece of memory, so a part or a block of rows is an offset.
+        kinds = warpgroup.SmemLayoutAtomKind
+        atom = warpgroup.make_smem_layout_atom(kinds.K_SW128 if self.k_major else kinds.MN_SW128, dsl_type(self.dtype))
+        return cute.tile_to_shape(atom, (rows, self.tile_k), order=(0, 1) if self.k_major else (1, 0))
+
+
+@dataclass(frozen=True)
+class OperandLoader:
+    """Issues one operand's copies. A whole warp calls it."""
+
+    layout: OperandLayout
+    maps: tuple[TensorMap, ...]  # one for each part
+    views: tuple[View, ...]
+    address: Int32
+    slice_index: Int32  # this CTA's place among the sharers
+    sharer_mask: Int32
+    read_once: bool
+
+    def prefetch_descriptors(self) -> None:
+        for tensor_map in self.maps:
+            cpasync.prefetch_descriptor(tensor_map.atom)
+
+    def load(self, row: Int32, k: Int32, group: Int32, stage: Int32, barrier: cute.Pointer) -> None:
+        options: dict[str, Any] = {"tma_bar_ptr": barrier}
+        if self.layout.sharers > 1:
+            options["mcast_mask"] = Int16(self.sharer_mask)
+        if self.read_once:
+            options["cache_policy"] = Int64(_EVICT_FIRST)
+        for part, tensor_map in enumerate(self.maps):
+            destination, source = self._partition(part, row, k, group, stage)
+            cute.copy(tensor_map.atom, source, destination, **options)
+
+    def prefetch(self, row: Int32, k: Int32, group: Int32) -> None:
+        """Brings a stage's data to the L2."""
+        for part, tensor_map in enumerate(self.maps):
+            cute.prefetch(tensor_map.atom, self._partition(part, row, k, group, Int32(0))[1])
+
+    def _partition(self, part: int, row: Int32, k: Int32, group: Int32, stage: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+        layout, tensor_map = self.layout, self.maps[part]
+        address = self.address + stage * layout.stage_bytes + part * layout.stage_bytes // layout.parts
+        sTile = layout.tensor(address, layout.part_shape[0])[None, None, 0]
+        gTile = box(tensor_map, layout.part_shape, row, k, group_coordinate(self.views[part], group))
+        return cpasync.tma_partition(
+            tensor_map.atom,
+            self.slice_index if cutlass.const_expr(layout.sharers > 1) else 0,
+            cute.make_layout(layout.sharers),
+            cute.group_modes(sTile, 0, 2),
+            cute.group_modes(gTile, 0, 2),
+        )
+
+
+def box(tensor_map: TensorMap, shape: tuple[int, int], row: Int32, column: Int32, group: Int32) -> cute.Tensor:
+    """The coordinates of a box that starts at any element."""
+    shifted = cute.domain_offset((row, column), tensor_map.coordinates[None, None, group])
+    return cute.local_tile(shifted, shape, (0, 0))
