@@ -137,5 +137,8 @@ def prefetch_l2(address: Int64, when: Boolean | None = None) -> None:
 def mma(dtype: torch.dtype, a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32]) -> tuple[Float32, ...]:
     """A warp's `a @ b + c` on 16×16, 16×8 and 16×8 fragments."""
     kind = _PTX_TYPES[dtype]
-    operands = f"{_vector('w', 4)}, {_vector('r', 4)}, {_vector('r', 2, 4)}, {_vector('r', 4, 6)}"
-    return _asm(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};", [Float32] * 4, *a, *b, *c)
+    # Through registers: `a` may fold to a constant, which the instruction does not take.
+    moves = " ".join(f"mov.b32 a{i}, {{$r{i}}};" for i in range(4))
+    operands = f"{_vector('w', 4)}, {{ a0, a1, a2, a3 }}, {_vector('r', 2, 4)}, {_vector('r', 4, 6)}"
+    code = f"{{ .reg .b32 a<4>; {moves} mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands}; }}"
+    return _asm(code, [Float32] * 4, *a, *b, *c)

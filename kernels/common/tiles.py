@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Int32, Uint32
+from cutlass import Int32
+
+from cutlass_ops.kernels.common.integers import ceil_div, divide
 
 # The CTAs in flight cover about this many rows, and as many columns, so that both operands stay in the L2.
 BAND_ROWS = 2048
@@ -35,25 +37,23 @@ class Tiling:
     rank: Int32
 
     def count_m(self, m: Int32) -> Int32:
-        return _ceil_div(m, self.tile_m * self.cluster_m)
+        return ceil_div(m, self.tile_m * self.cluster_m)
 
     def count_n(self, n: Int32) -> Int32:
-        return _ceil_div(n, self.tile_n * self.cluster_n)
+        return ceil_div(n, self.tile_n * self.cluster_n)
 
     def origin(self, index: Int32, m: Int32, n: Int32) -> tuple[Int32, Int32]:
         """Where this CTA starts in its cluster's tile `index` of an `m` × `n` output: down a band, then across."""
         band = max(1, BAND_ROWS // (self.tile_m * self.cluster_m))
-        per_band = Uint32(band * self.count_n(n))
-        top = Int32(Uint32(index) // per_band) * band
-        height = Uint32(cutlass.min(self.count_m(m) - top, band))
-        within = Uint32(index) % per_band
-        row = (top + Int32(within % height)) * self.cluster_m + self.rank % self.cluster_m
-        column = Int32(within // height) * self.cluster_n + self.rank // self.cluster_m % self.cluster_n
+        bands, within = divide(index, band * self.count_n(n))
+        across, down = divide(within, cutlass.min(self.count_m(m) - bands * band, band))
+        row = (bands * band + down) * self.cluster_m + self.rank % self.cluster_m
+        column = across * self.cluster_n + self.rank // self.cluster_m % self.cluster_n
         return row * self.tile_m, column * self.tile_n
 
     def k_range(self, k: Int32) -> tuple[Int32, Int32]:
         """Where this CTA starts in K, and how many steps it takes."""
-        steps = _ceil_div(k, self.tile_k)
+        steps = ceil_div(k, self.tile_k)
         if self.split_k == 1:
             return Int32(0), steps
         first = steps * self.rank // self.split_k
@@ -75,7 +75,3 @@ class DenseTiles:
     def tile(self, index: Int32) -> Tile:
         m, n = self.tiling.origin(index, self.m, self.n)
         return Tile(m, n, self.m, self.n, *self.tiling.k_range(self.k), Int32(0))
-
-
-def _ceil_div(a: Int32, b: int) -> Int32:
-    return Int32((Uint32(a) + (b - 1)) // b)

@@ -1,12 +1,134 @@
-from cutlass_ops.kernels.runtime.target import Target
+"""Launches `decode_attention` on Hopper."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_ops.kernels.common.attention.arguments import (
+    PLAN_BITS_BYTES,
+    PLAN_ENTRY_BYTES,
+    RECORD_BYTES,
+    Features,
+)
+from cutlass_ops.kernels.runtime import compiler, layout
+from cutlass_ops.kernels.runtime.layout import ceil_div, round_up
+from cutlass_ops.kernels.runtime.target import Target, gpu_target
+from cutlass_ops.kernels.sm90.decode import config
+from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
+
+_ABSENT = (0, 0, 0, 0, 0)
+_MAX_KEYS = 2**31 - 2**20  # Positions are 32-bit, and run a few tiles past the end.
+_UNSPLIT_TILES = 2  # Reading this many takes less than combining would.
+CTAS_PER_SM = 1
 
 
 def describe(target: Target, heads: int, kv_heads: int, queries: int, head_size: int) -> str:
-    return "sm90_decode"
+    return _spec((torch.bfloat16, torch.bfloat16, head_size), heads // kv_heads * queries, 16).name
 
 
 def loses_to_stock(
-    target: Target, batch: int, heads: int, kv_heads: int, queries: int, length: int, head_size: int, masked: bool,
+    target: Target,
+    batch: int,
+    heads: int,
+    kv_heads: int,
+    queries: int,
+    length: int,
+    head_size: int,
+    masked: bool,
     saves_copy: bool,
 ) -> str | None:
     return None
+
+
+def launch(
+    out: Tensor,
+    lse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqlens: Tensor | None,
+    mask: Tensor | None,
+    page_table: Tensor | None,
+    scale: float,
+    window: int | None,
+    causal: bool,
+    softcap: float | None,
+    sinks: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    num_splits: int | None,
+) -> None:
+    batch, heads, queries, head_size = q.shape
+    pool_pages, kv_heads, page_size, _ = k.shape
+    capacity = page_size if page_table is None else page_size * page_table.shape[1]
+    if out.numel() == 0:
+        return
+    if capacity > _MAX_KEYS:
+        raise ValueError(f"k holds {capacity} keys for each sequence; it must be at most {_MAX_KEYS}")
+    if capacity == 0:  # There is nothing of these to read.
+        mask = page_table = None
+    result = out if layout.has_aligned_rows(out, 8) else torch.empty_like(out, memory_format=torch.contiguous_format)
+    q = layout.with_aligned_rows(q, 4)
+    copy_bytes = 16
+    if not (layout.has_aligned_rows(k) and layout.has_aligned_rows(v) and head_size * k.element_size() % 16 == 0):
+        copy_bytes, k, v = 8, layout.with_aligned_rows(k, 8), layout.with_aligned_rows(v, 8)
+
+    ratio = heads // kv_heads
+    dtypes = [None if tensor is None else tensor.dtype for tensor in (seqlens, mask, page_table, sinks)]
+    spec = _spec((q.dtype, k.dtype, head_size, *dtypes, softcap is not None), ratio * queries, copy_bytes)
+    row_blocks = ceil_div(ratio * queries, spec.rows)
+    window = capacity + queries if window is None else min(window, capacity + queries)
+    lookahead = 0 if causal else queries
+    sizes = (batch, kv_heads, ratio, queries, row_blocks, capacity, window, lookahead, page_size.bit_length() - 1, pool_pages)
+
+    mask_view = _ABSENT if mask is None else _broadcast(mask)
+    plan_heads = kv_heads if mask_view[2] else 1
+    reach = capacity if mask is not None else min(capacity, window + queries - 1)
+    scratch, work = _share_out(spec, out.device, batch, kv_heads * row_blocks, plan_heads, reach, num_splits)
+    arguments = (  # as in AttentionArguments
+        sizes, work, float(scale), float(softcap or 0),
+        _view(q), _view(k), _view(v), _view(result), _view(lse), _view(seqlens), mask_view, _view(page_table),
+        _view(sinks), _per_head(k_scale), _per_head(v_scale),
+    )  # fmt: skip
+    compiler.launch(spec, out.get_device(), arguments)
+    del scratch  # Only now may the allocator hand it to later work on this stream.
+    if result is not out:
+        out.copy_(result)
+
+
+@functools.cache
+def _spec(features: tuple[Any, ...], rows: int, copy_bytes: int) -> DecodeSpec:
+    return config.choose(Features(*features), rows, copy_bytes)
+
+
+def _share_out(
+    spec: DecodeSpec, device: torch.device, batch: int, units_each: int, plan_heads: int, keys: int, splits: int | None
+) -> tuple[Tensor, tuple[int, ...]]:
+    """The scratch memory, and the fields of `Work`."""
+    units, tiles = batch * units_each, max(1, ceil_div(keys, spec.tile_keys))
+    splits = splits or int(tiles <= _UNSPLIT_TILES)
+    ctas = min(gpu_target(device.index).sm_count * min(CTAS_PER_SM, spec.ctas_per_sm), units * (splits or tiles))
+    records, slots = (ctas, 2 * ctas) if splits == 0 else (0, 0) if splits == 1 else (units, units * splits)
+    lists = 0 if spec.features.mask is None else batch * plan_heads
+    partials = records * RECORD_BYTES
+    counts = partials + slots * spec.rows * (4 * spec.features.head_size + 16)
+    entries = round_up(counts + 4 * lists, PLAN_ENTRY_BYTES)
+    bits = entries + lists * tiles * PLAN_ENTRY_BYTES
+    scratch = torch.empty(bits + lists * tiles * PLAN_BITS_BYTES, dtype=torch.uint8, device=device)
+    base = scratch.data_ptr()
+    return scratch, (ctas, splits, records, base, base + partials, plan_heads, base + counts, base + entries, base + bits)
+
+
+def _view(tensor: Tensor | None) -> tuple[int, ...]:
+    return _ABSENT if tensor is None else (tensor.data_ptr(), *tensor.stride(), 0, 0, 0)[:5]
+
+
+def _broadcast(mask: Tensor) -> tuple[int, ...]:
+    strides = [0 if size == 1 else stride for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+    return mask.data_ptr(), *[0] * (4 - len(strides)), *strides
+
+
+def _per_head(scale: Tensor | None) -> tuple[int, ...]:
+    return _ABSENT if scale is None else (scale.data_ptr(), 0 if scale.numel() == 1 else scale.stride(0), 0, 0, 0)

@@ -1,0 +1,90 @@
+"""What an attention kernel is compiled for, and what it is given at run time."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+RECORD_BYTES = 16
+PLAN_ENTRY_BYTES = 32  # a bit for each of up to 128 keys, then the tile's number
+PLAN_BITS_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Features:
+    """An optional operand is named by its dtype."""
+
+    q: torch.dtype
+    cache: torch.dtype
+    head_size: int
+    seqlens: torch.dtype | None = None
+    mask: torch.dtype | None = None
+    page_table: torch.dtype | None = None
+    sinks: torch.dtype | None = None
+    softcap: bool = False
+
+
+class Strided(NamedTuple):
+    """A tensor of up to four dimensions. Strides count elements; an absent tensor has address 0."""
+
+    address: Any = 0
+    stride0: Any = 0
+    stride1: Any = 0
+    stride2: Any = 0
+    stride3: Any = 0
+
+    def at(self, dtype: torch.dtype, *indices: Any) -> Any:
+        """The address of an element. Indices left out are 0."""
+        return self.address + sum(stride * i for stride, i in zip(self[1:], indices, strict=False)) * dtype.itemsize
+
+
+ABSENT = Strided()
+
+
+class Sizes(NamedTuple):
+    """A *unit* is a block of the rows that attend to one KV head; row `r` of these is query `r % queries`."""
+
+    batch: Any = 0
+    kv_heads: Any = 0
+    ratio: Any = 0  # query heads for each KV head
+    queries: Any = 0
+    row_blocks: Any = 0  # units for each KV head
+    capacity: Any = 0
+    window: Any = 0
+    lookahead: Any = 0  # how many keys after its own a query sees: 0 is causal
+    page_shift: Any = 0
+    pool_pages: Any = 0
+
+
+class Work(NamedTuple):
+    """How the keys are shared out, and the scratch memory for that."""
+
+    ctas: Any = 0
+    splits: Any = 0  # for each unit; 0 shares all the tiles evenly instead
+    record_count: Any = 0  # 0 if no unit can be split
+    records: Any = 0
+    partials: Any = 0
+    plan_heads: Any = 0  # 1, or every KV head if the mask tells them apart
+    plan_counts: Any = 0
+    plan_entries: Any = 0
+    plan_bits: Any = 0
+
+
+class AttentionArguments(NamedTuple):
+    """The fields are numbers on the host, and Int64 or Float32 values inside a kernel."""
+
+    sizes: Sizes = Sizes()
+    work: Work = Work()
+    scale: Any = 0.0
+    softcap: Any = 0.0
+    q: Strided = ABSENT
+    k: Strided = ABSENT
+    v: Strided = ABSENT
+    out: Strided = ABSENT
+    lse: Strided = ABSENT
+    seqlens: Strided = ABSENT
+    mask: Strided = ABSENT
+    page_table: Strided = ABSENT
+    sinks: Strided = ABSENT
+    k_scale: Strided = ABSENT
+    v_scale: Strided = ABSENT

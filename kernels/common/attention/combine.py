@@ -1,0 +1,69 @@
+"""Joins the partial results of split units, always in the same order."""
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32
+
+from cutlass_ops.kernels.common import ptx
+from cutlass_ops.kernels.common.attention import softmax
+from cutlass_ops.kernels.common.attention.arguments import AttentionArguments, Features
+from cutlass_ops.kernels.common.attention.output import Output, Row
+from cutlass_ops.kernels.common.attention.schedule import Record, unit_at
+from cutlass_ops.kernels.common.integers import ceil_div
+
+_WARPS = 4
+_WARP_COLUMNS = 128
+_PIECES_AT_ONCE = 18  # One sequence with eight KV heads takes one round of loads.
+
+
+class Combiner:
+    """A warp takes 128 columns of one row."""
+
+    def __init__(self, features: Features, unit_rows: int) -> None:
+        self.features = features
+        self.unit_rows = unit_rows
+
+    @cute.jit
+    def launch(self, arguments: AttentionArguments, stream: CUstream) -> None:
+        rows = cutlass.min(Int32(arguments.sizes.ratio * arguments.sizes.queries), self.unit_rows)
+        self.kernel.set_name_prefix("cutlass_ops_combine_splits")
+        self.kernel(arguments).launch(
+            grid=(Int32(arguments.work.record_count), ceil_div(rows, _WARPS), -(-self.features.head_size // _WARP_COLUMNS)),
+            block=(32 * _WARPS, 1, 1),
+            use_pdl=True,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def kernel(self, arguments: AttentionArguments) -> None:
+        record_index, row_group, column_group = cute.arch.block_idx()
+        output = Output(self.features, arguments, self.unit_rows)
+        cute.arch.griddepcontrol_launch_dependents()
+        cute.arch.griddepcontrol_wait()
+        record = Record(*ptx.load_global(Int32, 4, output.record_address(record_index)))
+        row = output.row(unit_at(arguments.sizes, record.unit), row_group * _WARPS + cute.arch.warp_idx())
+        column = column_group * _WARP_COLUMNS + 4 * cute.arch.lane_idx()
+        if (record.pieces > 1) & row.real & (column < self.features.head_size):
+            state = cute.make_rmem_tensor(6, Float32)  # four weighted sums, the total and the peak
+            state.fill(0.0)
+            state[5] = Float32(softmax.NO_LOGIT)
+            for first in cutlass.range(0, record.pieces, _PIECES_AT_ONCE, unroll=1):
+                self._add_pieces(state, output, record, row, column, first)
+            factor = output.close(row, state[5], state[4], column == 0)
+            words = [ptx.pack(self.features.q, state[i] * factor, state[i + 1] * factor) for i in (0, 2)]
+            ptx.store_global(output.address(row) + 2 * column, words)
+
+    @staticmethod
+    def _add_pieces(state: cute.Tensor, output: Output, record: Record, row: Row, column: Int32, first: Int32) -> None:
+        peaks, terms = [state[5]], [[state[i] for i in range(5)]]
+        for i in range(_PIECES_AT_ONCE):
+            piece = cutlass.min(first + i, record.pieces - 1)
+            address = output.partial_address(ptx.select(piece == 0, record.first_slot, record.next_slot + piece - 1), row)
+            peak, total = ptx.load_global(Float32, 2, address + output.stats_offset)
+            peaks.append(ptx.select(first + i < record.pieces, peak, softmax.NO_LOGIT))
+            terms.append([*ptx.load_global(Float32, 4, address + 4 * column), total])
+        state[5] = softmax.highest(peaks)
+        weights = softmax.weights(peaks, state[5])
+        for i in range(5):
+            state[i] = sum(weight * term[i] for weight, term in zip(weights, terms, strict=True))

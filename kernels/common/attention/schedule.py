@@ -1,0 +1,183 @@
+"""Shares the tiles of keys among the CTAs, from lengths and masks that only the device knows.
+
+All units' live tiles are laid end to end, and each CTA takes an equal stretch. A stretch is cut into *segments*
+where one unit ends and the next begins. A segment that is not its whole unit leaves a partial result in a slot,
+and a unit's first segment leaves a record that tells the combine kernel where its slots are.
+
+With a fixed number of splits, it is each unit's splits that are laid end to end, and each is a segment. Where a
+unit is cut then depends on its own length alone.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+
+from cutlass_ops.kernels.common import ptx, warp
+from cutlass_ops.kernels.common.attention.arguments import AttentionArguments, Features, Sizes
+from cutlass_ops.kernels.common.attention.masking import Masking
+from cutlass_ops.kernels.common.attention.plan import Plan
+from cutlass_ops.kernels.common.integers import ceil_div, divide
+
+
+@dataclass(frozen=True)
+class Unit:
+    index: Int32
+    batch: Int32
+    kv_head: Int32
+    row_block: Int32
+
+
+def unit_at(sizes: Sizes, index: Int32) -> Unit:
+    head, row_block = divide(index, Int32(sizes.row_blocks))
+    return Unit(index, *divide(head, Int32(sizes.kv_heads)), row_block)
+
+
+class Record(NamedTuple):
+    """A split unit's partial results are in `first_slot`, and then in the slots from `next_slot` on."""
+
+    unit: Int32
+    pieces: Int32  # Fewer than two need no combining.
+    first_slot: Int32
+    next_slot: Int32
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """One CTA's share. Its walk begins at `offset` into `unit`."""
+
+    start: Int32
+    end: Int32
+    share: Int32
+    unit: Int32
+    offset: Int32
+
+
+@dataclass(frozen=True)
+class Segment:
+    unit: Unit
+    list_index: Int32
+    length: Int32  # of the sequence
+    first_tile: Int32  # among the unit's live tiles
+    end_tile: Int32
+    whole: Boolean
+    slot: Int32
+    opens: Boolean  # whether it writes the record
+    record_index: Int32
+    record: Record
+    taken: Int32  # of the stretch
+    closes: Boolean
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Every warp works this out for itself."""
+
+    features: Features
+    arguments: AttentionArguments
+    tile_keys: int
+    min_share: int
+
+    @property
+    def masking(self) -> Masking:
+        return Masking(self.features, self.arguments)
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.arguments, self.tile_keys)
+
+    def first_key(self, segment: Segment, tile: Int32) -> Int32:
+        if self.features.mask is not None:
+            return self.plan.first_key(segment.list_index, tile)
+        return self.masking.whole_span(segment.length).first + tile * self.tile_keys
+
+    @cute.jit
+    def stretch(self) -> Stretch:
+        splits, lists, units = Int32(self.arguments.work.splits), self._lists(), self._units_per_list()
+        start, end, share, unit, offset = Int32(0), Int32(0), Int32(0), Int32(0), Int32(0)
+        if (splits > 0) | (self.features.mask is None and self.features.seqlens is None):
+            each = ptx.select(splits > 0, splits, self._tiles(Int32(0)))
+            start, end, share = self._bounds(lists * units * each)
+            unit, offset = divide(start, each)
+        else:
+            lane = cute.arch.lane_idx()
+            tiles = Int32(0)
+            for first in cutlass.range(0, lists, 128, unroll=1):
+                for i in cutlass.range_constexpr(4):
+                    tiles += self._tiles_or_none(first + 32 * i + lane)
+            start, end, share = self._bounds(warp.total(tiles) * units)
+
+            passed, behind, step = Int32(0), Int32(0), ptx.select(start < end, Int32(32), 0)
+            while step == 32:
+                work = self._tiles_or_none(passed + lane) * units
+                is_behind = behind + warp.running_total(work) <= start
+                step = warp.count(is_behind)
+                passed += step
+                behind += warp.total(ptx.select(is_behind, work, 0))
+            unit, offset = divide(start - behind, self._tiles(passed))
+            unit += passed * units
+        return Stretch(start, end, share, unit, offset)
+
+    def segment(self, stretch: Stretch, position: Int32, unit_index: Int32, offset: Int32) -> Segment:
+        """The segment that begins at this position of the stretch, `offset` into a unit."""
+        unit, cta = unit_at(self.arguments.sizes, unit_index), cute.arch.block_idx()[0]
+        list_index = divide(unit_index, self._units_per_list())[0] if self.features.mask is not None else unit.batch
+        tiles, splits = self._tiles(list_index), Int32(self.arguments.work.splits)
+        fixed = splits > 0
+
+        def either(if_fixed: Int32, if_even: Int32) -> Int32:
+            return ptx.select(fixed, if_fixed, if_even)
+
+        taken = either(Int32(1), cutlass.min(tiles - offset, stretch.end - position))
+        span = either(ceil_div(tiles, cutlass.max(splits, 1)), taken)
+        first_tile = either(offset * span, offset)
+        # Shared evenly, CTA `c` has slot `c` for a unit that it goes on with, and `ctas + c` for one that it begins.
+        ctas = Int32(self.arguments.work.ctas)
+        first_slot = either(unit_index * splits, ctas + cta)
+        next_slot = either(first_slot + 1, cta + 1)
+        pieces = either(ceil_div(tiles, span), 1 + ceil_div(tiles - span, stretch.share))
+        return Segment(
+            unit,
+            list_index,
+            self.masking.length(unit.batch),
+            first_tile,
+            end_tile=cutlass.min(first_tile + span, tiles),
+            whole=span == tiles,
+            slot=ptx.select(offset == 0, first_slot, either(first_slot + offset, cta)),
+            opens=offset == 0,
+            record_index=either(unit_index, cta),
+            record=Record(unit_index, pieces, first_slot, next_slot),
+            taken=taken,
+            closes=offset + taken == either(splits, tiles),
+        )
+
+    @staticmethod
+    def after(segment: Segment, position: Int32, offset: Int32) -> tuple[Int32, Int32, Int32]:
+        """The position, unit and offset of the next segment."""
+        unit = segment.unit.index + Int32(segment.closes)
+        return position + segment.taken, unit, ptx.select(segment.closes, Int32(0), offset + segment.taken)
+
+    def _bounds(self, total: Int32) -> tuple[Int32, Int32, Int32]:
+        least = ptx.select(self.arguments.work.splits > 0, Int32(1), self.min_share)
+        share = cutlass.max(ceil_div(total, Int32(self.arguments.work.ctas)), least)
+        start = cute.arch.block_idx()[0] * share
+        return start, cutlass.min(start + share, total), share
+
+    def _tiles(self, list_index: Int32) -> Int32:
+        """A unit with no key still has one tile, so that somebody writes its zeros."""
+        if self.features.mask is not None:
+            return self.plan.count(list_index)
+        span = self.masking.whole_span(self.masking.length(list_index))
+        return cutlass.max(ceil_div(span.end - span.first, self.tile_keys), 1)
+
+    def _tiles_or_none(self, list_index: Int32) -> Int32:
+        return ptx.select(list_index < self._lists(), self._tiles(cutlass.min(list_index, self._lists() - 1)), 0)
+
+    def _lists(self) -> Int32:
+        return Int32(self.arguments.sizes.batch * self.arguments.work.plan_heads)
+
+    def _units_per_list(self) -> Int32:
+        sizes = self.arguments.sizes
+        return Int32(sizes.row_blocks) * ptx.select(self.arguments.work.plan_heads == 1, Int32(sizes.kv_heads), 1)

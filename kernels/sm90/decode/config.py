@@ -1,0 +1,90 @@
+"""The shape of a decode-attention kernel, and the rule that picks one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass_ops.kernels.common.attention.arguments import AttentionArguments, Features
+from cutlass_ops.kernels.runtime.layout import round_up
+from cutlass_ops.kernels.sm90 import hardware
+
+PRODUCER_WARPS = 4
+UNIT_ROWS = (8, 16, 32, 64, 128)
+_SMALL_BYTES = 1024  # the barriers, and each consumer warp's peaks and totals
+
+
+@dataclass(frozen=True)
+class DecodeSpec:
+    """Everything that a compiled kernel depends on. One that cannot run is refused here."""
+
+    features: Features
+    rows: int  # of a unit
+    stages: int
+    copy_bytes: int = 16  # The rows of an FP8 cache may be aligned to 8 bytes only.
+
+    arch = "sm_90a"
+
+    def __post_init__(self) -> None:
+        if self.rows not in UNIT_ROWS or self.stages < 2:
+            raise ValueError(f"{self} cannot run: it needs two stages, and rows among {UNIT_ROWS}")
+        if self.shared_bytes > hardware.SHARED_PER_CTA:
+            raise ValueError(
+                f"{self} cannot run: it needs {self.shared_bytes} bytes of shared memory, "
+                f"and a CTA has {hardware.SHARED_PER_CTA}"
+            )
+
+    @property
+    def name(self) -> str:
+        return f"sm90_decode_{self.rows}x{self.features.head_size}"
+
+    @property
+    def tile_keys(self) -> int:
+        return 128 // self.features.cache.itemsize
+
+    @property
+    def row_groups(self) -> int:
+        """Consumer warps divide a unit's rows, 16 each, and then a tile's keys."""
+        return max(1, self.rows // 16)
+
+    @property
+    def key_groups(self) -> int:
+        return max(1, 4 // self.row_groups)
+
+    @property
+    def consumer_warps(self) -> int:
+        return self.row_groups * self.key_groups
+
+    @property
+    def side_bytes(self) -> int:
+        """A row of a stage is one key's K and then its V, each padded to this."""
+        return round_up(self.features.head_size * self.features.cache.itemsize, 64)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.tile_keys * 2 * self.side_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + _SMALL_BYTES
+
+    @property
+    def ctas_per_sm(self) -> int:
+        """Two, where registers and shared memory allow: the next kernel can then start beside this one."""
+        light = self.rows <= 16 and self.rows * self.features.head_size <= 1024
+        return min(2, hardware.ctas_that_fit(self.shared_bytes)) if light else 1
+
+    def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        from cutlass_ops.kernels.sm90.decode.kernel import Decode
+
+        return Decode(self), AttentionArguments()
+
+
+def unit_rows(rows: int, head_size: int) -> int:
+    """The smallest unit that holds all the rows of a KV head, so that it is read once, if registers allow."""
+    sizes = UNIT_ROWS if head_size <= 128 else UNIT_ROWS[:-1]
+    return next((size for size in sizes if size >= rows), sizes[-1])
+
+
+def choose(features: Features, rows: int, copy_bytes: int) -> DecodeSpec:
+    smallest = DecodeSpec(features, unit_rows(rows, features.head_size), 2, copy_bytes)
+    return DecodeSpec(features, smallest.rows, max(3, 96 * 1024 // smallest.stage_bytes), copy_bytes)

@@ -1,0 +1,160 @@
+"""A persistent decode-attention kernel, between the kernels that plan a mask and combine splits.
+
+Four producer warps stream tiles of K and V through a ring, and run ahead across the ends of sequences, so the
+memory never idles. The consumer warps walk the same segments.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Int32
+
+from cutlass_ops.kernels.common import ptx
+from cutlass_ops.kernels.common.attention.arguments import AttentionArguments
+from cutlass_ops.kernels.common.attention.combine import Combiner
+from cutlass_ops.kernels.common.attention.output import Output
+from cutlass_ops.kernels.common.attention.paging import CacheRow, cache_row
+from cutlass_ops.kernels.common.attention.plan import Planner
+from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment
+from cutlass_ops.kernels.common.integers import divide
+from cutlass_ops.kernels.common.ring import BARRIER_BYTES, Ring
+from cutlass_ops.kernels.sm90.decode.config import PRODUCER_WARPS, DecodeSpec
+from cutlass_ops.kernels.sm90.decode.finish import Finisher
+from cutlass_ops.kernels.sm90.decode.rows import Rows, begin_row
+from cutlass_ops.kernels.sm90.decode.stage import Stage, lanes_per_key
+
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 72, 184  # of half an SM
+
+
+class Decode:
+    def __init__(self, spec: DecodeSpec) -> None:
+        self.spec = spec
+        self.planner = Planner(spec.features, spec.tile_keys)
+        self.combiner = Combiner(spec.features, spec.rows)
+
+    @cute.jit
+    def __call__(self, arguments: AttentionArguments, stream: CUstream) -> None:
+        if cutlass.const_expr(self.spec.features.mask is not None):
+            self.planner.launch(arguments, stream)
+        self.kernel.set_name_prefix(f"cutlass_ops_{self.spec.name}")
+        self.kernel(arguments).launch(
+            grid=(Int32(arguments.work.ctas), 1, 1),
+            block=(32 * (PRODUCER_WARPS + self.spec.consumer_warps), 1, 1),
+            smem=self.spec.shared_bytes,
+            min_blocks_per_mp=self.spec.ctas_per_sm,
+            preferred_smem_carveout=100,
+            use_pdl=True,
+            stream=stream,
+        )
+        if arguments.work.record_count > 0:
+            self.combiner.launch(arguments, stream)
+
+    @cute.kernel
+    def kernel(self, arguments: AttentionArguments) -> None:
+        spec = self.spec
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        ring = Ring(ptx.shared_base() + spec.stages * spec.stage_bytes, spec.stages)
+        schedule = Schedule(spec.features, arguments, spec.tile_keys, spec.row_groups)
+
+        cute.arch.griddepcontrol_launch_dependents()
+        if warp == 0:
+            with cute.arch.elect_one():
+                ring.init(32 * PRODUCER_WARPS, spec.consumer_warps)
+        cute.arch.sync_threads()
+        cute.arch.griddepcontrol_wait()
+
+        if warp < PRODUCER_WARPS:
+            if cutlass.const_expr(spec.ctas_per_sm > 1):
+                cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
+            self._produce(schedule, ring, warp)
+        else:
+            if cutlass.const_expr(spec.ctas_per_sm > 1):
+                cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
+            self._consume(schedule, ring, warp - PRODUCER_WARPS)
+
+    @cute.jit
+    def _produce(self, schedule: Schedule, ring: Ring, warp: Int32) -> None:
+        stretch = schedule.stretch()
+        position, unit, offset, step = stretch.start, stretch.unit, stretch.offset, Int32(0)
+        while position < stretch.end:
+            segment = schedule.segment(stretch, position, unit, offset)
+            for tile in cutlass.range(segment.first_tile, segment.end_tile, unroll=1):
+                rows = self._locate(schedule, segment, tile, warp)  # Its loads overlap the wait.
+                ring.wait_empty(step)
+                self._fill(self._stage(ring, step), rows)
+                cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(step))
+                step += 1
+            position, unit, offset = schedule.after(segment, position, offset)
+        cute.arch.cp_async_commit_group()
+        cute.arch.cp_async_wait_group(0)
+
+    @cute.jit
+    def _consume(self, schedule: Schedule, ring: Ring, warp: Int32) -> None:
+        spec, work = self.spec, schedule.arguments.work
+        row_group, key_group = divide(warp, spec.key_groups)
+        output = Output(spec.features, schedule.arguments, spec.rows)
+        finisher = Finisher(spec, output, ring.address + 2 * ring.stages * BARRIER_BYTES, row_group, key_group)
+        records = (warp == 0) & (cute.arch.lane_idx() == 0) & (work.record_count > 0)
+        own_record = output.record_address(cute.arch.block_idx()[0])
+        ptx.store_global(own_record, [Int32(0)] * 4, when=records & (work.splits == 0))
+
+        stretch = schedule.stretch()
+        position, unit, offset, step = stretch.start, stretch.unit, stretch.offset, Int32(0)
+        while position < stretch.end:
+            segment = schedule.segment(stretch, position, unit, offset)
+            if segment.first_tile < segment.end_tile:
+                rows = self._begin(schedule, output, segment, row_group)
+                ptx.store_global(output.record_address(segment.record_index), segment.record, records & segment.opens)
+                for tile in cutlass.range(segment.first_tile, segment.end_tile, unroll=1):
+                    self._attend(rows, ring, step, schedule.first_key(segment, tile), key_group)
+                    self._release(ring, step, tile + 1 < segment.end_tile)
+                    step += 1
+                joined = finisher.join(rows.rows, self._stage(ring, step - 1).address)
+                self._release(ring, step - 1, Boolean(True))
+                finisher.write(segment, joined)
+            position, unit, offset = schedule.after(segment, position, offset)
+
+    @cute.jit
+    def _attend(self, rows: Rows, ring: Ring, step: Int32, first_key: Int32, key_group: Int32) -> None:
+        keys = self.spec.tile_keys // self.spec.key_groups
+        for part in cutlass.range(keys // rows.keys_at_once, unroll=1):
+            offset = key_group * keys + part * rows.keys_at_once
+            biases = rows.biases(first_key + offset)  # Its loads overlap the wait.
+            ring.wait_full(step)
+            rows.attend(self._stage(ring, step), offset, biases)
+
+    @cute.jit
+    def _release(self, ring: Ring, step: Int32, wanted: Boolean) -> None:
+        cute.arch.sync_warp()
+        if wanted & (cute.arch.lane_idx() == 0):
+            cute.arch.mbarrier_arrive(ring.empty(step))
+
+    def _locate(
+        self, schedule: Schedule, segment: Segment, tile: Int32, warp: Int32
+    ) -> list[tuple[Int32, CacheRow, Boolean]]:
+        """The keys that this lane helps to copy: each one's place in the tile, its row, and whether anybody sees it."""
+        spec, lanes = self.spec, lanes_per_key(self.spec)
+        keys, first_key = spec.tile_keys // PRODUCER_WARPS, schedule.first_key(segment, tile)
+        own = divide(cute.arch.lane_idx(), lanes)[0]
+        masked = spec.features.mask is not None
+        bits = schedule.plan.key_bits(segment.list_index, tile, warp * keys) >> own if masked else 0
+        rows = []
+        for first in range(0, keys, 32 // lanes):
+            place = warp * keys + first + own
+            row = cache_row(spec.features, schedule.arguments, segment.unit.batch, segment.unit.kv_head, first_key + place)
+            rows.append((place, row, (bits >> first & 1) == 1 if masked else first_key + place < segment.length))
+        return rows
+
+    @staticmethod
+    def _fill(stage: Stage, rows: list[tuple[Int32, CacheRow, Boolean]]) -> None:
+        for row in rows:
+            stage.fill_row(*row)
+
+    def _begin(self, schedule: Schedule, output: Output, segment: Segment, row_group: Int32) -> Rows:
+        first = 16 * row_group + (cute.arch.lane_idx() >> 2)
+        rows = [output.row(segment.unit, first + below) for below in range(0, min(self.spec.rows, 16), 8)]
+        masking = schedule.masking
+        return Rows(self.spec, masking, [begin_row(self.spec, masking, row, segment.length) for row in rows])
+
+    def _stage(self, ring: Ring, step: Int32) -> Stage:
+        return Stage(self.spec, ptx.shared_base() + ring.stage(step) * self.spec.stage_bytes)

@@ -1,0 +1,71 @@
+"""A tile of K and V in shared memory: how it is filled, and how the tensor cores read it.
+
+Rows are copied one by one with cp.async and not as boxes by TMA. A key that nobody sees then becomes zeros
+without being read, so NaN in an unused slot cannot leak, and pages of any size cost the same.
+"""
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+
+from cutlass_ops.kernels.common import ptx
+from cutlass_ops.kernels.common.attention.paging import CacheRow
+from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
+
+Fragment = tuple[Int32, Int32]  # the 16×8 operand of an MMA
+
+
+def lanes_per_key(spec: DecodeSpec) -> int:
+    """How many lanes copy one row."""
+    return (128 if spec.side_bytes % 128 == 0 else 64) // spec.copy_bytes
+
+
+def pair_column(spec: DecodeSpec, chunk: int | Int32, pair: int) -> Int32:
+    """Of each 16 columns of q and of the output, a lane holds two pairs. This is where one begins.
+
+    The order of a dot product's terms is free, so with FP8 it is the order in which bytes come out of ldmatrix.
+    """
+    place = cute.arch.lane_idx() & 3
+    return 16 * chunk + (4 * place + 2 * pair if spec.features.cache.itemsize == 1 else 2 * place + 8 * pair)
+
+
+@dataclass(frozen=True)
+class Stage:
+    spec: DecodeSpec
+    address: Int32
+
+    def fill_row(self, key: Int32, row: CacheRow, wanted: Boolean) -> None:
+        spec, lanes = self.spec, lanes_per_key(self.spec)
+        used = spec.features.head_size * spec.features.cache.itemsize
+        own = (cute.arch.lane_idx() & lanes - 1) * spec.copy_bytes
+        for side, source in enumerate((row.k, row.v)):
+            for first in range(0, spec.side_bytes, lanes * spec.copy_bytes):
+                valid = wanted & row.exists
+                if first + lanes * spec.copy_bytes > used:
+                    valid = valid & (first + own < used)
+                destination = self._at(key, side * spec.side_bytes + first, own)
+                ptx.copy_async(destination, source + own + first, spec.copy_bytes, valid)
+
+    def keys(self, first_key: Int32, span: int) -> list[list[Fragment]]:
+        """K's fragments for 16 keys and the 32 bytes of `span`: for each 16 columns, one for each 8 keys."""
+        lane = cute.arch.lane_idx()
+        words = ptx.load_matrices(self._at(first_key + (lane & 7) + (lane >> 4) * 8, 32 * span, (lane & 8) * 2))
+        if self.spec.features.cache.itemsize == 2:
+            return [[(words[0], words[1]), (words[2], words[3])]]
+        return [[ptx.widen_fp8(self.spec.features.cache, word) for word in words[i::2]] for i in (0, 1)]
+
+    def values(self, first_key: Int32, span: int) -> list[list[Fragment]]:
+        """V's fragments for the same: for each 16 columns, two of 8 columns. With FP8, the even and the odd ones."""
+        lane = cute.arch.lane_idx()
+        address = self._at(first_key + (lane & 15), self.spec.side_bytes + 32 * span, lane & 16)
+        words = ptx.load_matrices(address, transpose=True)
+        if self.spec.features.cache.itemsize == 2:
+            return [[(words[0], words[1]), (words[2], words[3])]]
+        # ldmatrix transposes pairs of bytes, so a word has two columns of two keys.
+        wide = [ptx.widen_fp8(self.spec.features.cache, ptx.permute_bytes(word, word, 0x3120)) for word in words]
+        return [[(wide[i][parity], wide[i + 1][parity]) for parity in (0, 1)] for i in (0, 2)]
+
+    def _at(self, key: Int32, byte: int, own: Int32) -> Int32:
+        """Byte `byte + own` of a row, swizzled so that eight rows use all the banks. The two share no bit."""
+        return self.address + key * (2 * self.spec.side_bytes) + (own ^ (key & 7) * 16 ^ byte % 128) + byte // 128 * 128
