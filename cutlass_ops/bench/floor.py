@@ -19,9 +19,9 @@ def bare_read(words, sums, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     tl.store(sums + block, tl.sum(tl.load(words + block * BLOCK + tl.arange(0, BLOCK))))
 
 
-def read_calls(nbytes: int, device: str = "cuda", copies: int | None = None) -> list[Call]:
+def read_calls(nbytes: int) -> list[Call]:
     """A contender for `time_interleaved` that reads `nbytes`."""
     blocks = math.ceil(nbytes / (4 * WORDS_PER_BLOCK))
-    words = torch.randint(2**31 - 1, (blocks * WORDS_PER_BLOCK,), dtype=torch.int32, device=device)
-    sums = torch.empty(blocks, dtype=torch.int32, device=device)
-    return [functools.partial(bare_read[(blocks,)], copy, sums, WORDS_PER_BLOCK) for copy in rotated(words, copies)]
+    words = torch.randn(blocks * WORDS_PER_BLOCK, dtype=torch.float32, device="cuda")
+    sums = torch.empty(blocks, dtype=torch.float32, device="cuda")
+    return [functools.partial(bare_read[(blocks,)], copy, sums, WORDS_PER_BLOCK) for copy in rotated(words)]

@@ -96,14 +96,8 @@ def _run_side_by_side(groups: list[list[Step]], say: Callable[[str], None]) -> I
             }
             for _ in groups
         ]
-        with ThreadPoolExecutor(processes) as threads:
-            compiles = [
-                {
-                    variant: threads.submit(worker.call, _compile, group[0].setup, variant, timeout=_COMPILE_TIMEOUT)
-                    for variant, worker in team.items()
-                }
-                for group, team in zip(groups, teams, strict=True)
-            ]
+        with ThreadPoolExecutor(len(teams)) as threads:
+            compiles = list(threads.map(_compile_team, teams, [group[0].setup for group in groups]))
         for group, team, compiled in zip(groups, teams, compiles, strict=True):
             say(group[0].name)
             try:
@@ -112,6 +106,18 @@ def _run_side_by_side(groups: list[list[Step]], say: Callable[[str], None]) -> I
                 yield from (Result(case, failure=str(error)) for case in group)
             for worker in team.values():
                 worker.close()
+
+
+def _compile_team(team: dict[str, Worker], setup: Setup) -> dict[str, Future[float]]:
+    with ThreadPoolExecutor(len(team)) as threads:
+        compiled = {
+            variant: threads.submit(worker.call, _compile, setup, variant, timeout=_COMPILE_TIMEOUT)
+            for variant, worker in team.items()
+        }
+        if compiled[OURS].exception():  # Nothing is left to compare, so the rivals need not finish.
+            for worker in team.values():
+                worker.close()
+    return compiled
 
 
 def _measure_group(group: list[Step], team: dict[str, Worker], compiled: dict[str, Future[float]]) -> list[Result]:

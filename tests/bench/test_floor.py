@@ -9,7 +9,7 @@ def test_the_bare_read_keeps_its_wide_loads():
     from cutlass_ops.bench.floor import WORDS_PER_BLOCK, bare_read
 
     aligned = {(index,): [["tt.divisibility", 16]] for index in (0, 1)}
-    signature = {"words": "*i32", "sums": "*i32", "BLOCK": "constexpr"}
+    signature = {"words": "*fp32", "sums": "*fp32", "BLOCK": "constexpr"}
     source = triton.compiler.ASTSource(bare_read, signature, {"BLOCK": WORDS_PER_BLOCK}, aligned)
     kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32))
     threads = 32 * kernel.metadata.num_warps
