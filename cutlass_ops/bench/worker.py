@@ -33,7 +33,7 @@ class Worker:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def call(self, function: Callable[..., T], *args: Any, timeout: float = 120) -> T:
+    def call(self, function: Callable[..., T], *args: Any, timeout: float = 60) -> T:
         if not self._process.is_alive():
             self._start()
         try:
