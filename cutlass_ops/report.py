@@ -79,7 +79,7 @@ def _table(header: tuple[str, ...], calls: Iterable[tuple[str, ...]]) -> list[st
 
 def _shapes(shapes: Shapes) -> str:
     """The two main operands; the record has the rest."""
-    return " ".join(f"{name}[{', '.join(map(str, shape))}]" for name, shape in list(shapes.items())[:2])
+    return " ".join(f"{name}[{', '.join(map(str, shape))}]" for name, shape in list(shapes.items())[:2]) or "-"
 
 
 def _file(source: str) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import inductor_prims
 from torch._inductor.virtualized import V
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from cutlass_ops.lowering.nodes import CAST, aten, same_shape, value
 
@@ -24,9 +24,7 @@ class Builder:
         self.added: list[Node] = []
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        fake_args, fake_kwargs = map_arg((args, kwargs), value)
-        with V.fake_mode, enable_python_dispatcher():
-            result = op(*fake_args, **fake_kwargs)
+        result = _fake_result(op, args, kwargs)
         graph = self._place.graph
         with graph.inserting_before(self._place):
             node = graph.call_function(op, args, kwargs)
@@ -55,3 +53,17 @@ class Builder:
             is_static = isinstance(size, int) and isinstance(stride, int)
             strides[dim] = operator.mul(size, stride) if is_static else self.call(operator.mul, size, stride)
         return self.call(inductor_prims.force_stride_order, tensor, strides)
+
+
+def fill_missing_values(graph: Graph) -> None:
+    """Gives a fake value to each node that another pass added without one."""
+    for node in graph.nodes:
+        is_op = isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem
+        if is_op and node.users and "val" not in node.meta and all("val" in x.meta for x in node.all_input_nodes):
+            node.meta["val"] = _fake_result(node.target, node.args, node.kwargs)
+
+
+def _fake_result(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = map_arg((args, kwargs), value)
+    with V.fake_mode, enable_python_dispatcher():
+        return op(*args, **kwargs)

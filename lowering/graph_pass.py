@@ -1,9 +1,10 @@
 """The pass: offers each node of a post-grad graph to its rewrite, and applies the answer."""
 
+from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
 from cutlass_ops.lowering import routing
-from cutlass_ops.lowering.builder import Builder
+from cutlass_ops.lowering.builder import Builder, fill_missing_values
 from cutlass_ops.lowering.inspection.recording import GraphNotes
 from cutlass_ops.lowering.lowerings import LOWERINGS
 from cutlass_ops.lowering.lowerings.extern import PLANNED
@@ -20,6 +21,10 @@ def route_graph(graph: Graph) -> None:
     if marks.get(_VISITED):
         return
     marks[_VISITED] = True
+
+    # The passes before ours may leave both jobs to Inductor, which does them after the hook.
+    stable_topological_sort(graph)
+    fill_missing_values(graph)
 
     notes = GraphNotes(graph)
     for node in list(graph.nodes):

@@ -64,10 +64,12 @@ def constant_of(node: object) -> float | None:
 
 
 def is_mutated_between(first: Node, last: Node) -> bool:
-    """Whether anything is written in place after `first` and before `last`, as FSDP does to its weights."""
+    """Whether anything is written or freed after `first` and before `last`, as FSDP does to its weights."""
     node = first.next
     while node is not last:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        schema = getattr(node.target, "_schema", None)
+        # The op that frees a storage declares no write. An op with no result is there for its effect.
+        if schema is not None and (schema.is_mutable or not schema.returns):
             return True
         node = node.next
     return False

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -42,7 +42,9 @@ def moved_to_gpu(module: fx.GraphModule, inputs: Sequence[Any], target: Target) 
         _move_node(node)
     module.recompile()
     placeholders = module.graph.find_nodes(op="placeholder")
-    with _stand_in_for_driver(target):
+    driver = nullcontext() if torch.cuda.is_available() else _stand_in_for_driver(target)
+    # Both of these would run kernels at compile time.
+    with driver, config.patch(joint_graph_constant_folding=False, shape_padding=False):
         with TracingContext.get().fake_mode:  # type: ignore[union-attr]
             moved = [
                 _fake_on_gpu(node.meta["example_value"]) if isinstance(given, Tensor) else given
@@ -128,8 +130,5 @@ def _stand_in_for_driver(target: Target) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, answer in answers:
             stack.enter_context(mock.patch.object(owner, name, mock.Mock(return_value=answer)))
-        # Both run kernels at compile time.
-        stack.enter_context(config.patch(joint_graph_constant_folding=False, shape_padding=False))
-        DeviceProperties.create.cache_clear()
         stack.callback(DeviceProperties.create.cache_clear)
         yield

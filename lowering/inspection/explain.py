@@ -1,5 +1,6 @@
 """`explain`: compiles each graph as far as its wrapper's source, and runs none of it."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -31,10 +32,13 @@ def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     inspector = _Inspector(None if target is None else named_target(target))
     if isinstance(fn, torch._dynamo.OptimizedModule):
         fn = fn._orig_mod
-    with recording.record() as report, _dynamo_undisturbed(inspector.traced), changes_undone(fn, args, kwargs):
-        # As a stance, the backend also replaces that of any `torch.compile` inside `fn`.
-        with torch.compiler.set_stance(force_backend=inspector):
-            torch.compile(fn, backend=inspector)(*args, **kwargs)
+    with (
+        recording.record() as report,
+        _dynamo_undisturbed(inspector.traced),
+        changes_undone(fn, args, kwargs),
+        torch.compiler.set_stance(force_backend=inspector),  # Also for any `torch.compile` inside `fn`.
+    ):
+        torch.compile(fn, backend=inspector)(*args, **kwargs)
     return report
 
 
@@ -45,11 +49,11 @@ class _Inspector:
 
     def __init__(self, target: Target | None) -> None:
         self.target = target
-        self.traced: dict[CodeType, bool] = {}  # whether the code had been compiled before
+        self.traced: dict[CodeType, list[CodeType]] = {}  # each with what it had been compiled to before
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         code = InstructionTranslator.current_tx().f_code
-        self.traced.setdefault(code, bool(eval_frame._debug_get_cache_entry_list(code)))
+        self.traced.setdefault(code, [entry.code for entry in eval_frame._debug_get_cache_entry_list(code)])
         copy = fx.GraphModule(module, _copy_of(module.graph))
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(GraphLowering, "compile_to_module", _stop_at_source))
@@ -72,11 +76,12 @@ def _stop_at_source(lowering: GraphLowering) -> Any:
     wrapper, _ = lowering.codegen_with_cpp_wrapper() if lowering.cpp_wrapper else lowering.codegen()
     recording.note_code(wrapper.value)
     lowering.cache_key, lowering.cache_path, lowering.cache_linemap = "", "", []
-    return SimpleNamespace(call=lambda inputs: None)
+    runner = SimpleNamespace(call=lambda inputs: None, partitions=[], recursively_apply_fns=lambda wrappers: None)
+    return SimpleNamespace(call=runner.call, runner=runner)
 
 
 @contextmanager
-def _dynamo_undisturbed(traced: dict[CodeType, bool]) -> Iterator[None]:
+def _dynamo_undisturbed(traced: dict[CodeType, list[CodeType]]) -> Iterator[None]:
     """Keeps these shapes from making a later compile dynamic, and these graphs from counting as recompiles."""
     try:
         with (
@@ -85,6 +90,14 @@ def _dynamo_undisturbed(traced: dict[CodeType, bool]) -> Iterator[None]:
         ):
             yield
     finally:
-        for code, was_compiled in traced.items():
-            if not was_compiled:
-                eval_frame.reset_code(code)
+        for code, earlier in traced.items():
+            _forget(code, earlier)
+
+
+def _forget(code: CodeType, earlier: list[CodeType]) -> None:
+    if not earlier:
+        eval_frame.reset_code(code)
+    # One entry cannot be removed alone. But dynamo counts only those that were compiled for the same objects.
+    for entry in eval_frame._debug_get_cache_entry_list(code):
+        if not any(entry.code is kept for kept in earlier):
+            entry.guard_manager.id_matched_objs = {"<explain>": weakref.ref(explain)}

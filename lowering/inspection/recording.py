@@ -68,7 +68,11 @@ class GraphNotes:
         self._origins: dict[Node, tuple[str, tuple[str, ...]]] = {}
 
     def skipped(self, node: Node, reason: str) -> None:
-        if self._reports:
+        if not self._reports:
+            return
+        if is_part_of_sdpa(node) and "attention" not in _name(node):  # One piece stands for the whole call.
+            self._skipped.append(Skipped("aten.scaled_dot_product_attention", {}, reason, _source(node)))
+        else:
             self._skipped.append(Skipped(_name(node), _shapes(node), reason, _source(node)))
 
     def rewritten(self, node: Node, added: list[Node], folded: tuple[str, ...]) -> None:
@@ -99,8 +103,7 @@ class GraphNotes:
 
 
 def _name(node: Node) -> str:
-    name = str(node.target).removesuffix(".default")
-    return "aten.scaled_dot_product_attention" if is_part_of_sdpa(node) and "attention" not in name else name
+    return str(node.target).removesuffix(".default")
 
 
 def _shapes(node: Node) -> Shapes:

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+import cutlass_ops
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler(monkeypatch):
+    """On a CPU everything that can be routed is, so that the references show what the rewrites mean."""
+    monkeypatch.delenv("CUTLASS_OPS_KERNELS", raising=False)
+    monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    yield
+    cutlass_ops.disable()
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def default_route(monkeypatch):
+    monkeypatch.delenv("CUTLASS_OPS_ROUTE")

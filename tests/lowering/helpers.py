@@ -1,0 +1,147 @@
+"""Small graphs and models, and ways to compile them and to read the result."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import cutlass_ops
+
+E4M3 = torch.float8_e4m3fn
+BF16 = torch.bfloat16
+KERNEL_CALL = "extern_kernels.cutlass_ops_"
+
+
+def compile_and_run(fn, *args, **compile_options):
+    with cutlass_ops.record() as report:
+        result = torch.compile(fn, backend="cutlass_ops", fullgraph=True, **compile_options)(*args)
+    return result, report
+
+
+def wrapper_lines(report):
+    """The statements that run at each call: no kernel source, no comments."""
+    bodies = re.findall(r"^ *def (?:call|partition_\d+)\(.*?\n(.*?)^ +return ", report.code, re.S | re.M)
+    assert bodies, report.code
+    return [line.strip() for body in bodies for line in body.splitlines() if not line.strip().startswith("#")]
+
+
+def kernel_calls(report):
+    return [line for line in wrapper_lines(report) if line.startswith(KERNEL_CALL)]
+
+
+def allocations(report):
+    """The shape of each buffer that the wrapper allocates, as its source."""
+    return re.findall(r"empty_strided_\w+\((\(.*?\)), \(", "\n".join(wrapper_lines(report)))
+
+
+def only_reason(report):
+    assert not report.rewrites
+    (skipped,) = report.skipped
+    return skipped.reason
+
+
+def run_python(script, *args, **environment):
+    """The output of a script in a process of its own."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script), *map(str, args)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def fp8(*shape, dtype=E4M3, device="cpu"):
+    return torch.randn(shape, device=device).to(dtype)
+
+
+def matmul_inputs(m=8, n=32, k=64, device="cpu"):
+    """The arguments of `linear`, with a scale for each row and each column."""
+    scale_x, scale_w = (torch.rand(size, 1, device=device) / 4 + 0.25 for size in (m, n))
+    return fp8(m, k, device=device), fp8(n, k, device=device), scale_x, scale_w
+
+
+def linear(x, w, scale_x, scale_w, out_dtype=torch.float32, **options):
+    return torch._scaled_mm(x, w.t(), scale_x, scale_w.t(), out_dtype=out_dtype, **options)
+
+
+def plain_scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
+    assert scale_result is None
+    product = a.double() @ b.double() * scale_a.double() * scale_b.double()
+    return (product if bias is None else product + bias.double()).to(out_dtype)
+
+
+def eager(fn, *args, **kwargs):
+    """`fn` uncompiled, its FP8 matmuls in float64: on a CPU, torch 2.11 has none with rowwise scales."""
+    with mock.patch("torch._scaled_mm", plain_scaled_mm):
+        return fn(*args, **kwargs)
+
+
+def assert_close_fp32(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def assert_rounded_once(actual, exact):
+    """`actual` is the float64 result rounded to its own dtype, give or take the error of fp32 arithmetic."""
+    torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(actual.dtype).eps / 2, atol=1e-5)
+
+
+def worst_row_error(actual, expected):
+    actual, expected = actual.double(), expected.double()
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+
+
+def tiny_model(family="Llama", layers=1, device="cpu", **config):
+    import transformers
+
+    sizes = dict(hidden_size=256, intermediate_size=512, num_attention_heads=4, num_key_value_heads=2, vocab_size=128)
+    # Weights larger than the default, so that attention is far from uniform and a wrong mask shows.
+    config = getattr(transformers, f"{family}Config")(
+        num_hidden_layers=layers, initializer_range=0.06, pad_token_id=0, eos_token_id=None, **sizes | config
+    )
+    return getattr(transformers, f"{family}ForCausalLM")(config).to(device, BF16).eval()
+
+
+def quantize_to_fp8(module):
+    """torchao's FP8 inference, one scale a row. It only asks for a GPU because it expects to run on one."""
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+    from torchao.quantization.quantize_.common import KernelPreference
+
+    config = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), kernel_preference=KernelPreference.TORCH)
+    with mock.patch("torchao.quantization.quant_api._check_hardware_support"):
+        quantize_(module, config)
+
+
+def left_padded_prompt(lengths, device="cpu"):
+    """Random tokens and their attention mask."""
+    width = max(lengths)
+    mask = (torch.arange(width) >= width - torch.tensor(lengths)[:, None]).long()
+    return (torch.randint(1, 128, mask.shape) * mask).to(device), mask.to(device)
+
+
+@torch.no_grad()
+def decode(model, step, cache, prompt, mask, tokens):
+    """The logits `[B, steps, vocabulary]` of feeding `tokens` to `step` one by one, after an eager prefill."""
+    used = prompt.shape[1]
+    is_static = type(cache).__name__ == "StaticCache"
+    mask = torch.cat([mask, torch.ones_like(tokens)], dim=1)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    eager(model, prompt, attention_mask=mask[:, :used], position_ids=positions[:, :used], past_key_values=cache)
+    logits = []
+    for index, token in enumerate(tokens.t()):
+        output = step(
+            token[:, None].clone(memory_format=torch.contiguous_format),
+            attention_mask=(mask if is_static else mask[:, : used + index + 1]).clone(),
+            position_ids=positions[:, used + index, None].clone(),
+            past_key_values=cache,
+        )
+        logits.append(output.logits.clone())
+    return torch.cat(logits, dim=1)

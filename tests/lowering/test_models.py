@@ -1,0 +1,174 @@
+"""Unmodified transformers and torchao models, against the same models uncompiled."""
+
+import copy
+import re
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig, DynamicCache, StaticCache
+
+import cutlass_ops
+from tests.lowering.helpers import (
+    BF16,
+    allocations,
+    decode,
+    eager,
+    kernel_calls,
+    left_padded_prompt,
+    quantize_to_fp8,
+    tiny_model,
+    worst_row_error,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
+STEPS = 5
+LLAMA_LAYER = Counter({(): 4, ("residual",): 2, ("silu",): 1, ("repeat_kv", "bool mask"): 1})
+
+
+def decode_both_ways(model, make_cache, lengths):
+    """Checks that the compiled steps are about as close to a float32 run as the uncompiled ones."""
+    prompt, mask = left_padded_prompt(lengths)
+    tokens = torch.randint(1, 128, (len(lengths), STEPS))
+    width = prompt.shape[1] + STEPS
+    precise = copy.deepcopy(model).float()
+    exact, stock = (decode(each, each, make_cache(width), prompt, mask, tokens) for each in (precise, model))
+
+    with cutlass_ops.record() as report:
+        step = torch.compile(model, backend="cutlass_ops", fullgraph=True)
+        ours = decode(model, step, make_cache(width), prompt, mask, tokens)
+
+    assert not report.skipped
+    assert worst_row_error(ours, exact) < 1.5 * worst_row_error(stock, exact)
+    return report
+
+
+def test_static_cache_with_left_padding():
+    model = tiny_model()
+
+    report = decode_both_ways(model, lambda width: StaticCache(model.config, max_cache_len=width), [9, 2])
+
+    assert report.graphs == 1
+    assert [call.folded for call in report.rewrites] == [("repeat_kv", "bool mask")]
+    assert not [shape for shape in allocations(report) if shape.endswith("14, 64)")]
+
+
+def test_dynamic_cache_grows_with_no_recompile():
+    model = tiny_model()
+
+    report = decode_both_ways(model, lambda width: DynamicCache(config=model.config), [9, 2])
+
+    assert report.graphs == 2  # The first length, then any.
+    assert [call.folded for call in report.rewrites] == [("repeat_kv", "bool mask")] * 2
+    assert isinstance(report.rewrites[1].shapes["k"][2], str)
+
+
+def test_sliding_window():
+    model = tiny_model("Mistral", sliding_window=4)
+
+    report = decode_both_ways(model, lambda width: StaticCache(model.config, max_cache_len=width), [9, 2])
+
+    assert {(call.shapes["k"], call.folded) for call in report.rewrites} == {
+        ((2, 2, 4, 64), ("repeat_kv", "bool mask"))
+    }
+
+
+def test_generate_after_enable():
+    model = tiny_model()
+    prompt, mask = left_padded_prompt([9, 2])
+    options = dict(
+        attention_mask=mask, max_new_tokens=4, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    compile_config = CompileConfig(mode="default")
+    compile_config._compile_all_devices = True
+
+    cutlass_ops.enable()
+    with cutlass_ops.record() as report:
+        output = model.generate(prompt, cache_implementation="static", compile_config=compile_config, **options)
+
+    assert [(call.op, call.folded) for call in report.rewrites] == [("decode_attention", ("repeat_kv", "bool mask"))]
+    tokens = output.sequences[:, 9:-1]
+    exact, stock = (
+        decode(each, each, DynamicCache(), prompt, mask, tokens) for each in (copy.deepcopy(model).float(), model)
+    )
+    assert worst_row_error(torch.stack(output.logits[1:], 1), exact) < 1.5 * worst_row_error(stock, exact)
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+def test_fp8_llama_on_an_h100(batch):
+    model = tiny_model(layers=2, hidden_size=512, intermediate_size=1024)
+    cache = StaticCache(model.config, max_cache_len=200)
+    with torch.no_grad():
+        model(torch.randint(128, (batch, 5)), past_key_values=cache)
+        quantize_to_fp8(model.model)
+        keys = cache.layers[0].keys.clone()
+        step = dict(attention_mask=torch.ones(batch, 200).long(), position_ids=torch.full((batch, 1), 5))
+
+        report = cutlass_ops.explain(model, torch.ones(batch, 1).long(), past_key_values=cache, **step, target="sm90")
+
+    assert not report.skipped
+    assert Counter(call.folded for call in report.rewrites) == LLAMA_LAYER + LLAMA_LAYER
+    assert all(re.search(r"\b(b=reinterpret_tensor\(arg|k=arg\w+, v=arg)", call) for call in kernel_calls(report))
+    assert not [shape for shape in allocations(report) if "200, 128" in shape]
+    assert cache.get_seq_length() == 5 and torch.equal(cache.layers[0].keys, keys)
+
+
+def test_torchao_inference():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.GELU(), torch.nn.Linear(128, 32)).to(BF16)
+    x = torch.randn(2, 5, 64, dtype=BF16)
+    with torch.no_grad():
+        exact = copy.deepcopy(model).float()(x.float())
+        quantize_to_fp8(model)
+        with cutlass_ops.record() as report:
+            ours = torch.compile(model, backend="cutlass_ops", fullgraph=True)(x)
+        stock = eager(model, x)
+
+    assert [call.folded for call in report.rewrites] == [("bias", "gelu"), ("bias",)]
+    assert worst_row_error(ours, exact) < 1.5 * worst_row_error(stock, exact)
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_torchao_training(recipe):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    def gradients(run, model, x, weights):
+        x = x.clone().requires_grad_()
+        result = run(x)
+        return result, *torch.autograd.grad((result * weights).sum(), (x, model[0].weight))
+
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64, bias=False)).to(BF16)
+    convert_to_float8_training(model, config=Float8LinearConfig.from_recipe_name(recipe))
+    # Each row and column has a size of its own, so that a scale on the wrong axis shows.
+    x, weights = (torch.randn(2, 64, 64) * (torch.rand(2, 64, 1) + 0.2) * (torch.rand(2, 1, 64) + 0.2)).to(BF16)
+
+    with cutlass_ops.record() as report:
+        ours = gradients(torch.compile(model, backend="cutlass_ops", fullgraph=True), model, x, weights)
+
+    assert (report.graphs, len(report.rewrites), report.skipped) == (2, 3, [])
+    if recipe == "rowwise":
+        assert [call.folded for call in report.rewrites[1:]] == [("row scale", "column scale")] * 2
+    for actual, expected in zip(ours, eager(gradients, model, model, x, weights), strict=True):
+        assert worst_row_error(actual, expected) < torch.finfo(BF16).eps
+
+
+def test_pretrained_model():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=BF16).eval()
+    texts = ["The capital of France is Paris, and the capital of Italy is", "One, two, three, four, five,"]
+    batch = AutoTokenizer.from_pretrained(name, padding_side="left")(texts, padding=True, return_tensors="pt")
+    prompt, mask, tokens = batch.input_ids[:, :-STEPS], batch.attention_mask[:, :-STEPS], batch.input_ids[:, -STEPS:]
+
+    def logits(model, step):
+        cache = StaticCache(model.config, max_cache_len=batch.input_ids.shape[1])
+        return decode(model, step, cache, prompt, mask, tokens)
+
+    with cutlass_ops.record() as report:
+        ours = logits(model, torch.compile(model, backend="cutlass_ops", fullgraph=True))
+    stock = logits(model, model)
+    exact = logits(model.float(), model)
+
+    assert [call.folded for call in report.rewrites] == [("repeat_kv", "bool mask")] * model.config.num_hidden_layers
+    assert not report.skipped
+    assert worst_row_error(ours, exact) < 1.5 * worst_row_error(stock, exact)
+    assert torch.equal(ours[:, -1].argmax(-1), stock[:, -1].argmax(-1))
