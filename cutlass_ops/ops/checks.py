@@ -5,9 +5,12 @@ from typing import NoReturn
 
 import torch
 
+from cutlass_ops.kernels.common.activations import ACTIVATIONS
+
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 HALF = (torch.bfloat16, torch.float16)
 FLOATS = (*HALF, torch.float32)
+INDICES = (torch.int32, torch.int64)
 
 
 def check_tensor(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype], device: torch.device) -> None:
@@ -15,6 +18,11 @@ def check_tensor(name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype
         raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {either(dtypes)}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}; it must be on {device}, with the first argument")
+
+
+def check_activation(activation: str | None) -> None:
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}; it must be None, {either(ACTIVATIONS)}")
 
 
 def refuse_shape(name: str, tensor: torch.Tensor, accepted: str) -> NoReturn:

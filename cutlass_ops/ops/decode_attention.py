@@ -7,12 +7,20 @@ from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops import library
-from cutlass_ops.ops.checks import FLOATS, FP8, HALF, check_are_tensors, check_tensor, refuse_shape, refuse_type
+from cutlass_ops.ops.checks import (
+    FLOATS,
+    FP8,
+    HALF,
+    INDICES,
+    check_are_tensors,
+    check_tensor,
+    refuse_shape,
+    refuse_type,
+)
 
 MAX_QUERIES = 16
 MAX_HEAD_SIZE = 256
 MAX_SPLITS = 256
-_INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def decode_attention(
@@ -208,11 +216,11 @@ def _checked_outputs(
     if v.shape != k.shape:
         refuse_shape("v", v, f"{list(k.shape)}, as k")
     if seqlens is not None:
-        check_tensor("seqlens", seqlens, _INDEX_DTYPES, device)
+        check_tensor("seqlens", seqlens, INDICES, device)
         if seqlens.shape != (batch,):
             refuse_shape("seqlens", seqlens, f"[B] = [{batch}]")
     if page_table is not None:
-        check_tensor("page_table", page_table, _INDEX_DTYPES, device)
+        check_tensor("page_table", page_table, INDICES, device)
         if seqlens is None:
             raise ValueError("seqlens is None; it must be given with a page_table")
         if page_table.ndim != 2 or page_table.shape[0] != batch:

@@ -10,8 +10,13 @@ _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _CUDA = torch._C.DispatchKey.CUDA
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> torch._ops.OpOverload:
-    """Defines an op with no backward: its forward always runs, and asking for a gradient raises."""
+def define(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], with_gradient: Callable[..., Any] | None = None
+) -> torch._ops.OpOverload:
+    """Defines an op. By default it has no backward: its forward always runs, and asking for a gradient raises.
+
+    `with_gradient(forward, *args)` is called where an input requires a gradient, and returns `forward()` with one.
+    """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.cutlass_ops, name).default
 
@@ -28,11 +33,13 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> to
         @staticmethod
         def backward(ctx: Any, *grads: torch.Tensor) -> Any:
             needed = zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True)
-            return None, *(_refuse_gradient(grads[0], name, *like) if need else None for like, need in needed)
+            return None, *(refuse_gradient(grads[0], name, *like) if need else None for like, need in needed)
 
     def autograd(keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
         keyset = keyset & _BELOW_AUTOGRAD
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            if with_gradient is not None:
+                return with_gradient(lambda: below_autograd(keyset, *args), *args)
             return NoBackward.apply(keyset, *args)
         if keyset.highestPriorityTypeId() == _CUDA:
             return run(*args)  # Nothing stands between: a second trip through the dispatcher would cost 4 µs.
@@ -46,13 +53,13 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> to
 
 # An op of its own, so that torch.compile can trace a backward that nobody may ever run.
 @torch.library.custom_op("cutlass_ops::_refuse_gradient", mutates_args=())
-def _refuse_gradient(grad: torch.Tensor, op: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+def refuse_gradient(grad: torch.Tensor, op: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     raise RuntimeError(
         f"cutlass_ops.{op} has no backward; call it under torch.no_grad(), or detach its inputs. "
         "Compiled training needs none: the rewrites run after autograd."
     )
 
 
-@_refuse_gradient.register_fake
+@refuse_gradient.register_fake
 def _(grad: torch.Tensor, op: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     return grad.new_empty(shape, dtype=dtype)

@@ -6,7 +6,16 @@ from torch import Tensor
 from cutlass_ops.kernels.common.activations import ACTIVATIONS
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops import library
-from cutlass_ops.ops.checks import FLOATS, FP8, check_are_tensors, check_tensor, either, refuse_shape, refuse_type
+from cutlass_ops.ops.checks import (
+    FLOATS,
+    FP8,
+    check_activation,
+    check_are_tensors,
+    check_tensor,
+    either,
+    refuse_shape,
+    refuse_type,
+)
 
 OUT_DTYPES = (*FLOATS, *FP8)
 _SCALE_DTYPES = (torch.float32,)
@@ -139,8 +148,7 @@ def _checked_output(
         check_tensor("bias", bias, FLOATS, device)
         if bias.shape != ((n,) if bias.ndim == 1 else (1, n)):
             refuse_shape("bias", bias, f"[N] or [1, N] with N = {n}")
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; it must be None, {either(ACTIVATIONS)}")
+    check_activation(activation)
     if residual is not None:
         check_tensor("residual", residual, FLOATS, device)
         if residual.shape != (m, n):

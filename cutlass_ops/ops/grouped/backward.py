@@ -1,0 +1,172 @@
+"""The gradients of the grouped matmuls, which are grouped matmuls themselves and never read the offsets on the host.
+
+In every form, with `d` the gradient of the sums, `a` gets `d @ b.mT` and `b` gets `a.mT @ d` under the same offsets.
+Only the inputs are saved: an activation's argument is computed again. Every step can be differentiated in its turn.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_ops.ops.checks import FP8
+from cutlass_ops.ops.grouped.reference import activate, group_bounds, source_rows, take_rows
+from cutlass_ops.ops.library import refuse_gradient
+
+_REFUSED = "grouped_mm on FP8 operands"
+
+
+def stacked(
+    run: Callable[[], Tensor],
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    gather: Tensor | None = None,
+    row_weight: Tensor | None = None,
+    *_: object,
+) -> Tensor:
+    """The result of `run`, with its gradient attached."""
+    if a.dtype in FP8:
+        return _Refused.apply(run, a, b, scale_a, scale_b, bias, row_weight)
+    return _Stacked.apply(a, b, bias, row_weight, offs, gather, activation, gated, run)
+
+
+def listed(
+    run: Callable[[], list[Tensor]],
+    a: list[Tensor],
+    b: list[Tensor],
+    scale_a: list[Tensor],
+    scale_b: list[Tensor],
+    bias: list[Tensor],
+    activation: str | None = None,
+    gated: bool = False,
+    *_: object,
+) -> list[Tensor]:
+    """Likewise. Autograd sees neither into a list of inputs nor into a list of outputs."""
+    if a and a[0].dtype in FP8:
+        return list(_Refused.apply(lambda: tuple(run()), *a, *b, *scale_a, *scale_b, *bias))
+    return list(_Listed.apply(activation, gated, lambda: tuple(run()), *a, *b, *bias))
+
+
+class _Refused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], *tensors: Tensor | None) -> Any:
+        ctx.inputs = [None if x is None else (x.shape, x.dtype) for x in tensors]
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        needed = zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True)
+        return None, *(refuse_gradient(grads[0], _REFUSED, *like) if need else None for like, need in needed)
+
+
+class _Stacked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        *tensors, ctx.activation, ctx.gated, run = args
+        ctx.save_for_backward(*tensors)
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        (grad,) = grads
+        a, b, bias, row_weight, offs, gather = ctx.saved_tensors
+        needs_a, needs_b, needs_bias, needs_row_weight = ctx.needs_input_grad[:4]
+        grad_a = grad_b = grad_bias = grad_row_weight = None
+        matmul = torch.ops.cutlass_ops.grouped_mm.default
+
+        is_linear = ctx.activation is None and not ctx.gated
+        if needs_row_weight or not is_linear:
+            sums = matmul(a, b, offs, bias=bias, gather=gather, out_dtype=torch.float32)
+        if needs_row_weight:
+            rows = grad.shape[0]
+            is_live = torch.arange(rows, device=grad.device) < group_bounds(offs, rows)[-1]
+            grad_row_weight = (grad * activate(sums, ctx.activation, ctx.gated)).sum(1).where(is_live, 0)
+        if row_weight is not None:
+            grad = grad * row_weight.float().unsqueeze(1)
+        if not is_linear:
+            grad = _through_activation(grad, sums, ctx.activation, ctx.gated)
+        rounded = grad.to(a.dtype).contiguous()
+
+        if needs_a and gather is None:
+            grad_a = matmul(rounded, b.mT, offs)
+        elif needs_a:
+            grad_a = _add_into_rows(matmul(rounded, b.mT, offs, out_dtype=torch.float32), gather, a.shape[0])
+        if needs_b:
+            read = a if gather is None else take_rows(a, gather)
+            grad_b = matmul(rounded.mT, read, offs).mT if _is_column_major(b) else matmul(read.mT, rounded, offs)
+        if needs_bias and offs is None:
+            grad_bias = grad.sum(1, dtype=torch.float32)
+        elif needs_bias:
+            ones = rounded.new_ones(1, rounded.shape[0])
+            grad_bias = matmul(ones, rounded, offs, out_dtype=torch.float32).squeeze(1)
+        return grad_a, grad_b, grad_bias, grad_row_weight, *[None] * 5
+
+
+class _Listed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+        ctx.activation, ctx.gated, run, *tensors = args
+        ctx.save_for_backward(*tensors)
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        groups = len(grads)
+        a, b, bias = _three_lists(ctx.saved_tensors, groups)
+        needs_a, needs_b, needs_bias = map(any, _three_lists(ctx.needs_input_grad[3:], groups))
+        op = torch.ops.cutlass_ops.grouped_mm_list.default
+
+        def matmul(left: list[Tensor], right: list[Tensor]) -> list[Tensor]:
+            return op(left, right, [], [], [])
+
+        if ctx.activation is not None or ctx.gated:
+            sums = op(a, b, [], [], bias, out_dtype=torch.float32)
+            pairs = zip(grads, sums, strict=True)
+            grads = tuple(_through_activation(*pair, ctx.activation, ctx.gated) for pair in pairs)
+        rounded = [grad.to(a[0].dtype).contiguous() for grad in grads]
+
+        grad_a = matmul(rounded, _transposed(b)) if needs_a else [None] * groups
+        grad_b: Sequence[Tensor | None] = [None] * groups
+        if needs_b and all(map(_is_column_major, b)):
+            grad_b = _transposed(matmul(_transposed(rounded), a))
+        elif needs_b:
+            grad_b = matmul(_transposed(a), rounded)
+        grad_bias = [
+            grad.sum(0, dtype=torch.float32).view(vector.shape) if needs_bias else None
+            for grad, vector in zip(grads, bias, strict=False)
+        ]
+        return None, None, None, *grad_a, *grad_b, *grad_bias
+
+
+def _through_activation(grad: Tensor, sums: Tensor, activation: str | None, gated: bool) -> Tensor:
+    is_differentiated_again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        sums = sums if sums.requires_grad else sums.detach().requires_grad_()
+        result = activate(sums, activation, gated)
+    return torch.autograd.grad(result, sums, grad.float(), create_graph=is_differentiated_again)[0]
+
+
+def _add_into_rows(grad: Tensor, gather: Tensor, rows: int) -> Tensor:
+    """Undoes a gather. `index_add` would use atomics on a GPU, and give other bits on every run."""
+    total = grad.new_zeros(rows + 1, grad.shape[1])
+    return total.index_put_((source_rows(gather, rows),), grad, accumulate=True)[:rows]
+
+
+def _is_column_major(b: Tensor) -> bool:
+    """A gradient is made in the layout of its weight, or autograd would copy it."""
+    return b.stride(-2) == 1
+
+
+def _transposed(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.T for tensor in tensors]
+
+
+def _three_lists(items: Sequence[Any], length: int) -> tuple[list[Any], list[Any], list[Any]]:
+    return list(items[:length]), list(items[length : 2 * length]), list(items[2 * length :])
