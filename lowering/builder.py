@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor import inductor_prims
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 
@@ -44,15 +43,6 @@ class Builder:
         if same_shape(value(tensor).shape, map_arg(list(sizes), value)):  # type: ignore[arg-type]
             return tensor
         return self.call(aten.reshape.default, tensor, list(sizes))
-
-    def in_order(self, tensor: Node, order: Sequence[int]) -> Node:
-        """The tensor, dense with its dimensions in this order from the outermost. No copy if it is lowered so."""
-        strides: list[int | Node] = [1] * len(order)
-        for dim, inner in zip(order[-2::-1], order[:0:-1], strict=True):
-            size, stride = self.size(tensor, inner), strides[inner]
-            is_static = isinstance(size, int) and isinstance(stride, int)
-            strides[dim] = operator.mul(size, stride) if is_static else self.call(operator.mul, size, stride)
-        return self.call(inductor_prims.force_stride_order, tensor, strides)
 
 
 def fill_missing_values(graph: Graph) -> None:

@@ -1,7 +1,7 @@
 """Reading an FX graph. Nothing here changes the graph or adds a guard."""
 
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -95,7 +95,7 @@ def is_contiguous(tensor: Tensor) -> bool:
 
 def hint(size: Size) -> int:
     """The size in the call that is being compiled."""
-    return size if isinstance(size, int) else int(size.node.hint)
+    return size if isinstance(size, int) else cast(int, size.node.hint)
 
 
 def hints(sizes: Sequence[Size]) -> tuple[int, ...]:

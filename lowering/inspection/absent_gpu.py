@@ -43,8 +43,8 @@ def moved_to_gpu(module: fx.GraphModule, inputs: Sequence[Any], target: Target) 
     module.recompile()
     placeholders = module.graph.find_nodes(op="placeholder")
     driver = nullcontext() if torch.cuda.is_available() else _stand_in_for_driver(target)
-    # Both of these would run kernels at compile time.
-    with driver, config.patch(joint_graph_constant_folding=False, shape_padding=False):
+    # The first two would run kernels at compile time. Compile workers would start for nothing, and can hang the exit.
+    with driver, config.patch(joint_graph_constant_folding=False, shape_padding=False, compile_threads=1):
         with TracingContext.get().fake_mode:  # type: ignore[union-attr]
             moved = [
                 _fake_on_gpu(node.meta["example_value"]) if isinstance(given, Tensor) else given
@@ -92,8 +92,8 @@ def _hopper_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     if attn_mask is not None and attn_mask.dtype == torch.bool:
-        fills = (0.0, -65504.0 if takes_cudnn else -math.inf)
-        attn_mask = torch.where(attn_mask, *(torch.scalar_tensor(x, dtype=query.dtype, device=_GPU) for x in fills))
+        dropped = torch.scalar_tensor(-65504.0 if takes_cudnn else -math.inf, dtype=query.dtype, device=_GPU)
+        attn_mask = torch.where(attn_mask, torch.zeros_like(dropped), dropped)
     op = aten._scaled_dot_product_cudnn_attention if takes_cudnn else aten._scaled_dot_product_efficient_attention
     return op(query, key, value, attn_mask, False, dropout_p, is_causal, scale=scale)[0]
 

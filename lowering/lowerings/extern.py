@@ -75,10 +75,13 @@ def dense_layout(device: torch.device, dtype: torch.dtype, sizes: Sequence[Any])
 def with_innermost(tensor: Any, dim: int) -> Any:
     """The operand with stride 1 along `dim`. One that is already in memory so, such as a weight, is not copied."""
     tensor = ir.ExternKernel.realize_input(tensor)
-    is_one = lambda size: V.graph.sizevars.statically_known_equals(size, 1)  # noqa: E731
+    is_equal = V.graph.sizevars.statically_known_equals
     is_decided = not isinstance(tensor.get_layout(), ir.FlexibleLayout)
-    if is_decided and (is_one(tensor.get_stride()[dim]) or is_one(tensor.get_size()[dim])):
+    if is_decided and (is_equal(tensor.get_stride()[dim], 1) or is_equal(tensor.get_size()[dim], 1)):
         return tensor
-    dims = len(tensor.get_size())
-    from_innermost = [dim, *(other for other in reversed(range(dims)) if other != dim)]
-    return ir.ExternKernel.require_stride_order(tensor, [from_innermost.index(each) for each in range(dims)])
+    return require_order(tensor, [*(other for other in range(len(tensor.get_size())) if other != dim), dim])
+
+
+def require_order(tensor: Any, order: Sequence[int]) -> Any:
+    """The tensor with its dimensions in this order from the outermost, copied only if they lie in another."""
+    return ir.ExternKernel.require_stride_order(tensor, [order[::-1].index(dim) for dim in range(len(order))])

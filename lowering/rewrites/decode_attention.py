@@ -10,6 +10,7 @@ from torch.fx import Node
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.lowerings.extern import OUTPUT_ORDER
+from cutlass_ops.lowering.lowerings.in_order import IN_ORDER
 from cutlass_ops.lowering.nodes import arguments, aten, hint, hints, is_call, is_contiguous, known, value
 from cutlass_ops.lowering.outcome import Rewrite, Skip
 from cutlass_ops.lowering.patterns.masks import build_causal_from_first_key, recover_mask
@@ -133,5 +134,5 @@ def _build(call: AttentionCall, keys: Node, values: Node, mask: Node | None, out
         return result
     # What follows was traced for SDPA's layout, in which the usual transpose and reshape cost nothing.
     strides = hints(value(output).stride())
-    order = attention.meta[OUTPUT_ORDER] = (*sorted(range(3), key=lambda dim: -strides[dim]), 3)
-    return graph.in_order(result, order)
+    order = attention.meta[OUTPUT_ORDER] = [*sorted(range(3), key=lambda dim: -strides[dim]), 3]
+    return graph.call(IN_ORDER, result, order)

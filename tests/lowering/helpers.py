@@ -105,9 +105,12 @@ def tiny_model(family="Llama", layers=1, device="cpu", **config):
     sizes = dict(hidden_size=256, intermediate_size=512, num_attention_heads=4, num_key_value_heads=2, vocab_size=128)
     # Weights larger than the default, so that attention is far from uniform and a wrong mask shows.
     config = getattr(transformers, f"{family}Config")(
-        num_hidden_layers=layers, initializer_range=0.06, pad_token_id=0, eos_token_id=None, **sizes | config
+        num_hidden_layers=layers, initializer_range=0.06, eos_token_id=None, **sizes | config
     )
-    return getattr(transformers, f"{family}ForCausalLM")(config).to(device, BF16).eval()
+    model = getattr(transformers, f"{family}ForCausalLM")(config)
+    # Not in the config: that would zero the token's embedding, and torchao quantizes a row of zeros to NaN.
+    model.generation_config.pad_token_id = 0
+    return model.to(device, BF16).eval()
 
 
 def quantize_to_fp8(module):

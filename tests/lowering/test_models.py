@@ -54,6 +54,8 @@ def test_static_cache_with_left_padding():
     assert not [shape for shape in allocations(report) if shape.endswith("14, 64)")]
 
 
+# With its bounds checks, torch 2.11 writes C++ for this mask that does not compile, with or without us.
+@torch._inductor.config.patch(assert_indirect_indexing=False)
 def test_dynamic_cache_grows_with_no_recompile():
     model = tiny_model()
 
