@@ -1,7 +1,6 @@
 """Times GPU calls against each other, over interleaved replays of CUDA graphs."""
 
 import functools
-import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -72,10 +71,19 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 
 def _time_replays(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
     """Microseconds for each replay. The host runs ahead, so the GPU never waits for a launch."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(graphs) + 1)]
-    events[0].record()
-    for graph, event in zip(graphs, events[1:], strict=True):
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in graphs]
+    for graph, (start, end) in zip(graphs, events, strict=True):
+        # Loads marked "evict first" spare what is in the L2, so they would go on hitting what a rival left there.
+        _filler(torch.cuda.current_device()).sum()
+        start.record()
         graph.replay()
-        event.record()
+        end.record()
     torch.cuda.synchronize()
-    return [1000 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+    return [1000 * start.elapsed_time(end) for start, end in events]
+
+
+@functools.cache
+def _filler(device: int) -> torch.Tensor:
+    """Reading this replaces everything in the L2."""
+    size = _L2_MULTIPLE * torch.cuda.get_device_properties(device).L2_cache_size
+    return torch.zeros(size // 4, dtype=torch.float32, device=device)

@@ -1,13 +1,12 @@
 """Registers an op with torch.library, with as little host time a call as the dispatcher allows."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _LIBRARY = torch.library.Library("cutlass_ops", "DEF")
-_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
-_CUDA = torch._C.DispatchKey.CUDA
 
 
 def define(
@@ -36,12 +35,12 @@ def define(
             return None, *(refuse_gradient(grads[0], name, *like) if need else None for like, need in needed)
 
     def autograd(keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
-        keyset = keyset & _BELOW_AUTOGRAD
+        keyset, is_next = _keys_below_autograd(keyset.raw_repr())
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             if with_gradient is not None:
                 return with_gradient(lambda: below_autograd(keyset, *args), *args)
             return NoBackward.apply(keyset, *args)
-        if keyset.highestPriorityTypeId() == _CUDA:
+        if is_next:
             return run(*args)  # Nothing stands between: a second trip through the dispatcher would cost 4 µs.
         return below_autograd(keyset, *args)
 
@@ -49,6 +48,13 @@ def define(
     _LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     return op
+
+
+@functools.cache
+def _keys_below_autograd(raw: int) -> tuple[torch._C.DispatchKeySet, bool]:
+    """The keys, and whether the GPU's own kernel comes next."""
+    keyset = torch._C.DispatchKeySet.from_raw_repr(raw) & torch._C._after_autograd_keyset
+    return keyset, keyset.highestPriorityTypeId() == torch._C.DispatchKey.CUDA
 
 
 # An op of its own, so that torch.compile can trace a backward that nobody may ever run.

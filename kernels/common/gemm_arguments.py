@@ -3,6 +3,7 @@
 The host may pass plain tuples of the same shape.
 """
 
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +35,46 @@ class Side(NamedTuple):
     bias: View = ABSENT
 
 
+class Grouping(NamedTuple):
+    """What a grouped matmul adds. The views are columns."""
+
+    offsets: View = ABSENT
+    gather: View = ABSENT
+    a_rows: Any = 0  # that a gather picks from
+    row_weight: View = ABSENT
+    table: Any = 0  # the address of a list's records
+
+
+class Form(enum.Enum):
+    """What tells one group's matmul from another's."""
+
+    DENSE = "nothing: there is one"
+    BATCHED = "an index"
+    RAGGED_M = "offsets along M"
+    RAGGED_K = "offsets along K"
+    LIST = "a record with its own sizes and addresses"
+
+
+class Record(NamedTuple):
+    """One group of a list. A gated weight's second side follows the first along N."""
+
+    m_n: Any = 0  # The fields with two names hold the first in their low 32 bits.
+    k_a_stride: Any = 0
+    b_stride_out_stride: Any = 0
+    scale_strides: Any = 0
+    bias_stride: Any = 0
+    a: Any = 0
+    b: Any = 0
+    out: Any = 0
+    scale_a: Any = 0
+    scale_b: Any = 0
+    bias: Any = 0
+
+
+TENSOR_MAP_BYTES = 128
+RECORD_BYTES = 4 * TENSOR_MAP_BYTES  # the fields, then the tensor maps of a and of each side's b
+
+
 class GemmArguments(NamedTuple):
     """`a` is `[M, K]`. The epilogue's operands are all views of `[M, N]`, where N is the output's width."""
 
@@ -48,3 +89,4 @@ class GemmArguments(NamedTuple):
     out: View = ABSENT
     residual: View = ABSENT
     out_scale: Any = 0  # an address
+    grouping: Any = ()  # a Grouping, unless the form is dense or batched

@@ -13,6 +13,8 @@ from cutlass import Boolean, Float32, Int16, Int32, Int64
 
 from cutlass_ops.kernels.common.dtypes import dsl_type
 
+# Policies for the L2, as createpolicy.fractional gives them.
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
@@ -76,6 +78,12 @@ def store_shared(address: Int32, words: Sequence[Any], when: Boolean | None = No
     _asm(f"st.shared{_width(len(words))} [{{$r0}}], {_vector('r', len(words), 1)};", [], address, *words, when=when)
 
 
+def store_peer(address: Int32, rank: Int32, word: Int32, when: Boolean) -> None:
+    """Stores to the shared memory of another CTA of the cluster."""
+    mapped = _asm("mapa.shared::cluster.u32 {$w0}, {$r0}, {$r1};", [Int32], address, rank)
+    _asm("st.shared::cluster.b32 [{$r0}], {$r1};", [], mapped, word, when=when)
+
+
 def store_rounded(
     space: str, dtype: torch.dtype, address: Any, values: Sequence[Float32], when: Boolean | None = None
 ) -> None:
@@ -124,14 +132,25 @@ def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
     _asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [{{$r0}}], {_vector('r', 4, 1)};", [], address, *words)
 
 
-def copy_async(destination: Int32, source: Int64, size: int, valid: Boolean) -> None:
-    """Copies 8 or 16 bytes from global to shared memory. Unless `valid`, it reads nothing and writes zeros."""
-    code = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [{{$r0}}], [{{$r1}}], {size}, {{$r2}};"
-    _asm(code, [], destination, source, select(valid, Int32(size), 0))
+def copy_async(destination: Int32, source: Int64, size: int, read: Int32, policy: int) -> None:
+    """Writes 8 or 16 bytes of shared memory: `read` of them from global memory, and zeros for the rest."""
+    name = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::cache_hint.L2::128B"
+    operands = destination, source, Int32(read), Int64(policy)
+    _asm(f"{name} [{{$r0}}], [{{$r1}}], {size}, {{$r2}}, {{$r3}};", [], *operands)
 
 
 def prefetch_l2(address: Int64, when: Boolean | None = None) -> None:
     _asm("prefetch.global.L2 [{$r0}];", [], address, when=when)
+
+
+def prefetch_l2_run(address: Int64, size: int, when: Boolean) -> None:
+    _asm(
+        f"cp.async.bulk.prefetch.L2.global.L2::cache_hint [{{$r0}}], {size}, {{$r1}};",
+        [],
+        address,
+        Int64(EVICT_FIRST),
+        when=when,
+    )
 
 
 def mma(dtype: torch.dtype, a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32]) -> tuple[Float32, ...]:

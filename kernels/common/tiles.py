@@ -1,9 +1,10 @@
 """The order in which a persistent matmul visits its output tiles."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
 from cutlass_ops.kernels.common.integers import ceil_div, divide
 
@@ -22,6 +23,12 @@ class Tile:
     k: Int32
     k_steps: Int32
     group: Int32
+    m_begin: Int32 | None = None  # nor are the rows before this one
+    k_span: tuple[Int32, Int32] | None = None  # what it loads outside this part of K belongs to other groups
+    void: Boolean | None = None  # whether it is to be zeros: it lies past the last group, or its K is empty
+
+    def has_row(self, m: Int32) -> Boolean:
+        return m < self.m_end if self.m_begin is None else (m >= self.m_begin) & (m < self.m_end)
 
 
 @dataclass(frozen=True)
@@ -62,16 +69,32 @@ class Tiling:
 
 @dataclass(frozen=True)
 class DenseTiles:
-    """The tiles of one matmul."""
+    """The tiles of one matmul, or of a batch of equal ones.
+
+    A walk asks for ever higher indices, and carries a cursor from one to the next. Here it is empty.
+    """
 
     tiling: Tiling
     m: Int32
     n: Int32
     k: Int32
+    groups: Int32 | None
 
-    def count(self) -> Int32:
-        return self.tiling.count_m(self.m) * self.tiling.count_n(self.n)
+    reads_memory = False
 
-    def tile(self, index: Int32) -> Tile:
+    def start(self) -> Any:
+        return ()
+
+    def seek(self, cursor: Any, index: Int32) -> Any:
+        return cursor
+
+    def has(self, cursor: Any, index: Int32) -> Boolean:
+        return index < self._each() * (1 if self.groups is None else self.groups)
+
+    def tile(self, cursor: Any, index: Int32) -> Tile:
+        group, index = (Int32(0), index) if self.groups is None else divide(index, self._each())
         m, n = self.tiling.origin(index, self.m, self.n)
-        return Tile(m, n, self.m, self.n, *self.tiling.k_range(self.k), Int32(0))
+        return Tile(m, n, self.m, self.n, *self.tiling.k_range(self.k), group)
+
+    def _each(self) -> Int32:
+        return self.tiling.count_m(self.m) * self.tiling.count_n(self.n)

@@ -1,9 +1,12 @@
-"""Sums across the lanes of a warp. Every lane must call."""
+"""Sums and exchanges across the lanes of a warp. Every lane must call."""
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
 from cutlass_ops.kernels.common import ptx
+
+_DISTANCES = (1, 2, 4, 8, 16)
 
 
 def total(value: Int32) -> Int32:
@@ -12,10 +15,24 @@ def total(value: Int32) -> Int32:
 
 def running_total(value: Int32) -> Int32:
     """The sum over this lane and those below it."""
-    lane = cute.arch.lane_idx()
-    for distance in (1, 2, 4, 8, 16):
-        value += ptx.select(lane >= distance, Int32(cute.arch.shuffle_sync(value, lane - distance)), 0)
+    for distance in _DISTANCES:
+        value += from_below(value, distance, Int32(0))
     return value
+
+
+def running_max(value: Int32) -> Int32:
+    for distance in _DISTANCES:
+        value = cutlass.max(value, from_below(value, distance, value))
+    return value
+
+
+def from_lane(value: Int32, lane: Int32 | int) -> Int32:
+    return Int32(cute.arch.shuffle_sync(value, lane))
+
+
+def from_below(value: Int32, distance: int, otherwise: Int32) -> Int32:
+    lane = cute.arch.lane_idx()
+    return ptx.select(lane >= distance, from_lane(value, lane - distance), otherwise)
 
 
 def count(condition: object) -> Int32:

@@ -23,6 +23,8 @@ _DSL_LOCK = threading.RLock()  # The DSL traces through global state.
 class KernelSpec(Protocol):
     """A frozen dataclass whose repr says everything that the compiled code depends on."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def name(self) -> str: ...
 

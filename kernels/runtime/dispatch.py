@@ -24,6 +24,7 @@ log = logging.getLogger("cutlass_ops")
 CUTE_KERNELS = {
     ("scaled_mm", "sm90"): "cutlass_ops.kernels.sm90.scaled_mm",
     ("grouped_mm", "sm90"): "cutlass_ops.kernels.sm90.grouped_mm",
+    ("grouped_mm_list", "sm90"): "cutlass_ops.kernels.sm90.grouped_mm_list",
     ("decode_attention", "sm90"): "cutlass_ops.kernels.sm90.decode_attention",
 }
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.common.attention.arguments import (
-    PLAN_BITS_BYTES,
     PLAN_ENTRY_BYTES,
     RECORD_BYTES,
     Features,
@@ -21,7 +20,7 @@ from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 _ABSENT = (0, 0, 0, 0, 0)
 _MAX_KEYS = 2**31 - 2**20  # Positions are 32-bit, and run a few tiles past the end.
 _UNSPLIT_TILES = 2  # Reading this many takes less than combining would.
-CTAS_PER_SM = 1
+_TILES_FOR_TWO_CTAS = 16  # an SM; with fewer, the added pieces cost more to combine than a second CTA hides
 
 
 def describe(target: Target, heads: int, kv_heads: int, queries: int, head_size: int) -> str:
@@ -77,13 +76,25 @@ def launch(
 
     ratio = heads // kv_heads
     dtypes = [None if tensor is None else tensor.dtype for tensor in (seqlens, mask, page_table, sinks)]
-    spec = _spec((q.dtype, k.dtype, head_size, *dtypes, softcap is not None), ratio * queries, copy_bytes)
+    mask_view = _ABSENT if mask is None else _broadcast(mask)
+    mask_by_key = dtypes[1] == torch.bool and not (mask_view[2] or mask_view[3])
+    spec = _spec((q.dtype, k.dtype, head_size, *dtypes, softcap is not None, mask_by_key), ratio * queries, copy_bytes)
     row_blocks = ceil_div(ratio * queries, spec.rows)
     window = capacity + queries if window is None else min(window, capacity + queries)
     lookahead = 0 if causal else queries
-    sizes = (batch, kv_heads, ratio, queries, row_blocks, capacity, window, lookahead, page_size.bit_length() - 1, pool_pages)
+    sizes = (
+        batch,
+        kv_heads,
+        ratio,
+        queries,
+        row_blocks,
+        capacity,
+        window,
+        lookahead,
+        page_size.bit_length() - 1,
+        pool_pages,
+    )
 
-    mask_view = _ABSENT if mask is None else _broadcast(mask)
     plan_heads = kv_heads if mask_view[2] else 1
     reach = capacity if mask is not None else min(capacity, window + queries - 1)
     scratch, work = _share_out(spec, out.device, batch, kv_heads * row_blocks, plan_heads, reach, num_splits)
@@ -109,16 +120,17 @@ def _share_out(
     """The scratch memory, and the fields of `Work`."""
     units, tiles = batch * units_each, max(1, ceil_div(keys, spec.tile_keys))
     splits = splits or int(tiles <= _UNSPLIT_TILES)
-    ctas = min(gpu_target(device.index).sm_count * min(CTAS_PER_SM, spec.ctas_per_sm), units * (splits or tiles))
+    sm_count = gpu_target(device.index).sm_count
+    ctas_per_sm = spec.ctas_per_sm if splits or units * tiles >= _TILES_FOR_TWO_CTAS * sm_count else 1
+    ctas = min(sm_count * ctas_per_sm, units * (splits or tiles))
     records, slots = (ctas, 2 * ctas) if splits == 0 else (0, 0) if splits == 1 else (units, units * splits)
     lists = 0 if spec.features.mask is None else batch * plan_heads
     partials = records * RECORD_BYTES
     counts = partials + slots * spec.rows * (4 * spec.features.head_size + 16)
     entries = round_up(counts + 4 * lists, PLAN_ENTRY_BYTES)
-    bits = entries + lists * tiles * PLAN_ENTRY_BYTES
-    scratch = torch.empty(bits + lists * tiles * PLAN_BITS_BYTES, dtype=torch.uint8, device=device)
+    scratch = torch.empty(entries + lists * tiles * PLAN_ENTRY_BYTES, dtype=torch.uint8, device=device)
     base = scratch.data_ptr()
-    return scratch, (ctas, splits, records, base, base + partials, plan_heads, base + counts, base + entries, base + bits)
+    return scratch, (ctas, splits, records, base, base + partials, plan_heads, base + counts, base + entries)
 
 
 def _view(tensor: Tensor | None) -> tuple[int, ...]:

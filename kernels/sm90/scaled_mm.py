@@ -10,15 +10,15 @@ from torch import Tensor
 from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.runtime import compiler, layout
 from cutlass_ops.kernels.runtime.target import Target, gpu_target
-from cutlass_ops.kernels.sm90.gemm.choice import choose
+from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose
 from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
+from cutlass_ops.kernels.sm90.gemm.host import check_sizes
 
 _ABSENT = (0, 0, 0, 0)
-_MAX_SIZE = 2**31 - 2**12  # Coordinates are 32-bit, and run a few tiles past the end.
 
 
 def describe(target: Target, m: int, n: int, k: int, fast_accum: bool) -> str:
-    return choose(target.sm_count, max(m, 1), max(n, 1), k, not fast_accum).name
+    return choose(target.sm_count, Problem(max(m, 1), max(n, 1), k, not fast_accum)).name
 
 
 def loses_to_stock(target: Target, m: int, n: int, k: int, fast_accum: bool, rowwise: bool) -> str | None:
@@ -71,7 +71,7 @@ def launch(
         m, n, k, 1, clusters,
         (a_address, a_stride, 1, 0), scale_a_view,
         (((b_address, 1, b_stride, 0), scale_b_view, bias_view),),
-        (out_address, out_stride, 1, 0), residual_view, 0 if out_scale is None else out_scale.data_ptr(),
+        (out_address, out_stride, 1, 0), residual_view, 0 if out_scale is None else out_scale.data_ptr(), (),
     )  # fmt: skip
     compiler.run(function, device, arguments)
 
@@ -89,9 +89,8 @@ def _prepare(
     aligned: bool,
     config: GemmConfig | None,
 ) -> tuple[Callable[..., None], int]:
-    if max(m, n, k) > _MAX_SIZE:
-        raise ValueError(f"a and b have M, N, K = {m}, {n}, {k}; each must be at most {_MAX_SIZE}")
+    check_sizes(m, n, k)
     sm_count = gpu_target(device).sm_count
-    config = config or choose(sm_count, m, n, k, promote)
+    config = config or choose(sm_count, Problem(m, n, k, promote))
     spec = GemmSpec(config, a, b, Epilogue(*terms), promote, aligned and config.store_buffers > 0)
     return compiler.load(spec), spec.clusters(sm_count, spec.tiles(m, n))

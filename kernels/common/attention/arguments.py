@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 RECORD_BYTES = 16
-PLAN_ENTRY_BYTES = 32  # a bit for each of up to 128 keys, then the tile's number
-PLAN_BITS_BYTES = 16
+PLAN_ENTRY_BYTES = 32
+PLAN_KEY_OFFSET = 16  # after a bit for each of up to 128 keys
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Features:
     page_table: torch.dtype | None = None
     sinks: torch.dtype | None = None
     softcap: bool = False
+    mask_by_key: bool = False  # The mask is bool and the same for all rows, so the plan says all there is to it.
 
 
 class Strided(NamedTuple):
@@ -67,7 +68,6 @@ class Work(NamedTuple):
     plan_heads: Any = 0  # 1, or every KV head if the mask tells them apart
     plan_counts: Any = 0
     plan_entries: Any = 0
-    plan_bits: Any = 0
 
 
 class AttentionArguments(NamedTuple):

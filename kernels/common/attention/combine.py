@@ -29,7 +29,11 @@ class Combiner:
         rows = cutlass.min(Int32(arguments.sizes.ratio * arguments.sizes.queries), self.unit_rows)
         self.kernel.set_name_prefix("cutlass_ops_combine_splits")
         self.kernel(arguments).launch(
-            grid=(Int32(arguments.work.record_count), ceil_div(rows, _WARPS), -(-self.features.head_size // _WARP_COLUMNS)),
+            grid=(
+                Int32(arguments.work.record_count),
+                ceil_div(rows, _WARPS),
+                -(-self.features.head_size // _WARP_COLUMNS),
+            ),
             block=(32 * _WARPS, 1, 1),
             use_pdl=True,
             stream=stream,
@@ -59,7 +63,9 @@ class Combiner:
         peaks, terms = [state[5]], [[state[i] for i in range(5)]]
         for i in range(_PIECES_AT_ONCE):
             piece = cutlass.min(first + i, record.pieces - 1)
-            address = output.partial_address(ptx.select(piece == 0, record.first_slot, record.next_slot + piece - 1), row)
+            address = output.partial_address(
+                ptx.select(piece == 0, record.first_slot, record.next_slot + piece - 1), row
+            )
             peak, total = ptx.load_global(Float32, 2, address + output.stats_offset)
             peaks.append(ptx.select(first + i < record.pieces, peak, softmax.NO_LOGIT))
             terms.append([*ptx.load_global(Float32, 4, address + 4 * column), total])

@@ -47,9 +47,11 @@ class Masking:
     def row_address(self, batch: Int32, head: Int32, query: Int32) -> Int64:
         return self.arguments.mask.at(self.features.mask or torch.bool, batch, head, query)
 
-    def bias(self, row_address: Int64, key: Int32) -> Float32:
-        """What the mask adds to a logit. A key past the capacity, which no span holds, gets the last key's."""
+    def bias(self, row_address: Int64, span: Span, key: Int32) -> Float32:
+        """What is added to a logit: the mask's entry, or -inf outside the span."""
         dtype = self.features.mask or torch.bool
-        key = cutlass.min(key, Int32(self.arguments.sizes.capacity) - 1)
-        value = ptx.load(dtype, row_address + self.arguments.mask.stride3 * key * dtype.itemsize)
-        return ptx.select(value != 0, Float32(0), NO_LOGIT) if dtype == torch.bool else Float32(value)
+        readable = cutlass.min(key, cutlass.max(span.end - 1, 0))
+        value = ptx.load(dtype, row_address + self.arguments.mask.stride3 * readable * dtype.itemsize)
+        if dtype == torch.bool:
+            return ptx.select(span.holds(key) & (value != 0), Float32(0), NO_LOGIT)
+        return ptx.select(span.holds(key), Float32(value), NO_LOGIT)

@@ -16,15 +16,20 @@ class CacheRow:
     exists: Boolean  # If not, the addresses must not be read.
 
 
-def cache_row(features: Features, arguments: AttentionArguments, batch: Int32, kv_head: Int32, key: Int32) -> CacheRow:
-    """A dense cache is one page for each sequence."""
-    sizes = arguments.sizes
-    page, slot, exists = batch, key, key < Int32(sizes.capacity)
+def page_of(features: Features, arguments: AttentionArguments, batch: Int32, key: Int32) -> Int32 | Int64:
+    """The table's entry as it stands, so that nothing waits for it yet. A dense cache is one page a sequence."""
+    if features.page_table is None:
+        return batch
+    column = cutlass.min(key, Int32(arguments.sizes.capacity) - 1) >> Int32(arguments.sizes.page_shift)
+    return ptx.load(features.page_table, arguments.page_table.at(features.page_table, batch, column))
+
+
+def cache_row(
+    features: Features, arguments: AttentionArguments, page: Int32 | Int64, kv_head: Int32, key: Int32
+) -> CacheRow:
+    slot, exists = key, Boolean(True)
     if features.page_table is not None:
-        shift = Int32(sizes.page_shift)
-        column = cutlass.min(key, Int32(sizes.capacity) - 1) >> shift
-        page = Int64(ptx.load(features.page_table, arguments.page_table.at(features.page_table, batch, column)))
-        slot = key - (column << shift)
-        exists = exists & (page >= 0) & (page < sizes.pool_pages)
+        slot = key & (1 << Int32(arguments.sizes.page_shift)) - 1
+        exists = (page >= 0) & (page < arguments.sizes.pool_pages)
     k, v = (cache.at(features.cache, page, kv_head, slot) for cache in (arguments.k, arguments.v))
     return CacheRow(k, v, exists)

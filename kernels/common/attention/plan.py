@@ -1,7 +1,7 @@
 """Lists the tiles of keys that a mask leaves, so that the others are never read and the rest can be shared evenly.
 
-A *list* belongs to a sequence, or to one of its KV heads if the mask tells heads apart. An entry names a tile and
-has a bit for each of its keys, set if any row sees that key.
+A *list* belongs to a sequence, or to one of its KV heads if the mask tells heads apart. An entry has a bit for each
+key of a tile, set if any row sees that key, and then the tile's first key.
 """
 
 from dataclasses import dataclass
@@ -10,23 +10,23 @@ import cutlass
 import cutlass.cute as cute
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int32, Int64
+from cutlass import Int32, Int64, Uint32
 
 from cutlass_ops.kernels.common import ptx, warp
 from cutlass_ops.kernels.common.attention.arguments import (
-    PLAN_BITS_BYTES,
     PLAN_ENTRY_BYTES,
+    PLAN_KEY_OFFSET,
     AttentionArguments,
     Features,
 )
-from cutlass_ops.kernels.common.attention.masking import Masking
+from cutlass_ops.kernels.common.attention.masking import Masking, Span
 from cutlass_ops.kernels.common.attention.softmax import NO_LOGIT
-from cutlass_ops.kernels.common.integers import ceil_div, divide
+from cutlass_ops.kernels.common.integers import bits_between, ceil_div, divide
 
-_WARPS = 16
-_WORDS_AT_ONCE = 16  # of 32 keys, by one warp
-_KEYS_AT_ONCE = _WARPS * _WORDS_AT_ONCE * 32
+_MAX_WARPS = 16
 _MAX_CLUSTER = 8
+_RUN_KEYS = 32 * 32  # that a warp reads at once
+_COUNTS_BYTES = 4 * _MAX_WARPS * _MAX_CLUSTER
 
 
 @dataclass(frozen=True)
@@ -38,29 +38,20 @@ class Plan:
         """At least 1: an empty list has one tile with no key."""
         return ptx.load(torch.int32, self.count_address(list_index))
 
-    def first_key(self, list_index: Int32, entry: Int32) -> Int32:
-        return ptx.load(torch.int32, self.entry_address(list_index, entry) + PLAN_BITS_BYTES) * self.tile_keys
-
-    def key_bits(self, list_index: Int32, entry: Int32, offset: Int32) -> Int32:
-        """The bits of a tile's keys, from `offset` to the end of its word."""
-        return ptx.load(torch.int32, self.entry_address(list_index, entry) + (offset >> 5) * 4) >> (offset & 31)
-
-    def tiles(self) -> Int32:
-        return ceil_div(Int32(self.arguments.sizes.capacity), self.tile_keys)
-
     def count_address(self, list_index: Int32) -> Int64:
         return self.arguments.work.plan_counts + Int64(list_index) * 4
 
     def entry_address(self, list_index: Int32, entry: Int32) -> Int64:
-        return self.arguments.work.plan_entries + (Int64(list_index) * self.tiles() + entry) * PLAN_ENTRY_BYTES
-
-    def bits_address(self, list_index: Int32, tile: Int32) -> Int64:
-        """Of any tile, dropped or not."""
-        return self.arguments.work.plan_bits + (Int64(list_index) * self.tiles() + tile) * PLAN_BITS_BYTES
+        tiles = ceil_div(Int32(self.arguments.sizes.capacity), self.tile_keys)
+        return self.arguments.work.plan_entries + (Int64(list_index) * tiles + entry) * PLAN_ENTRY_BYTES
 
 
 class Planner:
-    """The kernel that writes the plan. A cluster reads a list's part of the mask, and its first CTA compacts it."""
+    """The kernel that writes the plan.
+
+    A cluster makes one list. In each round every warp reads a run of the mask and tells all the others how many
+    live tiles it found, from which each knows where its entries go.
+    """
 
     def __init__(self, features: Features, tile_keys: int) -> None:
         self.features = features
@@ -69,88 +60,110 @@ class Planner:
 
     @cute.jit
     def launch(self, arguments: AttentionArguments, stream: CUstream) -> None:
-        cluster = cutlass.min(ceil_div(Int32(arguments.sizes.capacity), _KEYS_AT_ONCE), _MAX_CLUSTER)
+        runs = ceil_div(Int32(arguments.sizes.capacity), _RUN_KEYS)
+        warps, cluster = cutlass.min(runs, _MAX_WARPS), cutlass.min(ceil_div(runs, _MAX_WARPS), _MAX_CLUSTER)
         self.kernel.set_name_prefix("cutlass_ops_mask_plan")
-        self.kernel(arguments, cluster).launch(
+        self.kernel(arguments, runs, warps, cluster).launch(
             grid=(Int32(arguments.sizes.batch * arguments.work.plan_heads) * cluster, 1, 1),
-            block=(32 * _WARPS, 1, 1),
+            block=(32 * warps, 1, 1),
             cluster=(cluster, 1, 1),
-            smem=4 * _WARPS,
+            max_number_threads=(32 * _MAX_WARPS, 1, 1),
+            min_blocks_per_mp=2,
+            preferred_smem_carveout=100,  # as in the kernel that starts beside it
+            smem=2 * _COUNTS_BYTES,
             use_pdl=True,
             stream=stream,
         )
 
     @cute.kernel
-    def kernel(self, arguments: AttentionArguments, cluster: Int32) -> None:
-        plan = Plan(arguments, self.tile_keys)
+    def kernel(self, arguments: AttentionArguments, runs: Int32, warps: Int32, cluster: Int32) -> None:
+        plan, lane = Plan(arguments, self.tile_keys), cute.arch.lane_idx()
         list_index, rank = divide(cute.arch.block_idx()[0], cluster)
+        member = rank * warps + cute.arch.warp_idx()
         cute.arch.griddepcontrol_launch_dependents()
+        self._meet(cluster)  # Every CTA's shared memory exists.
         cute.arch.griddepcontrol_wait()
-        self._mark_keys(plan, list_index, rank, cluster)
+
+        listed, counts = Int32(0), Int32(0)
+        for first_run in cutlass.range(0, runs, warps * cluster, unroll=1):
+            first_key = (first_run + member) * _RUN_KEYS
+            word = self._read_run(arguments, list_index, first_key)  # Lane `i` has word `i`.
+            tile, within = divide(lane, self.tile_words)
+            filled = Int32(cute.arch.vote_ballot_sync(word != 0))
+            live = (filled >> tile * self.tile_words & (1 << self.tile_words) - 1) != 0
+            leaders = Int32(cute.arch.vote_ballot_sync(live & (within == 0)))
+
+            before, total = self._exchange(ptx.shared_base() + counts, member, warps, cluster, cute.arch.popc(leaders))
+            entry = plan.entry_address(list_index, listed + before + cute.arch.popc(leaders & (1 << lane - within) - 1))
+            ptx.store_global(entry + 4 * within, [word], when=live)
+            ptx.store_global(entry + PLAN_KEY_OFFSET, [first_key + 32 * lane], when=live & (within == 0))
+            listed += total
+            counts ^= _COUNTS_BYTES  # A slow warp may still be reading the other half.
+
+        if member == 0:
+            nothing = (listed == 0) & (lane < PLAN_ENTRY_BYTES // 4)
+            ptx.store_global(plan.entry_address(list_index, Int32(0)) + 4 * lane, [Int32(0)], when=nothing)
+            ptx.store_global(plan.count_address(list_index), [cutlass.max(listed, 1)], when=lane == 0)
+
+    @cute.jit
+    def _read_run(self, arguments: AttentionArguments, list_index: Int32, first_key: Int32) -> Int32:
+        masking, lane = Masking(self.features, arguments), cute.arch.lane_idx()
+        batch, kv_head = divide(list_index, Int32(arguments.work.plan_heads))
+        ratio, length = Int32(arguments.sizes.ratio), masking.length(batch)
+        mask = arguments.mask
+        starts = mask.address | mask.stride0 | mask.stride1 | mask.stride2 | arguments.sizes.capacity
+        word = Int32(0)
+        for head in cutlass.range(ptx.select(mask.stride1 == 0, Int32(1), ratio), unroll=1):
+            for query in cutlass.range(Int32(arguments.sizes.queries), unroll=1):
+                row, span = masking.row_address(batch, kv_head * ratio + head, query), masking.span(length, query)
+                if (mask.stride3 == 1) & (starts & 15 == 0) & (self.features.mask == torch.bool):
+                    word |= _aligned_bools(row, span, first_key + 32 * lane)
+                else:
+                    for half in cutlass.range(2, unroll=1):
+                        word |= _any_entries(masking, row, span, first_key, 16 * half)
+        return word
+
+    @cute.jit
+    def _exchange(self, counts: Int32, member: Int32, warps: Int32, cluster: Int32, own: Int32) -> tuple[Int32, Int32]:
+        """The sum of `own` over the cluster's warps before this one, and over all of them."""
+        lane = cute.arch.lane_idx()
+        if cluster > 1:
+            ptx.store_peer(counts + 4 * member, lane, own, when=lane < cluster)
+        else:
+            ptx.store_shared(counts + 4 * member, [own], when=lane == 0)
+        self._meet(cluster)
+        theirs = ptx.load_shared(Int32, 4, counts + 16 * lane)
+        return self._sum_below(theirs, member), self._sum_below(theirs, warps * cluster)
+
+    @staticmethod
+    def _sum_below(theirs: tuple[Int32, ...], end: Int32) -> Int32:
+        first = 4 * cute.arch.lane_idx()
+        return warp.total(sum(ptx.select(first + i < end, count, 0) for i, count in enumerate(theirs)))
+
+    @cute.jit
+    def _meet(self, cluster: Int32) -> None:
         if cluster > 1:
             cute.arch.cluster_arrive()
             cute.arch.cluster_wait()
         else:
             cute.arch.sync_threads()
-        if rank == 0:
-            self._compact(plan, list_index)
 
-    @cute.jit
-    def _mark_keys(self, plan: Plan, list_index: Int32, rank: Int32, cluster: Int32) -> None:
-        arguments, lane = plan.arguments, cute.arch.lane_idx()
-        masking = Masking(self.features, arguments)
-        batch, kv_head = divide(list_index, Int32(arguments.work.plan_heads))
-        ratio = Int32(arguments.sizes.ratio)
-        heads = ptx.select(arguments.mask.stride1 == 0, Int32(1), ratio)
-        length = masking.length(batch)
-        words = plan.tiles() * self.tile_words
-        start = (rank * _WARPS + cute.arch.warp_idx()) * _WORDS_AT_ONCE
-        for first in cutlass.range(start, words, cluster * _WARPS * _WORDS_AT_ONCE, unroll=1):
-            seen = Int32(0)  # Bit `i` is for this lane's key in word `first + i`.
-            for head in cutlass.range(heads, unroll=1):
-                for query in cutlass.range(Int32(arguments.sizes.queries), unroll=1):
-                    row = masking.row_address(batch, kv_head * ratio + head, query)
-                    span = masking.span(length, query)
-                    for i in cutlass.range_constexpr(_WORDS_AT_ONCE):
-                        key = (first + i) * 32 + lane
-                        seen |= Int32(span.holds(key) & ~Boolean(masking.bias(row, key) == NO_LOGIT)) << i
-            word = Int32(0)
-            for i in cutlass.range_constexpr(_WORDS_AT_ONCE):
-                word = ptx.select(lane == i, Int32(cute.arch.vote_ballot_sync((seen >> i & 1) == 1)), word)
-            tile, within = divide(first + lane, self.tile_words)
-            wanted = (lane < _WORDS_AT_ONCE) & (first + lane < words)
-            ptx.store_global(plan.bits_address(list_index, tile) + 4 * within, [word], when=wanted)
 
-    @cute.jit
-    def _compact(self, plan: Plan, list_index: Int32) -> None:
-        thread, lane, warp_index = cute.arch.thread_idx()[0], cute.arch.lane_idx(), cute.arch.warp_idx()
-        counts = ptx.shared_base()
-        listed = Int32(0)
-        for first in cutlass.range(0, plan.tiles(), 32 * _WARPS, unroll=1):
-            tile = first + thread
-            bits = ptx.load_global(Int32, self.tile_words, plan.bits_address(list_index, cutlass.min(tile, plan.tiles() - 1)))
-            live = (tile < plan.tiles()) & self._any(bits)
-            ptx.store_shared(counts + 4 * warp_index, [warp.count(live)], when=lane == 0)
-            cute.arch.sync_threads()
-            of_warp = ptx.load_shared(Int32, 1, counts + 4 * (lane % _WARPS))[0]
-            before = warp.total(ptx.select(lane < warp_index, of_warp, 0)) + warp.running_total(Int32(live)) - 1
-            self._write_entry(plan, list_index, listed + before, tile, bits, live)
-            listed += warp.total(ptx.select(lane < _WARPS, of_warp, 0))
-            cute.arch.sync_threads()
-        if thread == 0:
-            self._write_entry(plan, list_index, Int32(0), Int32(0), (Int32(0),) * self.tile_words, listed == 0)
-            ptx.store_global(plan.count_address(list_index), [cutlass.max(listed, 1)])
+def _aligned_bools(row: Int64, span: Span, first_key: Int32) -> Int32:
+    """The bits of the 32 keys from `first_key`, read by this lane alone."""
+    word = Int32(0)
+    for half in (0, 16):
+        readable = cutlass.min(first_key + half, cutlass.max(span.end - 1, 0) & -16)
+        for i, four in enumerate(ptx.load_global(Int32, 4, row + readable)):
+            tops = Uint32(((four & 0x7F7F7F7F) + 0x7F7F7F7F | four) >> 7 & 0x01010101)  # 1 for each byte that is not 0
+            word |= Int32(tops * 0x10204080 >> 28) << half + 4 * i
+    return word & bits_between(span.first - first_key, span.end - first_key)
 
-    @staticmethod
-    def _write_entry(
-        plan: Plan, list_index: Int32, entry: Int32, tile: Int32, bits: tuple[Int32, ...], wanted: Boolean
-    ) -> None:
-        ptx.store_global(plan.entry_address(list_index, entry), bits, when=wanted)
-        ptx.store_global(plan.entry_address(list_index, entry) + PLAN_BITS_BYTES, [tile], when=wanted)
 
-    @staticmethod
-    def _any(bits: tuple[Int32, ...]) -> Boolean:
-        merged = bits[0]
-        for word in bits[1:]:
-            merged |= word
-        return merged != 0
+def _any_entries(masking: Masking, row: Int64, span: Span, first_key: Int32, first_word: Int32) -> Int32:
+    """Sixteen words of a run, each read by the whole warp and kept by its own lane."""
+    lane, word = cute.arch.lane_idx(), Int32(0)
+    biases = [masking.bias(row, span, first_key + 32 * (first_word + i) + lane) for i in range(16)]
+    for i, bias in enumerate(biases):
+        word = ptx.select(lane == first_word + i, ~Int32(cute.arch.vote_ballot_sync(bias == NO_LOGIT)), word)
+    return word

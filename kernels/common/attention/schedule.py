@@ -88,18 +88,24 @@ class Schedule:
     def plan(self) -> Plan:
         return Plan(self.arguments, self.tile_keys)
 
+    @property
+    def reads_memory(self) -> bool:
+        return self.features.mask is not None or self.features.seqlens is not None
+
+    def units(self) -> Int32:
+        return self._lists() * self._units_per_list()
+
     def first_key(self, segment: Segment, tile: Int32) -> Int32:
-        if self.features.mask is not None:
-            return self.plan.first_key(segment.list_index, tile)
+        """Without a mask. Tiles begin at the window's edge, so a window costs what a cache of its size does."""
         return self.masking.whole_span(segment.length).first + tile * self.tile_keys
 
     @cute.jit
     def stretch(self) -> Stretch:
         splits, lists, units = Int32(self.arguments.work.splits), self._lists(), self._units_per_list()
         start, end, share, unit, offset = Int32(0), Int32(0), Int32(0), Int32(0), Int32(0)
-        if (splits > 0) | (self.features.mask is None and self.features.seqlens is None):
+        if (splits > 0) | (not self.reads_memory):
             each = ptx.select(splits > 0, splits, self._tiles(Int32(0)))
-            start, end, share = self._bounds(lists * units * each)
+            start, end, share = self._bounds(self.units() * each)
             unit, offset = divide(start, each)
         else:
             lane = cute.arch.lane_idx()
@@ -112,7 +118,8 @@ class Schedule:
             passed, behind, step = Int32(0), Int32(0), ptx.select(start < end, Int32(32), 0)
             while step == 32:
                 work = self._tiles_or_none(passed + lane) * units
-                is_behind = behind + warp.running_total(work) <= start
+                # The bound matters only to a guess, made while the lengths may still be changing.
+                is_behind = (behind + warp.running_total(work) <= start) & (passed + lane < lists - 1)
                 step = warp.count(is_behind)
                 passed += step
                 behind += warp.total(ptx.select(is_behind, work, 0))

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass_ops.kernels.common.attention.arguments import AttentionArguments, Features
+from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES, AttentionArguments, Features
 from cutlass_ops.kernels.runtime.layout import round_up
 from cutlass_ops.kernels.sm90 import hardware
 
 PRODUCER_WARPS = 4
 UNIT_ROWS = (8, 16, 32, 64, 128)
-_SMALL_BYTES = 1024  # the barriers, and each consumer warp's peaks and totals
+_STATS_BYTES = 4 * 16 * 8  # a peak and a total for each row of four warps
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class DecodeSpec:
     rows: int  # of a unit
     stages: int
     copy_bytes: int = 16  # The rows of an FP8 cache may be aligned to 8 bytes only.
+    lead: int = 2
+    hint: int = 0
 
     arch = "sm_90a"
 
@@ -64,8 +66,20 @@ class DecodeSpec:
         return self.tile_keys * 2 * self.side_bytes
 
     @property
+    def entries_offset(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def stats_offset(self) -> int:
+        return self.entries_offset + self.stages * PLAN_ENTRY_BYTES
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.stats_offset + _STATS_BYTES
+
+    @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + _SMALL_BYTES
+        return self.barriers_offset + 2 * 8 * self.stages
 
     @property
     def ctas_per_sm(self) -> int:
@@ -83,6 +97,11 @@ def unit_rows(rows: int, head_size: int) -> int:
     """The smallest unit that holds all the rows of a KV head, so that it is read once, if registers allow."""
     sizes = UNIT_ROWS if head_size <= 128 else UNIT_ROWS[:-1]
     return next((size for size in sizes if size >= rows), sizes[-1])
+
+
+def all_specs(features: Features) -> list[DecodeSpec]:
+    """Every spec that `choose` can return for an aligned cache."""
+    return list(dict.fromkeys(choose(features, rows, 16) for rows in UNIT_ROWS))
 
 
 def choose(features: Features, rows: int, copy_bytes: int) -> DecodeSpec:

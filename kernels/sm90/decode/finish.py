@@ -47,7 +47,10 @@ class Finisher:
             return self.stats + (((self.row_group * groups + group) * 2 + half) * 8 + (lane >> 2)) * 8
 
         def sums_at(group: Int32, half: int, chunk: Int32) -> Int32:
-            return scratch + ((((self.row_group * groups + group) * 2 + half) * chunks(self.spec) + chunk) * 32 + lane) * 16
+            return (
+                scratch
+                + ((((self.row_group * groups + group) * 2 + half) * chunks(self.spec) + chunk) * 32 + lane) * 16
+            )
 
         for half, row in enumerate(rows):
             ptx.store_shared(stats_at(self.key_group, half), [row.peak[0], totals[half]], when=(lane & 3) == 0)
@@ -59,7 +62,9 @@ class Finisher:
             own, *weights = softmax.weights([row.peak[0], *(peak for peak, _ in stats)], peaks[half])
             totals[half] = sum(weight * total for weight, (_, total) in zip(weights, stats, strict=True))
             for chunk in range(chunks(self.spec)):
-                ptx.store_shared(sums_at(self.key_group, half, Int32(chunk)), [row.sums[i, chunk] * own for i in range(4)])
+                ptx.store_shared(
+                    sums_at(self.key_group, half, Int32(chunk)), [row.sums[i, chunk] * own for i in range(4)]
+                )
         self._meet()
         joined = []
         for half, row in enumerate(rows):
@@ -96,7 +101,9 @@ class Finisher:
                 ptx.store_global(address + 4 * column, pair, when=real & (column < self.spec.features.head_size))
 
     def _pairs(self, joined: Joined) -> list[tuple[Int32, list[Float32]]]:
-        return [(pair_column(self.spec, chunk, i), sums[2 * i : 2 * i + 2]) for chunk, sums in joined.sums for i in (0, 1)]
+        return [
+            (pair_column(self.spec, chunk, i), sums[2 * i : 2 * i + 2]) for chunk, sums in joined.sums for i in (0, 1)
+        ]
 
     def _leads(self) -> Boolean:
         """True in one of the threads that hold a row."""

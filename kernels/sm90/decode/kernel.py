@@ -13,15 +13,15 @@ from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention.arguments import AttentionArguments
 from cutlass_ops.kernels.common.attention.combine import Combiner
 from cutlass_ops.kernels.common.attention.output import Output
-from cutlass_ops.kernels.common.attention.paging import CacheRow, cache_row
 from cutlass_ops.kernels.common.attention.plan import Planner
-from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment
+from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment, Stretch
 from cutlass_ops.kernels.common.integers import divide
-from cutlass_ops.kernels.common.ring import BARRIER_BYTES, Ring
+from cutlass_ops.kernels.common.ring import Ring
 from cutlass_ops.kernels.sm90.decode.config import PRODUCER_WARPS, DecodeSpec
 from cutlass_ops.kernels.sm90.decode.finish import Finisher
+from cutlass_ops.kernels.sm90.decode.loader import Loader
 from cutlass_ops.kernels.sm90.decode.rows import Rows, begin_row
-from cutlass_ops.kernels.sm90.decode.stage import Stage, lanes_per_key
+from cutlass_ops.kernels.sm90.decode.stage import stage_at
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 72, 184  # of half an SM
 
@@ -53,7 +53,7 @@ class Decode:
     def kernel(self, arguments: AttentionArguments) -> None:
         spec = self.spec
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        ring = Ring(ptx.shared_base() + spec.stages * spec.stage_bytes, spec.stages)
+        ring = Ring(ptx.shared_base() + spec.barriers_offset, spec.stages)
         schedule = Schedule(spec.features, arguments, spec.tile_keys, spec.row_groups)
 
         cute.arch.griddepcontrol_launch_dependents()
@@ -61,27 +61,46 @@ class Decode:
             with cute.arch.elect_one():
                 ring.init(32 * PRODUCER_WARPS, spec.consumer_warps)
         cute.arch.sync_threads()
-        cute.arch.griddepcontrol_wait()
 
         if warp < PRODUCER_WARPS:
             if cutlass.const_expr(spec.ctas_per_sm > 1):
                 cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
-            self._produce(schedule, ring, warp)
+            loader = Loader(spec, schedule, warp)
+            if cutlass.const_expr(spec.features.mask is None and spec.lead > 0):
+                self._prefetch(schedule, loader)
+            self._produce(schedule, ring, loader)
         else:
             if cutlass.const_expr(spec.ctas_per_sm > 1):
                 cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
             self._consume(schedule, ring, warp - PRODUCER_WARPS)
 
     @cute.jit
-    def _produce(self, schedule: Schedule, ring: Ring, warp: Int32) -> None:
+    def _prefetch(self, schedule: Schedule, loader: Loader) -> None:
+        """Brings the first tiles to the L2 while the kernel before this one ends.
+
+        That kernel may still be writing the lengths, the pages or the cache. A wrong guess only wastes a read.
+        """
         stretch = schedule.stretch()
+        if stretch.start < stretch.end:
+            unit = cutlass.min(stretch.unit, schedule.units() - 1)
+            segment = schedule.segment(stretch, stretch.start, unit, stretch.offset)
+            end = cutlass.min(segment.end_tile, segment.first_tile + self.spec.lead)
+            for tile in cutlass.range(segment.first_tile, end, unroll=1):
+                loader.prefetch(stage_at(self.spec, Int32(0)), segment, loader.look_up(segment, tile))
+
+    @cute.jit
+    def _produce(self, schedule: Schedule, ring: Ring, loader: Loader) -> None:
+        stretch = self._stretch_once_ready(schedule)
         position, unit, offset, step = stretch.start, stretch.unit, stretch.offset, Int32(0)
         while position < stretch.end:
             segment = schedule.segment(stretch, position, unit, offset)
+            last = segment.end_tile - 1
+            lookup = loader.look_up(segment, cutlass.min(segment.first_tile, last))
             for tile in cutlass.range(segment.first_tile, segment.end_tile, unroll=1):
-                rows = self._locate(schedule, segment, tile, warp)  # Its loads overlap the wait.
+                following = loader.look_up(segment, cutlass.min(tile + 1, last))
                 ring.wait_empty(step)
-                self._fill(self._stage(ring, step), rows)
+                loader.fill(stage_at(self.spec, ring.stage(step)), segment, tile, lookup)
+                lookup = following
                 cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(step))
                 step += 1
             position, unit, offset = schedule.after(segment, position, offset)
@@ -93,12 +112,12 @@ class Decode:
         spec, work = self.spec, schedule.arguments.work
         row_group, key_group = divide(warp, spec.key_groups)
         output = Output(spec.features, schedule.arguments, spec.rows)
-        finisher = Finisher(spec, output, ring.address + 2 * ring.stages * BARRIER_BYTES, row_group, key_group)
+        finisher = Finisher(spec, output, ptx.shared_base() + spec.stats_offset, row_group, key_group)
         records = (warp == 0) & (cute.arch.lane_idx() == 0) & (work.record_count > 0)
+        stretch = self._stretch_once_ready(schedule)
         own_record = output.record_address(cute.arch.block_idx()[0])
         ptx.store_global(own_record, [Int32(0)] * 4, when=records & (work.splits == 0))
 
-        stretch = schedule.stretch()
         position, unit, offset, step = stretch.start, stretch.unit, stretch.offset, Int32(0)
         while position < stretch.end:
             segment = schedule.segment(stretch, position, unit, offset)
@@ -109,7 +128,7 @@ class Decode:
                     self._attend(rows, ring, step, schedule.first_key(segment, tile), key_group)
                     self._release(ring, step, tile + 1 < segment.end_tile)
                     step += 1
-                joined = finisher.join(rows.rows, self._stage(ring, step - 1).address)
+                joined = finisher.join(rows.rows, stage_at(spec, ring.stage(step - 1)).address)
                 self._release(ring, step - 1, Boolean(True))
                 finisher.write(segment, joined)
             position, unit, offset = schedule.after(segment, position, offset)
@@ -117,11 +136,9 @@ class Decode:
     @cute.jit
     def _attend(self, rows: Rows, ring: Ring, step: Int32, first_key: Int32, key_group: Int32) -> None:
         keys = self.spec.tile_keys // self.spec.key_groups
+        ring.wait_full(step)
         for part in cutlass.range(keys // rows.keys_at_once, unroll=1):
-            offset = key_group * keys + part * rows.keys_at_once
-            biases = rows.biases(first_key + offset)  # Its loads overlap the wait.
-            ring.wait_full(step)
-            rows.attend(self._stage(ring, step), offset, biases)
+            rows.attend(stage_at(self.spec, ring.stage(step)), first_key, key_group * keys + part * rows.keys_at_once)
 
     @cute.jit
     def _release(self, ring: Ring, step: Int32, wanted: Boolean) -> None:
@@ -129,32 +146,15 @@ class Decode:
         if wanted & (cute.arch.lane_idx() == 0):
             cute.arch.mbarrier_arrive(ring.empty(step))
 
-    def _locate(
-        self, schedule: Schedule, segment: Segment, tile: Int32, warp: Int32
-    ) -> list[tuple[Int32, CacheRow, Boolean]]:
-        """The keys that this lane helps to copy: each one's place in the tile, its row, and whether anybody sees it."""
-        spec, lanes = self.spec, lanes_per_key(self.spec)
-        keys, first_key = spec.tile_keys // PRODUCER_WARPS, schedule.first_key(segment, tile)
-        own = divide(cute.arch.lane_idx(), lanes)[0]
-        masked = spec.features.mask is not None
-        bits = schedule.plan.key_bits(segment.list_index, tile, warp * keys) >> own if masked else 0
-        rows = []
-        for first in range(0, keys, 32 // lanes):
-            place = warp * keys + first + own
-            row = cache_row(spec.features, schedule.arguments, segment.unit.batch, segment.unit.kv_head, first_key + place)
-            rows.append((place, row, (bits >> first & 1) == 1 if masked else first_key + place < segment.length))
-        return rows
-
-    @staticmethod
-    def _fill(stage: Stage, rows: list[tuple[Int32, CacheRow, Boolean]]) -> None:
-        for row in rows:
-            stage.fill_row(*row)
-
     def _begin(self, schedule: Schedule, output: Output, segment: Segment, row_group: Int32) -> Rows:
         first = 16 * row_group + (cute.arch.lane_idx() >> 2)
         rows = [output.row(segment.unit, first + below) for below in range(0, min(self.spec.rows, 16), 8)]
         masking = schedule.masking
         return Rows(self.spec, masking, [begin_row(self.spec, masking, row, segment.length) for row in rows])
 
-    def _stage(self, ring: Ring, step: Int32) -> Stage:
-        return Stage(self.spec, ptx.shared_base() + ring.stage(step) * self.spec.stage_bytes)
+    @staticmethod
+    def _stretch_once_ready(schedule: Schedule) -> Stretch:
+        """Waits for the kernel before this one, as late as possible."""
+        stretch = None if schedule.reads_memory else schedule.stretch()
+        cute.arch.griddepcontrol_wait()
+        return stretch or schedule.stretch()

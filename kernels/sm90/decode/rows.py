@@ -14,6 +14,7 @@ from cutlass import Float32, Int32, Int64
 
 from cutlass_ops.kernels.common import device_math, ptx
 from cutlass_ops.kernels.common.attention import softmax
+from cutlass_ops.kernels.common.attention.arguments import PLAN_KEY_OFFSET
 from cutlass_ops.kernels.common.attention.masking import Masking, Span
 from cutlass_ops.kernels.common.attention.output import Row, head_scale
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
@@ -85,18 +86,29 @@ class Rows:
     def keys_at_once(self) -> int:
         return min(_KEYS_AT_ONCE, self.spec.tile_keys // self.spec.key_groups)
 
-    def biases(self, first_key: Int32) -> list[list[Float32]]:
+    def _biases(self, stage: Stage, first_key: Int32, offset: Int32) -> list[list[Float32]]:
         """What is added to each row's logits, for this lane's keys."""
-        keys = [first_key + 2 * (cute.arch.lane_idx() & 3) + 8 * (i // 2) + i % 2 for i in range(self.keys_at_once // 4)]
+        features, own = self.spec.features, offset + 2 * (cute.arch.lane_idx() & 3)
+        steps = [8 * (i // 2) + i % 2 for i in range(self.keys_at_once // 4)]
+        if features.mask is not None:
+            first_key = ptx.load_shared(Int32, 1, stage.entry + PLAN_KEY_OFFSET)[0]
+        if features.mask_by_key:
+            bits = ptx.load_shared(Int32, 1, stage.entry + (offset >> 5) * 4)[0] >> (own & 31)
 
-        def bias(row: LaneRow, key: Int32) -> Float32:
-            value = Float32(0) if self.spec.features.mask is None else self.masking.bias(row.mask_address, key)
-            return ptx.select(row.span.holds(key), value, softmax.NO_LOGIT)
+        def bias(row: LaneRow, step: int) -> Float32:
+            key = first_key + own + step
+            if features.mask is not None and not features.mask_by_key:
+                return self.masking.bias(row.mask_address, row.span, key)
+            seen = row.span.holds(key)
+            if features.mask_by_key:
+                seen &= (bits >> step & 1) == 1
+            return ptx.select(seen, Float32(0), softmax.NO_LOGIT)
 
-        return [[bias(row, key) for key in keys] for row in self.rows]
+        return [[bias(row, step) for step in steps] for row in self.rows]
 
-    def attend(self, stage: Stage, offset: Int32, biases: list[list[Float32]]) -> None:
-        """Takes in `keys_at_once` keys from `offset` in the stage."""
+    def attend(self, stage: Stage, first_key: Int32, offset: Int32) -> None:
+        """Takes in `keys_at_once` keys from `offset` in the stage. With a mask, the stage knows its own first key."""
+        biases = self._biases(stage, first_key, offset)
         products = self._products(stage, offset)
         weights = [self._soften(*each) for each in zip(self.rows, products, biases, strict=True)]
         self._add_values(stage, offset, weights)

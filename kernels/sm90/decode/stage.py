@@ -4,12 +4,14 @@ Rows are copied one by one with cp.async and not as boxes by TMA. A key that nob
 without being read, so NaN in an unused slot cannot leak, and pages of any size cost the same.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
+from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES
 from cutlass_ops.kernels.common.attention.paging import CacheRow
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 
@@ -30,12 +32,19 @@ def pair_column(spec: DecodeSpec, chunk: int | Int32, pair: int) -> Int32:
     return 16 * chunk + (4 * place + 2 * pair if spec.features.cache.itemsize == 1 else 2 * place + 8 * pair)
 
 
+def stage_at(spec: DecodeSpec, index: Int32) -> "Stage":
+    base = ptx.shared_base()
+    return Stage(spec, base + index * spec.stage_bytes, base + spec.entries_offset + index * PLAN_ENTRY_BYTES)
+
+
 @dataclass(frozen=True)
 class Stage:
     spec: DecodeSpec
     address: Int32
+    entry: Int32  # the address of the tile's entry of the plan, if there is a mask
 
-    def fill_row(self, key: Int32, row: CacheRow, wanted: Boolean) -> None:
+    def pieces(self, key: Int32, row: CacheRow, wanted: Boolean) -> Iterator[tuple[Int32, Int64, Boolean]]:
+        """This lane's part in copying a row: destinations, sources, and whether to read them."""
         spec, lanes = self.spec, lanes_per_key(self.spec)
         used = spec.features.head_size * spec.features.cache.itemsize
         own = (cute.arch.lane_idx() & lanes - 1) * spec.copy_bytes
@@ -44,8 +53,7 @@ class Stage:
                 valid = wanted & row.exists
                 if first + lanes * spec.copy_bytes > used:
                     valid = valid & (first + own < used)
-                destination = self._at(key, side * spec.side_bytes + first, own)
-                ptx.copy_async(destination, source + own + first, spec.copy_bytes, valid)
+                yield self._at(key, side * spec.side_bytes + first, own), source + own + first, valid
 
     def keys(self, first_key: Int32, span: int) -> list[list[Fragment]]:
         """K's fragments for 16 keys and the 32 bytes of `span`: for each 16 columns, one for each 8 keys."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.common.gemm_arguments import Form
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.sm90 import hardware
 
@@ -17,6 +18,12 @@ WARP_ROWS = 16
 STAGE_K_BYTES = 128  # the widest swizzle; for FP8 also the span between promotions
 STORE_BUFFER_BYTES = WARP_ROWS * 128
 MAX_ACCUMULATORS = 208  # registers a thread, out of 232
+
+
+def _check(subject: object, rules: dict[str, bool]) -> None:
+    for reason, holds in rules.items():
+        if not holds:
+            raise ValueError(f"{subject} cannot run: {reason}")
 
 
 class SharedPlan(NamedTuple):
@@ -45,27 +52,25 @@ class GemmConfig:
     cluster_n: int = 1  # CTAs that share a tile of a
     split_k: int = 1  # CTAs that share an output tile
     store_buffers: int = 0  # for each warp; with none, registers go straight to global memory
-    burst: int = 1  # stages that are refilled together, so that DRAM sees longer runs of a row
-    evict_first: bool = False
-    prefetch: int = 0
+    read_once: bool = False  # no other cluster wants a tile of b, so the L2 may drop it first
+    row_weights: bool = False  # whether there is room for them
 
     def __post_init__(self) -> None:
         rules = {
             "each consumer needs a multiple of 64 rows": self.rows % (WGMMA_ROWS * self.team) == 0,
             "WGMMA takes 8 to 256 columns, in steps of 8": self.columns % 8 == 0 and 8 <= self.columns <= 256,
             "the accumulators exceed the registers": self.accumulators(promote=False) <= MAX_ACCUMULATORS,
-            "ping-pong needs two consumers and a whole K": not self.pingpong or (self.consumers, self.split_k) == (2, 1),
+            "ping-pong needs two consumers and a whole K": not self.pingpong
+            or (self.consumers, self.split_k) == (2, 1),
             "a cluster either multicasts or splits K": self.split_k == 1 or self.multicast == 1,
             "a cluster has at most 8 CTAs": self.cluster <= 8,
             "a swapped tile is stored from registers": not (self.swap and self.store_buffers),
-            "a burst must be shorter than the ring": 1 <= self.burst < self.stages,
+            "a ring needs two stages": self.stages >= 2,
             f"it needs {self.shared.end} bytes of shared memory, and a CTA has {hardware.SHARED_PER_CTA}": (
                 self.shared.end <= hardware.SHARED_PER_CTA
             ),
         }
-        for reason, holds in rules.items():
-            if not holds:
-                raise ValueError(f"{self} cannot run: {reason}")
+        _check(self, rules)
 
     @property
     def name(self) -> str:
@@ -74,6 +79,7 @@ class GemmConfig:
             "swap": self.swap,
             f"cluster{self.cluster_m}x{self.cluster_n}": self.multicast > 1,
             f"split{self.split_k}": self.split_k > 1,
+            "once": self.read_once,
         }
         return "_".join([f"sm90_gemm_{self.tile_m}x{self.tile_n}x{self.stages}", *filter(marks.get, marks)])
 
@@ -110,8 +116,8 @@ class GemmConfig:
 
     @property
     def vector_bytes(self) -> int:
-        """A tile's scale_a, scale_b and bias, in fp32."""
-        return 4 * (self.tile_m + 2 * self.tile_n)
+        """A tile's scale_a, scale_b, bias and row weights, in fp32."""
+        return 4 * ((1 + self.row_weights) * self.tile_m + 2 * self.tile_n)
 
     @property
     def inboxes(self) -> int:
@@ -150,16 +156,32 @@ class GemmSpec:
     epilogue: Epilogue
     promote: bool  # add the tensor cores' sum to fp32 registers after every stage
     aligned_out: bool  # the rows of the output, and of a residual, are contiguous runs of aligned 16 bytes
+    form: Form = Form.DENSE
+    k_major: tuple[bool, bool] = (True, True)  # whether K is the contiguous dimension, of a and of b
+    gather: torch.dtype | None = None
 
     arch = "sm_90a"
 
     def __post_init__(self) -> None:
-        if self.config.accumulators(self.promote) > MAX_ACCUMULATORS:
-            raise ValueError(f"{self.config} cannot run: with promotion, the accumulators exceed the registers")
+        config, sides = self.config, self.epilogue.sides
+        parts = zip((config.tile_m, config.tile_n // sides), self.k_major, strict=True)
+        rules = {
+            "with promotion, the accumulators exceed the registers": config.accumulators(self.promote)
+            <= MAX_ACCUMULATORS,
+            "an operand that is not K-major needs 16 bits, and runs of 64": all(
+                k_major or (rows % 64 == 0 and self.a.itemsize == 2) for rows, k_major in parts
+            ),
+            "a thread must hold both sides": (config.blocks if config.swap else config.columns // 8) % sides == 0,
+            "K is split only in a plain batch": config.split_k == 1 or self.form in (Form.DENSE, Form.BATCHED),
+            "gathered rows are K-major, at most 128, and not shared": self.gather is None
+            or (self.k_major[0] and config.tile_m <= 128 and config.cluster_n == 1),
+            "it has no room for row weights": config.row_weights or self.epilogue.row_weight is None,
+        }
+        _check(self, rules)
 
     @property
     def name(self) -> str:
-        return self.config.name
+        return self.config.name if self.form == Form.DENSE else f"{self.config.name}_{self.form.name.lower()}"
 
     @property
     def tile_k(self) -> int:
@@ -179,8 +201,10 @@ class GemmSpec:
         """How many to launch for this many of a cluster's tiles: the fewest that need no more rounds."""
         if self.config.split_k > 1:
             return tiles
-        rounds = ceil_div(tiles, max(1, sm_count * self.ctas_per_sm // self.config.cluster))
-        return ceil_div(tiles, rounds)
+        return ceil_div(tiles, ceil_div(tiles, self.resident_clusters(sm_count)))
+
+    def resident_clusters(self, sm_count: int) -> int:
+        return max(1, sm_count * self.ctas_per_sm // self.config.cluster)
 
     def tiles(self, m: int, n: int) -> int:
         config = self.config
@@ -204,3 +228,20 @@ class GemmSpec:
 
         gemm = Gemm(self)
         return gemm, gemm.example_arguments()
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """The kernel that describes up to `capacity` groups of a list to a matmul."""
+
+    gemm: GemmSpec
+    capacity: int
+
+    arch = "sm_90a"
+    name = "sm90_list_table"
+
+    def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        from cutlass_ops.kernels.sm90.gemm.list_table import TableWriter
+
+        writer = TableWriter(self.gemm, self.capacity)
+        return writer, writer.example_arguments()

@@ -2,7 +2,7 @@
 
 A CTA has three roles, which walk the same tiles and meet only at rings of barriers:
 
-- one warp loads the operands' stages, by TMA;
+- one warp loads the operands' stages, by TMA, and two more help if the rows of `a` are gathered;
 - one warp fetches each tile's scales and bias;
 - one or two consumer warpgroups multiply, apply the epilogue and store.
 
@@ -11,6 +11,7 @@ share, in registers, under the MMA's partition.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
@@ -20,23 +21,23 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32
 
 from cutlass_ops.kernels.common import ptx
-from cutlass_ops.kernels.common.gemm_arguments import GemmArguments, Side, View
+from cutlass_ops.kernels.common.gemm_arguments import Form, GemmArguments, Grouping, Side
+from cutlass_ops.kernels.common.group_records import read_record, record_arguments, tensor_map_address
+from cutlass_ops.kernels.common.grouped_tiles import GroupedTiles
 from cutlass_ops.kernels.common.ring import BARRIER_BYTES, Ring
 from cutlass_ops.kernels.common.tiles import DenseTiles, Tile, Tiling
 from cutlass_ops.kernels.sm90.gemm.config import STORE_BUFFER_BYTES, WARP_ROWS, GemmSpec
+from cutlass_ops.kernels.sm90.gemm.gather import GATHER_THREADS, Gatherer
 from cutlass_ops.kernels.sm90.gemm.mainloop import Mainloop
-from cutlass_ops.kernels.sm90.gemm.operands import OperandLayout, OperandLoader, TensorMap
+from cutlass_ops.kernels.sm90.gemm.operands import OperandLoader, TensorMap, operand_layouts, transposed
 from cutlass_ops.kernels.sm90.gemm.results import Results
 from cutlass_ops.kernels.sm90.gemm.split_k import SplitK
 from cutlass_ops.kernels.sm90.gemm.stores import DirectStore, StagedStore
 from cutlass_ops.kernels.sm90.gemm.vectors import Vectors
 
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
-_TURN_BARRIER = 1  # and the next: a ping-pong consumer waits on its own for the tensor cores
-
 
 class TensorMaps(NamedTuple):
-    a: TensorMap
+    a: tuple[TensorMap, ...]  # none if it is gathered
     b: tuple[TensorMap, ...]
     out: TensorMap | None
 
@@ -50,7 +51,7 @@ class Parts:
     shared: Int32
     rank: Int32
     cluster: Int32
-    tiles: DenseTiles
+    tiles: DenseTiles | GroupedTiles
     ring: Ring
     vectors: Vectors
     split: SplitK
@@ -60,15 +61,21 @@ class Gemm:
     def __init__(self, spec: GemmSpec) -> None:
         self.spec = spec
         self.config = config = spec.config
-        self.a = OperandLayout(spec.a, config.tile_m, config.stages, sharers=config.cluster_n)
-        self.b = OperandLayout(spec.b, config.tile_n, config.stages, spec.epilogue.sides, config.cluster_m)
+        self.a, self.b = operand_layouts(spec)
+        gathers = spec.gather is not None
+        self.tma_bytes = self.b.stage_bytes + (0 if gathers else self.a.stage_bytes)
+        self.arrivals = 1 + gathers * GATHER_THREADS
+        # The real loads queue behind the prefetches, so more than this is slower.
+        self.prefetch_steps = 8 if config.stages > 12 else 4
         self.consumer_warps = 4 * config.consumers
         # Registers move between whole warpgroups only.
         self.moves_registers = config.consumers == 2 and config.accumulators(spec.promote) > 96
-        self.warps = self.consumer_warps + (4 if self.moves_registers else 2)
+        self.producer_registers, self.consumer_registers = (72, 216) if gathers else (40, 232)
+        self.warps = self.consumer_warps + (4 if self.moves_registers or gathers else 2)
 
     def example_arguments(self) -> GemmArguments:
-        return GemmArguments(sides=(Side(),) * self.spec.epilogue.sides)
+        grouping = () if self.spec.form in (Form.DENSE, Form.BATCHED) else Grouping()
+        return GemmArguments(sides=(Side(),) * self.spec.epilogue.sides, grouping=grouping)
 
     @cute.jit
     def __call__(self, arguments: GemmArguments, stream: CUstream) -> None:
@@ -94,7 +101,7 @@ class Gemm:
         cute.arch.griddepcontrol_launch_dependents()
         if warp == 0:
             with cute.arch.elect_one():
-                parts.ring.init(1, 4 * config.team * config.multicast)
+                parts.ring.init(self.arrivals, 4 * config.team * config.multicast)
                 parts.vectors.ring.init(32, 4 * config.team)
                 parts.split.init()
             cute.arch.mbarrier_init_fence()
@@ -108,15 +115,32 @@ class Gemm:
 
         if warp >= self.consumer_warps:
             if cutlass.const_expr(self.moves_registers):
-                cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
+                cute.arch.setmaxregister_decrease(self.producer_registers)
             if warp == self.consumer_warps:
                 self._load_operands(parts)
             elif warp == self.consumer_warps + 1:
-                self._fetch_vectors(parts)
+                cute.arch.griddepcontrol_wait()
+                self._walk(parts, partial(self._fetch_vectors, parts))
+            else:
+                self._gather(parts)
         else:
             if cutlass.const_expr(self.moves_registers):
-                cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
+                cute.arch.setmaxregister_increase(self.consumer_registers)
             self._consume(parts, warp)
+
+    @cute.jit
+    def _walk(self, parts: Parts, visit: Any) -> Int32:
+        """Calls `visit(tile, its first step, its turn)` for each of this CTA's tiles. Returns the number of steps."""
+        step, turn, index = Int32(0), Int32(0), parts.cluster
+        cursor = parts.tiles.seek(parts.tiles.start(), index)
+        while parts.tiles.has(cursor, index):
+            tile = parts.tiles.tile(cursor, index)
+            visit(tile, step, turn)
+            step += tile.k_steps
+            turn += 1
+            index += Int32(parts.arguments.clusters)
+            cursor = parts.tiles.seek(cursor, index)
+        return step
 
     @cute.jit
     def _prefetch(self, parts: Parts) -> None:
@@ -124,88 +148,72 @@ class Gemm:
         a, b = self._loaders(parts)
         a.prefetch_descriptors()
         b.prefetch_descriptors()
-        if cutlass.const_expr(self.config.prefetch > 0):
-            tile = parts.tiles.tile(parts.cluster)
-            for step in cutlass.range(cutlass.min(tile.k_steps, self.config.prefetch), unroll=1):
+        if cutlass.const_expr(not parts.tiles.reads_memory):
+            tile = parts.tiles.tile(parts.tiles.start(), parts.cluster)
+            for step in cutlass.range(cutlass.min(tile.k_steps, self.prefetch_steps), unroll=1):
                 b.prefetch(tile.n, tile.k + step * self.spec.tile_k, tile.group)
 
     @cute.jit
     def _load_operands(self, parts: Parts) -> None:
-        ring, burst = parts.ring, self.config.burst
-        a, b = self._loaders(parts)
-        step = Int32(0)
-        index = parts.cluster
-        while index < parts.tiles.count():
-            tile = parts.tiles.tile(index)
+        if cutlass.const_expr(parts.tiles.reads_memory):
             cute.arch.griddepcontrol_wait()
-            for i in cutlass.range(tile.k_steps, unroll=1):
-                if i % burst == 0:
-                    ring.wait_empty(step + burst - 1)  # Stages empty in order.
-                with cute.arch.elect_one():
-                    cute.arch.mbarrier_arrive_and_expect_tx(ring.full(step), self.a.stage_bytes + self.b.stage_bytes)
-                k = tile.k + i * self.spec.tile_k
-                b.load(tile.n, k, tile.group, ring.stage(step), ring.full(step))
-                a.load(tile.m, k, tile.group, ring.stage(step), ring.full(step))
-                step += 1
-            index += Int32(parts.arguments.clusters)
+        steps = self._walk(parts, partial(self._load_tile, parts))
         if cutlass.const_expr(self.config.multicast > 1):
             # The other CTAs still arrive on this one's barriers, so it may not exit yet.
-            for i in cutlass.range(ring.stages, unroll=1):
-                ring.wait_empty(step + i)
+            for i in cutlass.range(parts.ring.stages, unroll=1):
+                parts.ring.wait_empty(steps + i)
 
     @cute.jit
-    def _fetch_vectors(self, parts: Parts) -> None:
+    def _load_tile(self, parts: Parts, tile: Tile, first_step: Int32, turn: Int32) -> None:
+        ring = parts.ring
+        a, b = self._loaders(parts, tile)
         cute.arch.griddepcontrol_wait()
-        turn = Int32(0)
-        index = parts.cluster
-        while index < parts.tiles.count():
-            parts.vectors.fetch(parts.arguments, parts.tiles.tile(index), turn)
-            turn += 1
-            index += Int32(parts.arguments.clusters)
+        for i in cutlass.range(tile.k_steps, unroll=1):
+            step, k = first_step + i, tile.k + i * self.spec.tile_k
+            ring.wait_empty(step)
+            with cute.arch.elect_one():
+                cute.arch.mbarrier_arrive_and_expect_tx(ring.full(step), self.tma_bytes)
+            b.load(tile.n, k, tile.group, ring.stage(step), ring.full(step))
+            a.load(tile.m, k, tile.group, ring.stage(step), ring.full(step))
 
-    @cute.jit
+    def _fetch_vectors(self, parts: Parts, tile: Tile, first_step: Int32, turn: Int32) -> None:
+        parts.vectors.fetch(self._arguments(parts, tile), tile, turn)
+
+    def _gather(self, parts: Parts) -> None:
+        if self.spec.gather is not None:
+            cute.arch.griddepcontrol_wait()
+            self._walk(
+                parts, Gatherer(self.spec, parts.arguments, parts.ring, parts.shared + self.config.shared.a).load
+            )
+            cute.arch.cp_async_commit_group()
+            cute.arch.cp_async_wait_group(0)
+
     def _consume(self, parts: Parts, warp: Int32) -> None:
-        config = self.config
-        consumer = warp >> 2
-        mainloop, store = self._mainloop(parts, consumer), self._store(parts, warp)
-        if cutlass.const_expr(config.pingpong):
-            if consumer == 1:
-                cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER, number_of_threads=256)
+        self._mainloop(parts, warp).begin()
         cute.arch.griddepcontrol_wait()
-        factor = self._output_factor(parts.arguments)
+        self._walk(parts, partial(self._consume_tile, parts, warp, self._output_factor(parts.arguments)))
+        self._store(parts, warp).finish()
 
-        step, turn = Int32(0), Int32(0)
-        index = parts.cluster
-        while index < parts.tiles.count():
-            tile = parts.tiles.tile(index)
-            if (turn & 1 == consumer) | (not config.pingpong):
-                accumulators = mainloop.zeros()
-                if cutlass.const_expr(config.pingpong):
-                    cute.arch.barrier(barrier_id=_TURN_BARRIER + consumer, number_of_threads=256)
-                mainloop.issue(accumulators, step, tile.k_steps)
-                if cutlass.const_expr(config.pingpong):
-                    cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER + 1 - consumer, number_of_threads=256)
-                mainloop.drain(step, tile.k_steps)
-
-                rows = self._first_rows(mainloop, warp)
-                results = Results(self.spec, accumulators, rows, parts.vectors, turn, factor)
-                if cutlass.const_expr(config.split_k == 1):
-                    self._write(parts, store, tile, results)
+    @cute.jit
+    def _consume_tile(self, parts: Parts, warp: Int32, factor: Any, tile: Tile, first_step: Int32, turn: Int32) -> None:
+        mainloop = self._mainloop(parts, warp)
+        if (turn & 1 == mainloop.consumer) | (not self.config.pingpong):
+            arguments, accumulators = self._arguments(parts, tile), mainloop.zeros()
+            mainloop.run(accumulators, tile, first_step)
+            results = Results(self.spec, accumulators, self._first_rows(mainloop, warp), parts.vectors, turn, factor)
+            if cutlass.const_expr(self.config.split_k == 1):
+                self._write(parts, warp, arguments, tile, results)
+            else:
+                cute.arch.cluster_wait()  # The owner's barriers exist.
+                if parts.split.owns(warp):
+                    parts.split.receive(accumulators, warp)
+                    self._write(parts, warp, arguments, tile, results)
                 else:
-                    cute.arch.cluster_wait()  # The owner's barriers exist.
-                    if parts.split.owns(warp):
-                        parts.split.receive(accumulators, warp)
-                        self._write(parts, store, tile, results)
-                    else:
-                        parts.split.send(accumulators, warp)
-            step += tile.k_steps
-            turn += 1
-            index += Int32(parts.arguments.clusters)
-        store.finish()
+                    parts.split.send(accumulators, warp)
 
-    def _write(self, parts: Parts, store: DirectStore | StagedStore, tile: Tile, results: Results) -> None:
+    def _write(self, parts: Parts, warp: Int32, arguments: GemmArguments, tile: Tile, results: Results) -> None:
         parts.vectors.ring.wait_full(results.turn)
-        store.write(parts.arguments, tile, results)
+        self._store(parts, warp).write(arguments, tile, results)
         parts.vectors.release(results.turn)
 
     # The rest puts the parts together, at compile time.
@@ -216,9 +224,11 @@ class Gemm:
     def _tensor_maps(self, arguments: GemmArguments) -> TensorMaps:
         m, n, k, groups = arguments[:4]
         return TensorMaps(
-            self.a.tensor_map(arguments.a, (m, k, groups)),
-            tuple(self.b.tensor_map(_transposed(side.b), (n, k, groups)) for side in arguments.sides),
-            StagedStore.make_tensor_map(self.spec, arguments) if self.spec.staged else None,
+            () if self.spec.gather else (self.a.tensor_map(arguments.a, (m, k, groups)),),
+            tuple(self.b.tensor_map(transposed(side.b), (n, k, groups)) for side in arguments.sides),
+            StagedStore.make_tensor_map(self.spec, arguments)
+            if self.spec.staged and self.spec.form != Form.LIST
+            else None,
         )
 
     def _parts(self, arguments: GemmArguments, maps: TensorMaps) -> Parts:
@@ -228,35 +238,49 @@ class Gemm:
         tiling = Tiling(
             config.tile_m, spec.out_tile_n, spec.tile_k, config.cluster_m, config.cluster_n, config.split_k, rank
         )
-        tiles = DenseTiles(tiling, *map(Int32, arguments[:3]))
         ring = Ring(shared + config.shared.barriers, config.stages)
         vector_ring = Ring(ring.address + 2 * ring.stages * BARRIER_BYTES, config.vector_slots)
         split_barriers = vector_ring.address + 2 * vector_ring.stages * BARRIER_BYTES
         vectors = Vectors(spec, vector_ring, shared + config.shared.vectors)
         split = SplitK(config, shared + config.shared.inbox, split_barriers, rank)
-        return Parts(arguments, maps, shared, rank, cluster, tiles, ring, vectors, split)
+        return Parts(arguments, maps, shared, rank, cluster, self._tiles(tiling, arguments), ring, vectors, split)
 
-    def _loaders(self, parts: Parts) -> tuple[OperandLoader, OperandLoader]:
+    def _tiles(self, tiling: Tiling, arguments: GemmArguments) -> DenseTiles | GroupedTiles:
+        spec = self.spec
+        if spec.form in (Form.DENSE, Form.BATCHED):
+            m, n, k, groups = map(Int32, arguments[:4])
+            return DenseTiles(tiling, m, n, k, groups if spec.form == Form.BATCHED else None)
+        contiguous = any(spec.k_major) if spec.form == Form.RAGGED_K else not spec.k_major[0]
+        return GroupedTiles(tiling, spec.form, arguments, 16 // spec.a.itemsize if contiguous else 1)
+
+    def _arguments(self, parts: Parts, tile: Tile) -> GemmArguments:
+        if self.spec.form != Form.LIST:
+            return parts.arguments
+        record = read_record(parts.arguments.grouping.table, tile.group)
+        return record_arguments(record, self.spec.b, self.spec.k_major, self.spec.epilogue)
+
+    def _loaders(self, parts: Parts, tile: Tile | None = None) -> tuple[OperandLoader, OperandLoader]:
         config, arguments = self.config, parts.arguments
         place_m, place_n = parts.rank % config.cluster_m, parts.rank // config.cluster_m
         same_m = Int32(sum(1 << (n * config.cluster_m) for n in range(config.cluster_n))) << place_m
         same_n = Int32((1 << config.cluster_m) - 1) << (place_n * config.cluster_m)
         a, b = parts.shared + config.shared.a, parts.shared + config.shared.b
         weights = tuple(side.b for side in arguments.sides)
-        return (
-            OperandLoader(self.a, (parts.maps.a,), (arguments.a,), a, place_n, same_m, read_once=False),
-            OperandLoader(self.b, parts.maps.b, weights, b, place_m, same_n, read_once=config.evict_first),
-        )
+        a = OperandLoader(self.a, parts.maps.a, (arguments.a,), a, place_n, same_m, read_once=False)
+        b = OperandLoader(self.b, parts.maps.b, weights, b, place_m, same_n, read_once=config.read_once)
+        if tile is None or self.spec.form != Form.LIST:
+            return a, b
+        own = [tensor_map_address(arguments.grouping.table, tile.group, i) for i in range(1 + len(weights))]
+        return a.for_group(own[:1]), b.for_group(own[1:])
 
-    def _mainloop(self, parts: Parts, consumer: Int32) -> Mainloop:
+    def _mainloop(self, parts: Parts, warp: Int32) -> Mainloop:
         config = self.config
         operands = [(self.a, parts.shared + config.shared.a), (self.b, parts.shared + config.shared.b)]
         (rows, row_address), (columns, column_address) = reversed(operands) if config.swap else operands
-        member = consumer if config.team > 1 else Int32(0)
-        return Mainloop(self.spec, parts.ring, rows, columns, row_address, column_address, member)
+        return Mainloop(self.spec, parts.ring, rows, columns, row_address, column_address, warp >> 2)
 
     def _store(self, parts: Parts, warp: Int32) -> DirectStore | StagedStore:
-        if parts.maps.out is None:
+        if not self.spec.staged:
             return DirectStore(self.spec)
         buffers = parts.shared + self.config.shared.store + warp * self.config.store_buffers * STORE_BUFFER_BYTES
         return StagedStore(self.spec, parts.maps.out, buffers)
@@ -266,7 +290,3 @@ class Gemm:
 
     def _output_factor(self, arguments: GemmArguments) -> Any:
         return Float32(1) / ptx.load(torch.float32, arguments.out_scale) if self.spec.epilogue.out_scale else None
-
-
-def _transposed(view: View) -> View:
-    return View(view.address, view.column_stride, view.row_stride, view.group_stride)

@@ -4,14 +4,20 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
 from cutlass_ops.kernels.common.dtypes import dsl_type
+from cutlass_ops.kernels.common.gemm_arguments import Form
 from cutlass_ops.kernels.common.ring import Ring
+from cutlass_ops.kernels.common.tiles import Tile
 from cutlass_ops.kernels.sm90.gemm.config import STAGE_K_BYTES, WGMMA_ROWS, GemmSpec
 from cutlass_ops.kernels.sm90.gemm.operands import OperandLayout
+from cutlass_ops.kernels.sm90.gemm.trim import trim
+
+# Named barriers, one for each consumer. Ping-pong consumers wait on the first for their turn at the tensor cores.
+_TURN_BARRIER, _TRIM_BARRIER = 1, 3
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,12 @@ class Mainloop:
     column_operand: OperandLayout
     row_address: Int32
     column_address: Int32
-    member: Int32  # which warpgroup of its team this is
+    consumer: Int32
+
+    @property
+    def member(self) -> Int32:
+        """Which warpgroup of its team this is."""
+        return self.consumer if self.spec.config.team > 1 else Int32(0)
 
     def first_row(self, block: int) -> Int32:
         # The warpgroups alternate, so that each holds the same rows of both sides of a swapped, gated tile.
@@ -37,24 +48,75 @@ class Mainloop:
             accumulator.fill(0.0)
         return accumulators
 
+    def begin(self) -> None:
+        """Under ping-pong, the first turn is the first consumer's."""
+        if self.spec.config.pingpong:
+            self._pass_turn(self.consumer == 1)
+
     @cute.jit
-    def issue(self, accumulators: list[cute.Tensor], first: Int32, steps: Int32) -> None:
-        """Multiplies `steps` stages. The last may still be in flight; `drain` must follow."""
-        if cutlass.const_expr(self.spec.promote):
-            for step in cutlass.range(first, first + steps, unroll=1):
-                self.ring.wait_full(step)
-                self._promoted_stage(accumulators, step)
+    def run(self, accumulators: list[cute.Tensor], tile: Tile, first: Int32) -> None:
+        """Adds a tile's stages, which begin at step `first`."""
+        if cutlass.const_expr(self.spec.config.pingpong):
+            cute.arch.barrier(barrier_id=_TURN_BARRIER + self.consumer, number_of_threads=256)
+        if cutlass.const_expr(self.spec.form in (Form.RAGGED_M, Form.LIST) and not self.spec.config.swap):
+            # Most groups end in a part of a tile. Its empty blocks are left out.
+            for count in cutlass.range_constexpr(len(accumulators) + 1):
+                if self._blocks_in_use(tile) == count:
+                    self._loop(accumulators[:count], tile, first)
         else:
-            for step in cutlass.range(first, first + steps, unroll=1):
-                self.ring.wait_full(step)
+            self._loop(accumulators, tile, first)
+
+    @cute.jit
+    def _loop(self, accumulators: list[cute.Tensor], tile: Tile, first: Int32) -> None:
+        overlaps = self._overlaps(accumulators)
+        for step in cutlass.range(first, first + tile.k_steps, unroll=1):
+            self._wait(tile, first, step)
+            if cutlass.const_expr(overlaps):
                 self._stage(accumulators, step)
                 warpgroup.wait_group(1)
                 self._release(step - 1, step > first)
-
-    def drain(self, first: Int32, steps: Int32) -> None:
-        if not self.spec.promote:
+            else:
+                self._promoted_stage(accumulators, step)
+        if cutlass.const_expr(self.spec.config.pingpong):
+            self._pass_turn(Boolean(True))
+        if cutlass.const_expr(overlaps):
             warpgroup.wait_group(0)
-            self._release(first + steps - 1, steps > 0)
+            self._release(first + tile.k_steps - 1, tile.k_steps > 0)
+
+    @cute.jit
+    def _wait(self, tile: Tile, first: Int32, step: Int32) -> None:
+        self.ring.wait_full(step)
+        if cutlass.const_expr(self.spec.gather is not None):
+            cute.arch.fence_proxy("async.shared", space="cta")  # The rows came by plain copies.
+        if cutlass.const_expr(self.spec.form == Form.RAGGED_K):
+            begin, end = self._kept(tile, step - first)
+            if (begin > 0) | (end < self.spec.tile_k):
+                self._trim(step, begin, end)
+
+    def _kept(self, tile: Tile, step: Int32) -> list[Int32]:
+        return [
+            cutlass.max(cutlass.min(k - tile.k - step * self.spec.tile_k, self.spec.tile_k), 0)
+            for k in tile.k_span or ()
+        ]
+
+    def _trim(self, step: Int32, begin: Int32, end: Int32) -> None:
+        threads = 128 * self.spec.config.team
+        for layout, address in ((self.row_operand, self.row_address), (self.column_operand, self.column_address)):
+            trim(layout, address + self.ring.stage(step) * layout.stage_bytes, begin, end, threads)
+        cute.arch.fence_proxy("async.shared", space="cta")
+        cute.arch.barrier(barrier_id=_TRIM_BARRIER + self.consumer - self.member, number_of_threads=threads)
+
+    def _overlaps(self, accumulators: list[cute.Tensor]) -> bool:
+        """Whether a stage is still being multiplied when the next is issued."""
+        return bool(accumulators) and not self.spec.promote
+
+    def _blocks_in_use(self, tile: Tile) -> Int32:
+        return sum(Int32(self.first_row(block) < tile.m_end - tile.m) for block in range(self.spec.config.blocks))
+
+    @cute.jit
+    def _pass_turn(self, wanted: Boolean) -> None:
+        if wanted:
+            cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER + 1 - self.consumer, number_of_threads=256)
 
     def _stage(self, accumulators: list[cute.Tensor], step: Int32) -> None:
         warpgroup.fence()
@@ -68,13 +130,15 @@ class Mainloop:
         While this warpgroup adds, the other one has the tensor cores.
         """
         partial = self._fragment()
+        if not accumulators:
+            self._release(step, Boolean(True))
         for block, accumulator in enumerate(accumulators):
             warpgroup.fence()
             self._multiply(partial, block, step, overwrite=True)
             warpgroup.commit_group()
             warpgroup.wait_group(0)
             if block == len(accumulators) - 1:
-                self._release(step, True)
+                self._release(step, Boolean(True))
             accumulator.store(accumulator.load() + partial.load())
 
     def _multiply(self, accumulator: cute.Tensor, block: int, step: Int32, overwrite: bool) -> None:
@@ -89,7 +153,7 @@ class Mainloop:
             cute.gemm(mma, accumulator, tCrA[None, None, k, stage], tCrB[None, None, k, stage], accumulator)
 
     @cute.jit
-    def _release(self, step: Int32, wanted: cutlass.Boolean) -> None:
+    def _release(self, step: Int32, wanted: Boolean) -> None:
         """Under multicast every CTA of the cluster writes to this stage, so each is told."""
         lane = cute.arch.lane_idx()
         if (lane < self.spec.config.multicast) & wanted:

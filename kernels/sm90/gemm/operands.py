@@ -1,5 +1,6 @@
 """The operands' way from global to shared memory, by TMA."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,13 +9,12 @@ import cutlass.cute as cute
 import torch
 from cutlass import Int16, Int32, Int64
 from cutlass.cute.nvgpu import cpasync, warpgroup
+from cutlass.utils import TensorMapManager, TensorMapUpdateMode
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.dtypes import dsl_type
-from cutlass_ops.kernels.common.gemm_arguments import View
-from cutlass_ops.kernels.sm90.gemm.config import STAGE_K_BYTES
-
-_EVICT_FIRST = 0x12F0000000000000  # what createpolicy.fractional.L2::evict_first gives
+from cutlass_ops.kernels.common.gemm_arguments import TENSOR_MAP_BYTES, View
+from cutlass_ops.kernels.sm90.gemm.config import STAGE_K_BYTES, GemmSpec
 
 
 class TensorMap(NamedTuple):
@@ -35,6 +35,16 @@ def global_tensor(dtype: torch.dtype, view: View, shape: tuple[Any, Any, Any], i
     ]
     layout = cute.make_layout((rows, columns, groups), stride=tuple(strides))
     return cute.make_tensor(ptx.global_pointer(dsl_type(dtype), view.address, 16), layout)
+
+
+def descriptor_at(address: Int64) -> cute.Pointer:
+    return TensorMapManager(TensorMapUpdateMode.GMEM, TENSOR_MAP_BYTES).get_tensormap_ptr(
+        ptx.global_pointer(Int64, address, TENSOR_MAP_BYTES), cute.AddressSpace.generic
+    )
+
+
+def transposed(view: View) -> View:
+    return View(view.address, view.column_stride, view.row_stride, view.group_stride)
 
 
 def group_coordinate(view: View, group: Int32) -> Int32:
@@ -71,18 +81,30 @@ class OperandLayout:
         pointer = ptx.shared_pointer(dsl_type(self.dtype), address, 1024)
         return cute.make_tensor(cute.recast_ptr(pointer, layout.inner), staged)
 
-    def tensor_map(self, view: View, shape: tuple[Any, Any, Any]) -> TensorMap:
+    def source(self, view: View, shape: tuple[Any, Any, Any]) -> cute.Tensor:
         """For a view of (rows, K, groups)."""
+        return global_tensor(self.dtype, view, shape, inner=1 if self.k_major else 0)
+
+    def tensor_map(self, view: View, shape: tuple[Any, Any, Any]) -> TensorMap:
         op = cpasync.CopyBulkTensorTileG2SMulticastOp() if self.sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
-        source = global_tensor(self.dtype, view, shape, inner=1 if self.k_major else 0)
         layout = self._layout(self.part_shape[0])
-        return TensorMap(*cpasync.make_tiled_tma_atom(op, source, layout, self.part_shape, self.sharers))
+        return TensorMap(
+            *cpasync.make_tiled_tma_atom(op, self.source(view, shape), layout, self.part_shape, self.sharers)
+        )
 
     def _layout(self, rows: int) -> cute.ComposedLayout:
         # In both orders a run of 64 rows is one piece of memory, so a part or a block of rows is an offset.
         kinds = warpgroup.SmemLayoutAtomKind
         atom = warpgroup.make_smem_layout_atom(kinds.K_SW128 if self.k_major else kinds.MN_SW128, dsl_type(self.dtype))
         return cute.tile_to_shape(atom, (rows, self.tile_k), order=(0, 1) if self.k_major else (1, 0))
+
+
+def operand_layouts(spec: GemmSpec) -> tuple[OperandLayout, OperandLayout]:
+    config = spec.config
+    return (
+        OperandLayout(spec.a, config.tile_m, config.stages, 1, config.cluster_n, spec.k_major[0]),
+        OperandLayout(spec.b, config.tile_n, config.stages, spec.epilogue.sides, config.cluster_m, spec.k_major[1]),
+    )
 
 
 @dataclass(frozen=True)
@@ -96,6 +118,12 @@ class OperandLoader:
     slice_index: Int32  # this CTA's place among the sharers
     sharer_mask: Int32
     read_once: bool
+    listed: tuple[Int64, ...] | None = None  # the addresses of a group's own descriptors, to use instead
+
+    def for_group(self, addresses: list[Int64]) -> "OperandLoader":
+        for address in addresses:
+            cpasync.fence_tma_desc_acquire(descriptor_at(address))
+        return dataclasses.replace(self, listed=tuple(addresses))
 
     def prefetch_descriptors(self) -> None:
         for tensor_map in self.maps:
@@ -106,9 +134,11 @@ class OperandLoader:
         if self.layout.sharers > 1:
             options["mcast_mask"] = Int16(self.sharer_mask)
         if self.read_once:
-            options["cache_policy"] = Int64(_EVICT_FIRST)
+            options["cache_policy"] = Int64(ptx.EVICT_FIRST)
         for part, tensor_map in enumerate(self.maps):
             destination, source = self._partition(part, row, k, group, stage)
+            if self.listed is not None:
+                options["tma_desc_ptr"] = descriptor_at(self.listed[part])
             cute.copy(tensor_map.atom, source, destination, **options)
 
     def prefetch(self, row: Int32, k: Int32, group: Int32) -> None:
@@ -116,7 +146,9 @@ class OperandLoader:
         for part, tensor_map in enumerate(self.maps):
             cute.prefetch(tensor_map.atom, self._partition(part, row, k, group, Int32(0))[1])
 
-    def _partition(self, part: int, row: Int32, k: Int32, group: Int32, stage: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+    def _partition(
+        self, part: int, row: Int32, k: Int32, group: Int32, stage: Int32
+    ) -> tuple[cute.Tensor, cute.Tensor]:
         layout, tensor_map = self.layout, self.maps[part]
         address = self.address + stage * layout.stage_bytes + part * layout.stage_bytes // layout.parts
         sTile = layout.tensor(address, layout.part_shape[0])[None, None, 0]

@@ -50,7 +50,7 @@ class Results:
         loaded: dict[tuple[Any, ...], tuple[Float32, ...]] = {}
 
         def entry(vector: str, side: int, octet: int, i: int) -> Float32:
-            axis = 0 if vector == "scale_a" else 1
+            axis = 0 if vector in ("scale_a", "row_weight") else 1
             along_columns = (axis == 0) == self.spec.config.swap
             key = (vector, side if axis else 0, octet if along_columns else i // 2)
             if key not in loaded:
@@ -64,11 +64,14 @@ class Results:
         for octet in octets:
             for i in range(4):
                 sides = [
-                    epilogue.affine(self._product(side, block, octet, i), **{v: entry(v, side, octet, i) for v in names})
+                    epilogue.affine(
+                        self._product(side, block, octet, i), **{v: entry(v, side, octet, i) for v in names}
+                    )
                     for side in range(terms.sides)
                 ]
                 residual = None if residuals is None else residuals[len(values)]
-                values.append(epilogue.finish(device_math, sides, terms.activation, residual, self.factor))
+                factor = entry("row_weight", 0, octet, i) if terms.row_weight else self.factor
+                values.append(epilogue.finish(device_math, sides, terms.activation, residual, factor))
         return values
 
     def _product(self, side: int, block: int, octet: int, i: int) -> Float32:

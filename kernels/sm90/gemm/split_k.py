@@ -56,7 +56,9 @@ class SplitK:
 
     def _slot(self, warp: Int32, sender: Int32) -> Int32:
         split = self.config.split_k
-        return self.inbox + (warp // split * (split - 1) + sender) * self.config.partial_bytes + cute.arch.lane_idx() * 16
+        return (
+            self.inbox + (warp // split * (split - 1) + sender) * self.config.partial_bytes + cute.arch.lane_idx() * 16
+        )
 
     @staticmethod
     def _quads(accumulators: list[cute.Tensor]) -> list[tuple[cute.Tensor, int]]:

@@ -10,7 +10,8 @@ from cutlass.cute.nvgpu import cpasync
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.dtypes import dsl_type
-from cutlass_ops.kernels.common.gemm_arguments import GemmArguments
+from cutlass_ops.kernels.common.gemm_arguments import Form, GemmArguments
+from cutlass_ops.kernels.common.integers import divide
 from cutlass_ops.kernels.common.tiles import Tile
 from cutlass_ops.kernels.sm90.gemm.config import STORE_BUFFER_BYTES, WARP_ROWS, GemmSpec
 from cutlass_ops.kernels.sm90.gemm.operands import TensorMap, box, global_tensor, group_coordinate
@@ -39,7 +40,7 @@ class DirectStore:
                     residuals = [Float32(ptx.load(terms.residual, address)) for address in addresses]
                 for (m, n), value in zip(places, results.values(block, octets, residuals), strict=True):
                     address = arguments.out.at(terms.out, m, n, tile.group)
-                    ptx.store_rounded("global", terms.out, address, [value], when=(m < tile.m_end) & (n < tile.n_end))
+                    ptx.store_rounded("global", terms.out, address, [value], when=tile.has_row(m) & (n < tile.n_end))
 
     def finish(self) -> None:
         """Nothing is in flight."""
@@ -50,14 +51,16 @@ class StagedStore:
     """A warp writes chunks of 16 rows to swizzled buffers of its own, and TMA takes them from there."""
 
     spec: GemmSpec
-    tensor_map: TensorMap
+    tensor_map: TensorMap | None  # The groups of a list have none.
     buffers: Int32
 
     @staticmethod
     def make_tensor_map(spec: GemmSpec, arguments: GemmArguments) -> TensorMap:
         out = global_tensor(spec.epilogue.out, arguments.out, (arguments.m, arguments.n, arguments.groups), inner=1)
         layout = _chunk_layout(spec)
-        return TensorMap(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileS2GOp(), out, layout, _chunk_shape(spec)))
+        return TensorMap(
+            *cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileS2GOp(), out, layout, _chunk_shape(spec))
+        )
 
     def write(self, arguments: GemmArguments, tile: Tile, results: Results) -> None:
         columns = _chunk_shape(self.spec)[1]
@@ -94,18 +97,42 @@ class StagedStore:
                 row, column = (lane >> 2) + 8 * (index % 2), 2 * (lane & 3) + 8 * (index // 2)
                 ptx.store_rounded("shared", dtype, self._swizzled(buffer, row, column * dtype.itemsize), pair)
 
+    @cute.jit
     def _send(self, arguments: GemmArguments, tile: Tile, buffer: Int32, m: Int32, n: Int32) -> None:
+        """TMA stops at the ends of the tensor, but would write on into the next group."""
+        if cutlass.const_expr(self.tensor_map is None):
+            self._copy_rows(arguments, tile, buffer, m, n)
+        elif cutlass.const_expr(self.spec.form != Form.RAGGED_M) or tile.has_row(m) & tile.has_row(m + WARP_ROWS - 1):
+            self._copy_box(self.tensor_map, arguments, tile, buffer, m, n)
+        else:
+            self._copy_rows(arguments, tile, buffer, m, n)
+        cute.arch.cp_async_bulk_commit_group()
+
+    def _copy_rows(self, arguments: GemmArguments, tile: Tile, buffer: Int32, m: Int32, n: Int32) -> None:
+        dtype = self.spec.epilogue.out
+        cute.arch.sync_warp()
+        pieces = [
+            (row, byte, ptx.load_shared(Int32, 4, self._swizzled(buffer, row, byte)))
+            for row, byte in self._row_pieces()
+        ]
+        for row, byte, words in pieces:
+            column = n + divide(byte, dtype.itemsize)[0]
+            wanted = tile.has_row(m + row) & (column < tile.n_end)
+            ptx.store_global(arguments.out.at(dtype, m + row, column, tile.group), words, when=wanted)
+
+    def _copy_box(
+        self, tensor_map: Any, arguments: GemmArguments, tile: Tile, buffer: Int32, m: Int32, n: Int32
+    ) -> None:
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()
         layout = _chunk_layout(self.spec)
         pointer = ptx.shared_pointer(dsl_type(self.spec.epilogue.out), buffer, 8 * self.spec.store_row_bytes)
         sChunk = cute.make_tensor(cute.recast_ptr(pointer, layout.inner), layout.outer)
-        gChunk = box(self.tensor_map, _chunk_shape(self.spec), m, n, group_coordinate(arguments.out, tile.group))
+        gChunk = box(tensor_map, _chunk_shape(self.spec), m, n, group_coordinate(arguments.out, tile.group))
         source, destination = cpasync.tma_partition(
-            self.tensor_map.atom, 0, cute.make_layout(1), cute.group_modes(sChunk, 0, 2), cute.group_modes(gChunk, 0, 2)
+            tensor_map.atom, 0, cute.make_layout(1), cute.group_modes(sChunk, 0, 2), cute.group_modes(gChunk, 0, 2)
         )
-        cute.copy(self.tensor_map.atom, source, destination)
-        cute.arch.cp_async_bulk_commit_group()
+        cute.copy(tensor_map.atom, source, destination)
 
     def _fetch_residual(self, arguments: GemmArguments, tile: Tile, m: Int32, n: Int32) -> list[Any] | None:
         """A chunk of the residual in whole rows, which is how memory likes to be read."""
@@ -131,7 +158,9 @@ class StagedStore:
     def _row_pieces(self) -> list[tuple[Int32, Int32]]:
         """The row and byte of each 16 bytes that this lane takes when the warp walks a chunk row by row."""
         per_row, lane = self.spec.store_row_bytes // 16, cutlass.Uint32(cute.arch.lane_idx())
-        return [(Int32(lane // per_row) + row, Int32(lane % per_row) * 16) for row in range(0, WARP_ROWS, 32 // per_row)]
+        return [
+            (Int32(lane // per_row) + row, Int32(lane % per_row) * 16) for row in range(0, WARP_ROWS, 32 // per_row)
+        ]
 
     def _square(self, buffer: Int32, square: int) -> Int32:
         """The address that this lane gives to move a 16×16 square as four matrices."""

@@ -1,0 +1,96 @@
+"""A producer warp's quarter of each tile."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+import torch
+from cutlass import Boolean, Int32, Int64
+
+from cutlass_ops.kernels.common import ptx
+from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES, PLAN_KEY_OFFSET
+from cutlass_ops.kernels.common.attention.paging import cache_row, page_of
+from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment
+from cutlass_ops.kernels.common.integers import divide
+from cutlass_ops.kernels.sm90.decode.config import PRODUCER_WARPS, DecodeSpec
+from cutlass_ops.kernels.sm90.decode.stage import Stage, lanes_per_key
+
+
+class Lookup(NamedTuple):
+    """What must be read to find a tile's rows. These loads queue behind the copies, so they go a tile ahead."""
+
+    first_key: Int32
+    bits: Int32  # the word of the plan that has this warp's keys
+    pages: tuple[Any, ...]  # of each key that this lane helps to copy
+
+
+@dataclass(frozen=True)
+class Loader:
+    spec: DecodeSpec
+    schedule: Schedule
+    warp: Int32
+
+    def look_up(self, segment: Segment, tile: Int32) -> Lookup:
+        features, arguments = self.spec.features, self.schedule.arguments
+        first_key, bits = self.schedule.first_key(segment, tile), Int32(0)
+        if features.mask is not None:
+            entry = self.schedule.plan.entry_address(segment.list_index, tile)
+            first_key = ptx.load(torch.int32, entry + PLAN_KEY_OFFSET)
+            bits = ptx.load(torch.int32, entry + (self._first_place() >> 5) * 4)
+        pages = (page_of(features, arguments, segment.unit.batch, first_key + place) for place in self._places())
+        return Lookup(first_key, bits, tuple(pages))
+
+    def fill(self, stage: Stage, segment: Segment, tile: Int32, lookup: Lookup) -> None:
+        for destination, source, valid in self._pieces(stage, segment, lookup):
+            size = self.spec.copy_bytes
+            ptx.copy_async(destination, source, size, ptx.select(valid, Int32(size), 0), ptx.EVICT_FIRST)
+        if self.spec.features.mask is not None:
+            self._copy_entry(stage, self.schedule.plan.entry_address(segment.list_index, tile))
+
+    def prefetch(self, stage: Stage, segment: Segment, lookup: Lookup) -> None:
+        if self.spec.hint:
+            f = self.spec.features
+            for place, page in zip(self._places(), lookup.pages, strict=True):
+                key = lookup.first_key + place
+                row = cache_row(f, self.schedule.arguments, page, segment.unit.kv_head, key)
+                own = cute.arch.lane_idx() & lanes_per_key(self.spec) - 1
+                size = f.head_size * f.cache.itemsize
+                if self.spec.hint == 1:
+                    ptx.prefetch_l2_run(
+                        ptx.select(own == 0, row.k, row.v), size, (own < 2) & (key < segment.length) & row.exists
+                    )
+                else:
+                    n = self.spec.tile_keys // 4
+                    ptx.prefetch_l2_run(
+                        ptx.select(own == 0, row.k, row.v),
+                        size * n,
+                        (cute.arch.lane_idx() < 2) & (key + n <= segment.length) & row.exists,
+                    )
+                    return
+            return
+        for _, source, valid in self._pieces(stage, segment, lookup):
+            ptx.prefetch_l2(source, when=valid)
+
+    @cute.jit
+    def _copy_entry(self, stage: Stage, entry: Int64) -> None:
+        byte = 16 * cute.arch.thread_idx()[0]
+        if byte < PLAN_ENTRY_BYTES:
+            ptx.copy_async(stage.entry + byte, entry + byte, 16, Int32(16), ptx.EVICT_NORMAL)
+
+    def _pieces(self, stage: Stage, segment: Segment, lookup: Lookup) -> Iterator[tuple[Int32, Int64, Boolean]]:
+        features = self.spec.features
+        for place, page in zip(self._places(), lookup.pages, strict=True):
+            key = lookup.first_key + place
+            wanted = key < segment.length if features.mask is None else (lookup.bits >> (place & 31) & 1) == 1
+            yield from stage.pieces(
+                place, cache_row(features, self.schedule.arguments, page, segment.unit.kv_head, key), wanted
+            )
+
+    def _first_place(self) -> Int32:
+        return self.warp * (self.spec.tile_keys // PRODUCER_WARPS)
+
+    def _places(self) -> list[Int32]:
+        lanes = lanes_per_key(self.spec)
+        own = self._first_place() + divide(cute.arch.lane_idx(), lanes)[0]
+        return [own + step for step in range(0, self.spec.tile_keys // PRODUCER_WARPS, 32 // lanes)]

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cutlass_ops.kernels.common.attention.arguments import Features
+from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.sm90.decode.config import DecodeSpec, unit_rows
+from cutlass_ops.kernels.sm90.gemm.choice import Problem, all_configs, choose
+from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
+from tests.kernels.cases import BF16, E4M3
+
+SIZES = st.integers(1, 300) | st.integers(1, 100_000)
+KNOWN = {promote: all_configs(promote) for promote in (False, True)}
+
+
+@given(SIZES, SIZES, SIZES, st.booleans(), st.sampled_from([1, 16, 78, 114, 132]))
+def test_only_tested_configs_are_chosen(m, n, k, promote, sm_count):
+    assert choose(sm_count, Problem(m, n, k, promote)) in KNOWN[promote]
+
+
+@pytest.mark.parametrize(("n", "split_k"), [(1024, 4), (4096, 2), (8192, 1)])
+def test_few_tokens_split_k_until_the_chip_is_full(n, split_k):
+    config = choose(132, Problem(5, n, 4096, False))
+
+    assert (config.swap, config.tile_m, config.split_k) == (True, 8, split_k)
+
+
+def test_a_config_that_exceeds_shared_memory_is_refused_when_it_is_made():
+    GemmConfig(128, 256, stages=4)
+    with pytest.raises(ValueError, match=r"needs 248\d+ bytes of shared memory, and a CTA has 232448"):
+        GemmConfig(128, 256, stages=5)
+    with pytest.raises(ValueError, match="bytes of shared memory"):
+        DecodeSpec(Features(BF16, BF16, 256), rows=8, stages=4)
+
+
+def test_a_config_that_exceeds_the_registers_is_refused():
+    with pytest.raises(ValueError, match="accumulators exceed the registers"):
+        GemmConfig(256, 256, stages=2)
+    with pytest.raises(ValueError, match="with promotion"):
+        GemmSpec(GemmConfig(128, 256, stages=4), E4M3, E4M3, Epilogue(torch.float16, True), True, True)
+
+
+@pytest.mark.parametrize(("rows", "head_size", "unit"), [(1, 128, 8), (9, 64, 16), (112, 128, 128), (112, 256, 64)])
+def test_a_unit_holds_a_kv_heads_rows_if_registers_allow(rows, head_size, unit):
+    assert unit_rows(rows, head_size) == unit

@@ -1,0 +1,103 @@
+"""What can be told of a kernel without a GPU, by reading its machine code."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+from cutlass_ops.kernels.common.attention.arguments import Features
+from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.common.gemm_arguments import Form
+from cutlass_ops.kernels.runtime import compiler
+from cutlass_ops.kernels.sm90.decode.config import choose
+from cutlass_ops.kernels.sm90.gemm.choice import deepest
+from cutlass_ops.kernels.sm90.gemm.config import GemmSpec, TableSpec
+from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+
+
+@pytest.fixture
+def machine_code(tmp_path):
+    def disassemble(spec):
+        """The object file holds the GPU's code as an ELF file of its own."""
+        host_object = compiler.build(spec).read_bytes()
+        cubin = tmp_path / "kernel.cubin"
+        cubin.write_bytes(host_object[host_object.index(b"\x7fELF", 1) :])
+        command = [CUOBJDUMP, "-sass", "-res-usage", cubin]
+        return subprocess.run(
+            command, check=True, capture_output=True, text=True, env={"PATH": str(CUOBJDUMP.parent)}
+        ).stdout
+
+    return disassemble
+
+
+def assert_registers_suffice(code, name, at_launch):
+    """A warpgroup that asks for more registers than the others gave up waits for ever."""
+    if "USETMAXREG" in code:
+        assert int(re.search(rf"{name}\S*:\s+REG:(\d+)", code)[1]) == at_launch
+
+
+def assert_is_a_hopper_matmul(code, spec):
+    multiplies = len(re.findall("QGMMA" if spec.a == E4M3 else "HGMMA", code))
+    assert multiplies >= 4
+    assert code.count("WARPGROUP.DEPBAR") < multiplies  # The assembler has not put a wait after each.
+    assert "UTMALDG" in code
+    assert ("MULTICAST" in code) == (spec.config.multicast > 1)
+    assert_registers_suffice(code, "gemm", 168)
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_every_dense_config(machine_code, name):
+    config, promote = DENSE[name]
+    spec = GemmSpec(config, E4M3, E4M3, Epilogue(BF16, scaled=True), promote, aligned_out=config.store_buffers > 0)
+
+    code = machine_code(spec)
+
+    assert_is_a_hopper_matmul(code, spec)
+    assert not re.search(r"\bSTL\b", code), "it spills registers"
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_every_grouped_config(machine_code, name):
+    config, dtype, promote, fusion = GROUPED[name]
+    up, down = fusion == "up", fusion == "down"
+    epilogue = Epilogue(BF16, dtype == E4M3, None, "silu" if up else None, up, None, BF16 if down else None)
+    gather = torch.int64 if up else None
+    spec = GemmSpec(config, dtype, dtype, epilogue, promote, config.store_buffers > 0, Form.RAGGED_M, gather=gather)
+
+    assert_is_a_hopper_matmul(machine_code(spec), spec)
+
+
+@pytest.mark.parametrize("form", [Form.BATCHED, Form.RAGGED_K, Form.LIST], ids=lambda form: form.name)
+@pytest.mark.parametrize("k_major", [(True, False), (False, True)], ids=["n-major", "m-major"])
+def test_the_other_forms_and_layouts(machine_code, form, k_major):
+    spec = GemmSpec(
+        deepest(128, 256, cluster_n=2, store_buffers=2), BF16, BF16, Epilogue(BF16), False, True, form, k_major
+    )
+
+    assert_is_a_hopper_matmul(machine_code(spec), spec)
+    if form == Form.LIST:
+        assert "cutlass_ops_list_table" in machine_code(TableSpec(spec, 8))
+
+
+@pytest.mark.parametrize("name", DECODE)
+def test_every_decode_config(machine_code, name):
+    code = machine_code(DECODE[name])
+
+    assert "HMMA" in code and "LDGSTS" in code
+    assert_registers_suffice(code, "decode_", 128)
+
+
+def test_decode_with_every_feature(machine_code):
+    features = Features(
+        torch.float16, torch.float8_e5m2, 72, torch.int64, torch.float32, torch.int64, BF16, softcap=True
+    )
+
+    code = machine_code(choose(features, 4, 8))
+
+    assert all(f"cutlass_ops_{name}" in code for name in ("mask_plan", "sm90_decode", "combine_splits"))
+    assert_registers_suffice(code, "decode_", 128)

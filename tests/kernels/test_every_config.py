@@ -1,0 +1,84 @@
+"""Each config against float64, on sizes that give every CTA several tiles and end in partial ones."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from cutlass_ops.kernels.sm90 import grouped_mm, scaled_mm
+from tests.grouped import check_grouped, grouped_inputs
+from tests.helpers import attention_inputs, check_attention, check_scaled_mm, scaled_mm_inputs
+from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_dense(cuda, name):
+    config, promote = DENSE[name]
+    m, n = 5 * config.tile_m - 3, 67 * config.tile_n - 8
+    k = 128 * (config.stages + 1) + 48
+    inputs = scaled_mm_inputs(m, n, k, cuda, integers=True, fast_accum=not promote)
+
+    check_scaled_mm(inputs, run=partial(scaled_mm.launch, config=config))
+
+
+@pytest.mark.parametrize("name", [name for name in DENSE if "once" not in name and "cluster2" not in name])
+def test_dense_with_the_whole_epilogue(cuda, name):
+    config, promote = DENSE[name]
+    options = {
+        "bias": torch.float32,
+        "residual": BF16,
+        "activation": "gelu",
+        "out_scale": 0.75,
+        "fast_accum": not promote,
+    }
+    inputs = scaled_mm_inputs(2 * config.tile_m + 9, 3 * config.tile_n + 24, 272, cuda, integers=True, **options)
+
+    check_scaled_mm(inputs, run=partial(scaled_mm.launch, config=config))
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_grouped(cuda, name):
+    config, dtype, promote, fusion = GROUPED[name]
+    tile = config.tile_m
+    sizes = [1, tile + 2, 0, tile // 2 + 1, 2 * tile, 0, 0, tile - 1] * 5
+    options = {"up": {"gather": torch.int64, "gated": True, "activation": "silu"}, "down": {"row_weight": BF16}}
+    inputs = grouped_inputs(
+        "2Dx3D", sizes, cuda, n=7 * config.tile_n - 16, k=336, a=dtype, integers=True,
+        fast_accum=dtype == E4M3 and not promote, **options.get(fusion, {}),
+    )  # fmt: skip
+
+    def run(out, **given):
+        names = ("a", "b", "offs", "scale_a", "scale_b", "bias", "activation", "gated", "gather", "row_weight")
+        grouped_mm.launch(out, *map(({"gated": False} | given).get, names), given["fast_accum"], config)
+
+    check_grouped(inputs, run=run)
+
+
+@pytest.mark.parametrize("name", DECODE)
+def test_decode(cuda, name):
+    spec = DECODE[name]
+    queries = min(spec.rows // 2, 15)
+    ratio = spec.rows // queries
+    inputs = attention_inputs(
+        cuda, heads=2 * ratio, queries=queries, head_size=spec.features.head_size, cache=spec.features.cache,
+        capacity=4100, lengths=[4100, 0, 1, 2500, 129, 4033],
+    )  # fmt: skip
+
+    check_attention(inputs)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "mask"), [(20_000, torch.bool), (20_001, torch.bool), (140_000, torch.bool), (140_000, BF16)], ids=str
+)
+def test_masks_that_take_a_cluster_and_several_rounds_to_plan(cuda, capacity, mask):
+    inputs = attention_inputs(cuda, batch=2, heads=2, kv_heads=1, head_size=64, capacity=capacity, mask=mask)
+    live_runs = (
+        torch.rand(2, 1, 1, capacity // 100 + 1, device=cuda, generator=torch.Generator(cuda).manual_seed(0)) < 0.2
+    )
+    dropped = ~live_runs.repeat_interleave(100, dim=-1)[..., :capacity]
+    inputs["mask"].masked_fill_(dropped, False if mask == torch.bool else -torch.inf)
+    inputs["v"].masked_fill_(dropped.mT, torch.nan)
+
+    check_attention(inputs)
