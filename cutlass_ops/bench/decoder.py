@@ -10,11 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cutlass_ops.bench.router import pin_routing
+
 # Keywords for `transformers.AutoConfig.for_model`.
 MODELS: dict[str, dict[str, Any]] = {
     "llama": dict(  # four layers of Llama-3-8B
         model_type="llama", num_hidden_layers=4, hidden_size=4096, intermediate_size=14336, num_attention_heads=32,
         num_key_value_heads=8, vocab_size=1024, max_position_embeddings=8192,
+    ),
+    "qwen3_moe": dict(  # four layers of Qwen3-30B-A3B
+        model_type="qwen3_moe", num_hidden_layers=4, hidden_size=2048, moe_intermediate_size=768, num_experts=128,
+        num_experts_per_tok=8, num_attention_heads=32, num_key_value_heads=4, head_dim=128, vocab_size=1024,
+        max_position_embeddings=8192,
     ),
 }  # fmt: skip
 
@@ -124,6 +131,9 @@ def _make_model(setup: Setup, variant: str) -> Any:
             config, dtype=torch.bfloat16, attn_implementation=attention
         )
     model.eval().requires_grad_(False)
+    if "num_experts" in setup.config:
+        model.set_experts_implementation("eager" if variant == "float32" else "grouped_mm")
+        pin_routing(model)
     if variant == "float32":
         return model.float()
     if setup.weights == "fp8":

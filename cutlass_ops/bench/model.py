@@ -174,12 +174,15 @@ SUITE = Suite(
         for weights in ("bf16", "fp8")
         for batch in (1, 16)
         for filled in (2048, CAPACITY)
-    ],
+    ]
+    + [Step("qwen3_moe", "bf16", batch, 2048) for batch in (1, 16)],
     [
         Target("Llama bf16, batch 1", Step("llama", "bf16", 1, 2048).__eq__, 1.4),
         Target("Llama bf16, batch 16", Step("llama", "bf16", 16, 2048).__eq__, 6.0),
         Target("Llama FP8, batch 1", Step("llama", "fp8", 1, 2048).__eq__, 1.15),
         Target("Llama FP8, batch 16", Step("llama", "fp8", 16, 2048).__eq__),
+        Target("Qwen3-MoE bf16, batch 1", Step("qwen3_moe", "bf16", 1, 2048).__eq__, 1.7),
+        Target("Qwen3-MoE bf16, batch 16", Step("qwen3_moe", "bf16", 16, 2048).__eq__, 5.3),
         Target("all with a full cache", lambda case: case.filled == CAPACITY),
         Target("all, over stock without its copy", lambda case: True, versus=STOCK_GQA),
     ],
