@@ -73,12 +73,13 @@ def test_a_forced_family_raises_where_it_cannot_run(make, monkeypatch):
 
 
 @pytest.mark.gpu
-@both_ops
-def test_all_groups_take_one_launch(cuda, make):
-    inputs = make(cuda)
+@pytest.mark.parametrize("call, launches", [("fused", 1), ("fp8-list", 2)])
+def test_all_groups_take_one_matmul(cuda, call, launches):
+    """A list first has its table of groups written."""
+    inputs = CALLS[call](cuda)
     run(inputs)
     names = kernels_launched(lambda: run(inputs))
-    assert ["cutlass_ops" in name for name in names] == [True], names
+    assert ["cutlass_ops" in name for name in names] == [True] * launches, names
 
 
 def blank(dtype, *shape):
