@@ -61,6 +61,12 @@ def test_quickstart(device):
         assert re.search(r"torch.compile: [\d.]+ µs a step; with cutlass_ops: [\d.]+ µs", output)
 
 
+def test_moe(device):
+    output = run_example("moe.py", device=device)
+    assert output.count("matches the loop") == 6, output
+    assert ("nothing is timed" if device == "cpu" else "µs") in output
+
+
 def test_generate(device, random_model):
     options = ["--fp8"] if device == "cuda" else []
     output = run_example("generate.py", "--model", random_model, "--tokens", 6, *options, device=device)
@@ -98,7 +104,7 @@ def test_the_readmes_generate_snippet_routes_every_layer(device, random_model, m
 
 def test_the_snippets_of_the_ops_page(device):
     blocks = snippets("docs/ops.md", "assert ")
-    assert len(blocks) == 2
+    assert len(blocks) == 4
     for block in blocks:
         names = {"torch": torch, "cutlass_ops": cutlass_ops, "device": device}
         exec(block, names)

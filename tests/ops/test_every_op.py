@@ -12,6 +12,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import cutlass_ops
+from tests.grouped import FEW, FUSED, MANY, grouped_inputs, grouped_oracle
 from tests.helpers import (
     BF16,
     assert_matches,
@@ -52,6 +53,14 @@ def matmul(m, n, k):
     return Call("scaled_mm", make, lambda **inputs: (scaled_mm_oracle(**inputs),), "residual")
 
 
+def experts(sizes):
+    def make(device, seed, growth):
+        rotated = [size * growth for size in sizes[seed:] + sizes[:seed]]
+        return grouped_inputs("2Dx3D", rotated, device, seed=seed, **FUSED)
+
+    return Call("grouped_mm", make, lambda **inputs: (grouped_oracle(**inputs),), "a")
+
+
 def attention(**options):
     def make(device, seed, growth):
         lengths = [(2000 - 777 * seed) % 2001, 1 + 300 * seed, 900] * growth
@@ -64,6 +73,8 @@ CALLS = {
     "scaled_mm-few-rows": matmul(7, 272, 528),
     "scaled_mm-split-k": matmul(7, 128, 8192),
     "scaled_mm-many-rows": matmul(300, 272, 528),
+    "grouped_mm-few-rows": experts(FEW),
+    "grouped_mm-many-rows": experts(MANY),
     "decode_attention-dense": attention(),
     "decode_attention-masked": attention(mask=torch.bool),
     "decode_attention-paged-split": attention(page_size=16, num_splits=5),
