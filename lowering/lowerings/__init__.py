@@ -1,10 +1,10 @@
 """Inductor lowerings, one op a file: the wrapper calls the op's `run_into` on a buffer that Inductor plans."""
 
-from cutlass_ops.lowering.lowerings import decode_attention, scaled_mm
+from cutlass_ops.discovery import modules_with
 from cutlass_ops.lowering.lowerings.extern import Lowering
 
 LOWERINGS: dict[object, Lowering] = {
-    lowering.op: lowering for lowering in (scaled_mm.LOWERING, decode_attention.LOWERING)
+    module.LOWERING.op: module.LOWERING for module in modules_with("LOWERING", __name__)
 }
 
 for _lowering in LOWERINGS.values():

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from torch.fx import Node
 
+from cutlass_ops.discovery import modules_with
 from cutlass_ops.lowering.outcome import Rewrite, Skip
-from cutlass_ops.lowering.rewrites import decode_attention, math_attention, scaled_mm
 
-_REWRITES = (scaled_mm, decode_attention, math_attention)
+_REWRITES = modules_with("is_candidate", __name__)
 
 
 def rewrite_for(node: Node) -> Callable[[Node], Rewrite | Skip] | None:
