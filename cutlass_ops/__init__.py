@@ -3,10 +3,29 @@
 from cutlass_ops.compiler import disable, enable, explain, record
 from cutlass_ops.lowering.registration import register_backend
 from cutlass_ops.ops.decode_attention import decode_attention
+from cutlass_ops.ops.dual_mm import dual_mm
 from cutlass_ops.ops.grouped_mm import grouped_mm
+from cutlass_ops.ops.merged_mm import merged_mm
+from cutlass_ops.ops.mm import mm
+from cutlass_ops.ops.quantize import quantize
+from cutlass_ops.ops.rms_norm import rms_norm
 from cutlass_ops.ops.scaled_mm import scaled_mm
 from cutlass_ops.report import Report
 
-__all__ = ["Report", "decode_attention", "disable", "enable", "explain", "grouped_mm", "record", "scaled_mm"]
+__all__ = [
+    "Report",
+    "decode_attention",
+    "disable",
+    "dual_mm",
+    "enable",
+    "explain",
+    "grouped_mm",
+    "merged_mm",
+    "mm",
+    "quantize",
+    "record",
+    "rms_norm",
+    "scaled_mm",
+]
 
 register_backend()

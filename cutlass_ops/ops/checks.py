@@ -46,3 +46,47 @@ def check_are_tensors(required: dict[str, object], optional: dict[str, object]) 
 def either(options: Collection[object]) -> str:
     *others, last = map(str, options)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def check_option_types(activation: object = None, out_dtype: object = None, fast_accum: object = False) -> None:
+    if activation is not None and not isinstance(activation, str):
+        refuse_type("activation", activation, f"None, {either(ACTIVATIONS)}")
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        refuse_type("out_dtype", out_dtype, f"None, {either(FLOATS)}")
+    if not isinstance(fast_accum, bool):
+        refuse_type("fast_accum", fast_accum, "True or False")
+
+
+def check_scaling(operands: torch.dtype, fast_accum: bool, **is_given: bool) -> None:
+    """FP8 operands need each of these scales. Others take none, and no fast accumulation."""
+    is_scaled = operands in FP8
+    for name, given in is_given.items():
+        if is_scaled and not given:
+            raise ValueError(f"{name} is None; it must be given with {operands} operands")
+        if given and not is_scaled:
+            raise ValueError(f"{name} was given, but {operands} operands take no scales; it must be None")
+    if fast_accum and not is_scaled:
+        raise ValueError(f"fast_accum is True; it must be False with {operands} operands, which always sum in fp32")
+
+
+def checked_out_dtype(operands: torch.dtype, out_dtype: torch.dtype | None) -> torch.dtype:
+    if out_dtype is None:
+        return torch.bfloat16 if operands in FP8 else operands
+    if out_dtype not in FLOATS:
+        raise TypeError(f"out_dtype is {out_dtype}; it must be {either(FLOATS)}")
+    return out_dtype
+
+
+def checked_width(name: str, b: torch.Tensor, k: int) -> int:
+    """N, of a weight that must be `[K, N]`."""
+    shape = b.shape
+    if len(shape) != 2 or shape[0] != k:
+        refuse_shape(name, b, f"[K, N] with K = {k}, as in a")
+    return shape[1]
+
+
+def check_bias(name: str, bias: torch.Tensor, n: int, device: torch.device) -> None:
+    check_tensor(name, bias, FLOATS, device)
+    shape = bias.shape
+    if len(shape) > 2 or shape != ((n,) if len(shape) == 1 else (1, n)):
+        refuse_shape(name, bias, f"[N] or [1, N] with N = {n}")

@@ -23,23 +23,12 @@ def define(
         with torch._C._AutoDispatchBelowAutograd():
             return op.redispatch(keyset, *args)
 
-    class NoBackward(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
-            ctx.inputs = [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else None for x in args]
-            return below_autograd(keyset, *args)
-
-        @staticmethod
-        def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-            needed = zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True)
-            return None, *(refuse_gradient(grads[0], name, *like) if need else None for like, need in needed)
-
     def autograd(keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
         keyset, is_next = _keys_below_autograd(keyset.raw_repr())
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             if with_gradient is not None:
                 return with_gradient(lambda: below_autograd(keyset, *args), *args)
-            return NoBackward.apply(keyset, *args)
+            return without_gradient(name, lambda: below_autograd(keyset, *args), *args)
         if is_next:
             return run(*args)  # Nothing stands between: a second trip through the dispatcher would cost 4 µs.
         return below_autograd(keyset, *args)
@@ -55,6 +44,26 @@ def _keys_below_autograd(raw: int) -> tuple[torch._C.DispatchKeySet, bool]:
     """The keys, and whether the GPU's own kernel comes next."""
     keyset = torch._C.DispatchKeySet.from_raw_repr(raw) & torch._C._after_autograd_keyset
     return keyset, keyset.highestPriorityTypeId() == torch._C.DispatchKey.CUDA
+
+
+def without_gradient(what: str, forward: Callable[[], Any], *args: Any) -> Any:
+    """Returns `forward()`, a tensor or a tuple. Asking it for the gradient of any tensor in `args` raises."""
+    # Autograd does not see into a list.
+    entries = (entry for arg in args for entry in (arg if isinstance(arg, (list, tuple)) else (arg,)))
+    return _NoBackward.apply(what, forward, *(entry for entry in entries if isinstance(entry, torch.Tensor)))
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, what: str, forward: Callable[[], Any], *tensors: torch.Tensor) -> Any:
+        ctx.what, ctx.inputs = what, [(x.shape, x.dtype) for x in tensors]
+        return forward()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        # The last output is a float in every op, so it has a gradient.
+        needed = zip(ctx.inputs, ctx.needs_input_grad[2:], strict=True)
+        return None, None, *(refuse_gradient(grads[-1], ctx.what, *like) if need else None for like, need in needed)
 
 
 # An op of its own, so that torch.compile can trace a backward that nobody may ever run.

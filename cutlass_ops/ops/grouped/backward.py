@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.ops.checks import FP8
+from cutlass_ops.ops.gradients import is_column_major, pull_back
 from cutlass_ops.ops.grouped.reference import activate, group_bounds, source_rows, take_rows
-from cutlass_ops.ops.library import refuse_gradient
+from cutlass_ops.ops.library import without_gradient
 
 _REFUSED = "grouped_mm on FP8 operands"
 
@@ -33,7 +34,7 @@ def stacked(
 ) -> Tensor:
     """The result of `run`, with its gradient attached."""
     if a.dtype in FP8:
-        return _Refused.apply(run, a, b, scale_a, scale_b, bias, row_weight)
+        return without_gradient(_REFUSED, run, a, b, scale_a, scale_b, bias, row_weight)
     return _Stacked.apply(a, b, bias, row_weight, offs, gather, activation, gated, run)
 
 
@@ -50,20 +51,8 @@ def listed(
 ) -> list[Tensor]:
     """Likewise. Autograd sees neither into a list of inputs nor into a list of outputs."""
     if a and a[0].dtype in FP8:
-        return list(_Refused.apply(lambda: tuple(run()), *a, *b, *scale_a, *scale_b, *bias))
+        return list(without_gradient(_REFUSED, lambda: tuple(run()), a, b, scale_a, scale_b, bias))
     return list(_Listed.apply(activation, gated, lambda: tuple(run()), *a, *b, *bias))
-
-
-class _Refused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run: Callable[[], Any], *tensors: Tensor | None) -> Any:
-        ctx.inputs = [None if x is None else (x.shape, x.dtype) for x in tensors]
-        return run()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        needed = zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True)
-        return None, *(refuse_gradient(grads[0], _REFUSED, *like) if need else None for like, need in needed)
 
 
 class _Stacked(torch.autograd.Function):
@@ -100,7 +89,7 @@ class _Stacked(torch.autograd.Function):
             grad_a = _add_into_rows(matmul(rounded, b.mT, offs, out_dtype=torch.float32), gather, a.shape[0])
         if needs_b:
             read = a if gather is None else take_rows(a, gather)
-            grad_b = matmul(rounded.mT, read, offs).mT if _is_column_major(b) else matmul(read.mT, rounded, offs)
+            grad_b = matmul(rounded.mT, read, offs).mT if is_column_major(b) else matmul(read.mT, rounded, offs)
         if needs_bias and offs is None:
             grad_bias = grad.sum(1, dtype=torch.float32)
         elif needs_bias:
@@ -134,7 +123,7 @@ class _Listed(torch.autograd.Function):
 
         grad_a = matmul(rounded, _transposed(b)) if needs_a else [None] * groups
         grad_b: Sequence[Tensor | None] = [None] * groups
-        if needs_b and all(map(_is_column_major, b)):
+        if needs_b and all(map(is_column_major, b)):
             grad_b = _transposed(matmul(_transposed(rounded), a))
         elif needs_b:
             grad_b = matmul(_transposed(a), rounded)
@@ -146,22 +135,13 @@ class _Listed(torch.autograd.Function):
 
 
 def _through_activation(grad: Tensor, sums: Tensor, activation: str | None, gated: bool) -> Tensor:
-    is_differentiated_again = torch.is_grad_enabled()
-    with torch.enable_grad():
-        sums = sums if sums.requires_grad else sums.detach().requires_grad_()
-        result = activate(sums, activation, gated)
-    return torch.autograd.grad(result, sums, grad.float(), create_graph=is_differentiated_again)[0]
+    return pull_back(grad, lambda whole: activate(whole, activation, gated), sums)[0]
 
 
 def _add_into_rows(grad: Tensor, gather: Tensor, rows: int) -> Tensor:
     """Undoes a gather. `index_add` would use atomics on a GPU, and give other bits on every run."""
     total = grad.new_zeros(rows + 1, grad.shape[1])
     return total.index_put_((source_rows(gather, rows),), grad, accumulate=True)[:rows]
-
-
-def _is_column_major(b: Tensor) -> bool:
-    """A gradient is made in the layout of its weight, or autograd would copy it."""
-    return b.stride(-2) == 1
 
 
 def _transposed(tensors: Sequence[Tensor]) -> list[Tensor]:
