@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.activations import ACTIVATIONS
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import grouped_mm_list, library
+from cutlass_ops.ops import grouped_mm_list, library, scales
 from cutlass_ops.ops.checks import FLOATS, INDICES, check_are_tensors, check_tensor, either, refuse_shape, refuse_type
 from cutlass_ops.ops.grouped import backward, reference
 from cutlass_ops.ops.grouped.options import OPERAND_DTYPES, SCALE_DTYPES, check_options, partner_dtypes, result_dtype
@@ -40,6 +40,9 @@ def grouped_mm(
     | `[G, M, K]` | `[K, N]`    | N         | `[G, M]`  | `[N]`     | `[M, N]`    |
     | `[M, K]`    | `[K, N]`    | K         | `[G * M]` | `[G * N]` | `[G, M, N]` |
 
+    Where `b` is 3D, the scales may be blockwise: `scale_a` is shaped like `a` and `scale_b` like `b`, with K and N
+    counted in blocks of 128.
+
     `a`, `b`, the scales and the bias may also be lists, with an entry for each group and sizes of its own. A list
     then comes back. With bf16 or fp16 operands, `a`, `b`, `bias` and `row_weight` have gradients.
 
@@ -57,7 +60,8 @@ def grouped_mm(
             index counts from the end, and one that is still out of range reads zeros.
         row_weight: `[M]` by output row, in the first form; bf16, fp16 or fp32.
         out_dtype: bf16, fp16 or fp32. By default bf16 for FP8 operands, and else their dtype.
-        fast_accum: for FP8, keep the running sum in the tensor cores, which lose small terms.
+        fast_accum: for FP8, keep the running sum in the tensor cores, which lose small terms. Not with blockwise
+            scales.
     """
     if activation is not None and not isinstance(activation, str):
         refuse_type("activation", activation, f"None, {either(ACTIVATIONS)}")
@@ -105,15 +109,24 @@ def run_into(
     fast_accum: bool = False,
 ) -> None:
     """Writes the result to `out`, whose rows are contiguous. The arguments are already checked."""
+    blockwise = False
     if scale_a is not None and scale_b is not None:
-        shape_a, shape_b = _scale_shapes(a, b, offs)
-        scale_a, scale_b = _view_scale(scale_a, shape_a), _view_scale(scale_b, shape_b)
+        blockwise = b.ndim == 3 and (_is_in_blocks(scale_a, a) or _is_in_blocks(scale_b, b))
+        if not blockwise:
+            shape_a, shape_b = _scale_shapes(a, b, offs)
+            scale_a, scale_b = _view_scale(scale_a, shape_a), _view_scale(scale_b, shape_b)
     arguments = (a, b, offs, scale_a, scale_b, bias, activation, gated, gather, row_weight)
     kernel = dispatch.kernel_for("grouped_mm", out.device)
     if kernel is None:
         out.copy_(reference.stacked(*arguments))
+    elif blockwise:
+        kernel(out, *arguments, fast_accum, blockwise=True)
     else:
         kernel(out, *arguments, fast_accum)
+
+
+def _is_in_blocks(scale: Tensor, operand: Tensor) -> bool:
+    return scale.ndim == operand.ndim and scale.numel() != 1
 
 
 def _scale_shapes(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -150,9 +163,12 @@ def _checked_output(
     groups = _checked_groups(a, b, offs)
     m, n = a.shape[-2], b.shape[-1]
     if scale_a is not None and scale_b is not None:
-        for name, scale, shape in zip(("scale_a", "scale_b"), (scale_a, scale_b), _scale_shapes(a, b, offs)):  # noqa: B905
-            check_tensor(name, scale, SCALE_DTYPES, device)
-            _check_scale_shape(name, scale, shape, may_be_flat=a.ndim == b.ndim == 2)
+        check_tensor("scale_a", scale_a, SCALE_DTYPES, device)
+        check_tensor("scale_b", scale_b, SCALE_DTYPES, device)
+        shape_a, shape_b = _scale_shapes(a, b, offs)
+        if not (scales.is_plainly(scale_a, shape_a) and scales.is_plainly(scale_b, shape_b)):
+            given = _described("scale_a", scale_a, shape_a, a, b), _described("scale_b", scale_b, shape_b, a, b)
+            scales.check(given, fast_accum)
     if bias is not None:
         if b.ndim == 2:
             raise ValueError("bias was given, but b is 2D; it must be None unless b is [G, K, N] or a list")
@@ -204,10 +220,18 @@ def _checked_groups(a: Tensor, b: Tensor, offs: Tensor | None) -> int:
     return offs.shape[0]
 
 
-def _check_scale_shape(name: str, scale: Tensor, shape: tuple[int, ...], may_be_flat: bool) -> None:
-    accepted = [(shape[0] * shape[1],), shape] if may_be_flat else [shape]
-    if not any(scale.ndim == len(each) and scale.shape == each for each in accepted) and scale.numel() != 1:
-        refuse_shape(name, scale, either(["one value", *map(list, accepted)]))
+def _described(name: str, scale: Tensor, shape: tuple[int, ...], a: Tensor, b: Tensor) -> scales.Scale:
+    """Every shape that the scale may have in this form. `shape` is its plain one."""
+    along, stacked = "M" if name == "scale_a" else "N", "G, " if len(shape) == 2 else ""
+    rowwise = {f"[{stacked}{along}]": shape}
+    if a.ndim == b.ndim == 2:
+        rowwise[f"[G * {along}]"] = (shape[0] * shape[1],)
+    if b.ndim == 2:
+        return scales.Scale(name, scale, rowwise, {}).without_blocks("blockwise scales need a 3D b or lists")
+    k_blocks, n_blocks = map(scales.block_count, b.shape[1:])
+    if name == "scale_a":
+        return scales.Scale(name, scale, rowwise, {f"[{stacked}M, K/128]": (*shape, k_blocks)})
+    return scales.Scale(name, scale, rowwise, {"[G, K/128, N/128]": (shape[0], k_blocks, n_blocks)})
 
 
 def _run(

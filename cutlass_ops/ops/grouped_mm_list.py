@@ -3,13 +3,13 @@
 In the schema, an empty list stands for absent scales or biases.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library
+from cutlass_ops.ops import library, scales
 from cutlass_ops.ops.checks import FLOATS, check_tensor, refuse_shape
 from cutlass_ops.ops.grouped import backward, reference
 from cutlass_ops.ops.grouped.options import OPERAND_DTYPES, SCALE_DTYPES, check_options, partner_dtypes, result_dtype
@@ -32,12 +32,17 @@ def run_into(
     fast_accum: bool = False,
 ) -> None:
     """Writes the results to `outs`, whose rows are contiguous. The arguments are already checked."""
-    vectors = _vectors(scale_a, a, 0), _vectors(scale_b, b, 1), _vectors(bias, b, 1)
+    blockwise = any(scales.has_blocks(scale, b[i].shape[1]) for i, scale in enumerate(scale_b or ()))
+    if not blockwise:
+        scale_a, scale_b = _vectors(scale_a, a, 0), _vectors(scale_b, b, 1)
+    vectors = scale_a, scale_b, _vectors(bias, b, 1)
     kernel = dispatch.kernel_for("grouped_mm_list", outs[0].device)
     if kernel is None:
         for group, out in enumerate(outs):
             row_scale, column_scale, added = (None if each is None else each[group] for each in vectors)
             out.copy_(reference.one_group(a[group], b[group], row_scale, column_scale, added, activation, gated))
+    elif blockwise:
+        kernel(outs, a, b, *vectors, activation, gated, fast_accum, blockwise=True)
     else:
         kernel(outs, a, b, *vectors, activation, gated, fast_accum)
 
@@ -76,7 +81,7 @@ def _checked_outputs(
     _check_list("bias", bias, len(a), FLOATS, device)
 
     dtype = result_dtype(a[0].dtype, out_dtype)
-    outs = []
+    outs, are_vectors = [], True
     for i, (left, right) in enumerate(zip(a, b, strict=True)):
         if left.ndim != 2:
             refuse_shape(f"a[{i}]", left, "[M, K]")
@@ -86,13 +91,13 @@ def _checked_outputs(
         n = right.shape[1]
         if gated and n % 2 != 0:
             refuse_shape(f"b[{i}]", right, "[K, N] with N even, as gated is True")
-        if scale_a and not _is_shaped(scale_a[i], m, (m, 1)) and scale_a[i].numel() != 1:
-            refuse_shape(f"scale_a[{i}]", scale_a[i], f"one value, [M] or [M, 1] with M = {m}")
-        if scale_b and not _is_shaped(scale_b[i], n, (1, n)) and scale_b[i].numel() != 1:
-            refuse_shape(f"scale_b[{i}]", scale_b[i], f"one value, [N] or [1, N] with N = {n}")
-        if bias and not _is_shaped(bias[i], n, (1, n)):
+        if scale_a and are_vectors:
+            are_vectors = _is_vector(scale_a[i], m, (m, 1)) and _is_vector(scale_b[i], n, (1, n))
+        if bias and bias[i].shape != ((n,) if bias[i].ndim == 1 else (1, n)):
             refuse_shape(f"bias[{i}]", bias[i], f"[N] or [1, N] with N = {n}")
         outs.append(torch.empty(m, n // 2 if gated else n, dtype=dtype, device=device))
+    if not are_vectors:
+        scales.check(list(_described(a, b, scale_a, scale_b)), fast_accum)
     return outs
 
 
@@ -109,8 +114,19 @@ def _check_list(
                 check_tensor(f"{name}[{i}]", tensor, (dtype,), device)
 
 
-def _is_shaped(vector: Tensor, length: int, as_matrix: tuple[int, int]) -> bool:
-    return vector.shape == ((length,) if vector.ndim == 1 else as_matrix)
+def _is_vector(scale: Tensor, length: int, as_matrix: tuple[int, int]) -> bool:
+    return scales.is_plainly(scale, (length,) if scale.ndim == 1 else as_matrix)
+
+
+def _described(
+    a: Sequence[Tensor], b: Sequence[Tensor], scale_a: Sequence[Tensor], scale_b: Sequence[Tensor]
+) -> Iterator[scales.Scale]:
+    """The scales are shaped as in `scaled_mm`, or 1D."""
+    for i, (left, right) in enumerate(zip(a, b, strict=True)):
+        rows = scales.of_rows(f"scale_a[{i}]", scale_a[i], left)
+        columns = scales.of_columns(f"scale_b[{i}]", scale_b[i], right)
+        yield rows._replace(rowwise={"[M]": (left.shape[0],), **rows.rowwise})
+        yield columns._replace(rowwise={"[N]": (right.shape[1],), **columns.rowwise})
 
 
 def _run(

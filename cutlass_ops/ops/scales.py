@@ -26,6 +26,10 @@ class Scale(NamedTuple):
     rowwise: Shapes
     blockwise: Shapes
     batch: tuple[int, ...] = ()  # Dimensions before those shapes must broadcast to these.
+    note: str = ""  # ends an error's list of shapes
+
+    def without_blocks(self, reason: str) -> "Scale":
+        return self._replace(blockwise={}, note=f" ({reason})")
 
 
 def block_count(size: int) -> int:
@@ -59,10 +63,31 @@ def is_blockwise(*scales: Scale) -> bool:
     _refuse(scales)
 
 
-def _is_rowwise(scale: Scale) -> bool:
-    count = scale.tensor.numel()
+def check(scales: Sequence[Scale], fast_accum: bool) -> None:
+    if is_blockwise(*scales) and fast_accum:
+        raise ValueError("fast_accum is True; it must be False with blockwise scales, which are applied in fp32")
+
+
+def is_plainly(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether it has this shape or is one value: the common cases, told in little host time."""
+    given = tensor.shape
+    return (len(given) == len(shape) and given == shape) or _is_one_value(tensor)
+
+
+def has_blocks(scale_b: Tensor, n: int) -> bool:
+    """`is_blockwise` in little host time, for the checked scale of a 2D `b`."""
+    shape = scale_b.shape
+    return len(shape) == 2 and (shape[0] != 1 or (shape[1] != n and shape[1] != 1))
+
+
+def _is_one_value(tensor: Tensor) -> bool:
+    count = tensor.numel()
     # A symbolic count is never asked whether it is 1: that would be a guard, or an error if it has no hint.
-    return (isinstance(count, int) and count == 1) or _has_one_of(scale, scale.rowwise)
+    return isinstance(count, int) and count == 1
+
+
+def _is_rowwise(scale: Scale) -> bool:
+    return _is_one_value(scale.tensor) or _has_one_of(scale, scale.rowwise)
 
 
 def _is_in_blocks(scale: Scale) -> bool:
@@ -86,10 +111,9 @@ def _fits(given: Sequence[int], shape: Sequence[int], batch: Sequence[int]) -> b
 def _refuse(scales: Sequence[Scale]) -> NoReturn:
     for scale in scales:
         if not _is_rowwise(scale) and not _is_in_blocks(scale):
-            if _could_be_rows_or_columns(scale.tensor, scales):
-                accepted = f"{_accepted(scale)} (a 1D scale is ambiguous where M = N)"
-                refuse_shape(scale.name, scale.tensor, accepted)
-            refuse_shape(scale.name, scale.tensor, _accepted(scale))
+            is_ambiguous = _could_be_rows_or_columns(scale.tensor, scales)
+            note = " (a 1D scale is ambiguous where M = N)" if is_ambiguous else scale.note
+            refuse_shape(scale.name, scale.tensor, _accepted(scale) + note)
     in_blocks = next(scale for scale in scales if not _is_rowwise(scale))
     other = next(scale for scale in scales if not _is_in_blocks(scale))
     blocks = either(_named(other.blockwise)) if other.blockwise else "in blocks too"

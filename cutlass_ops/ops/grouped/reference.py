@@ -1,6 +1,7 @@
 """The grouped matmuls in plain PyTorch, in fp32. They are what runs on a CPU.
 
 The arguments are those that the kernels get: scales and biases are full vectors, for each group where they differ.
+Blockwise scales are told from those by having as many dimensions as their operands.
 """
 
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import affine, finish
+from cutlass_ops.ops.scales import blockwise_product
 
 
 def one_group(
@@ -22,11 +24,14 @@ def one_group(
     gated: bool,
 ) -> Tensor:
     """`[M, K]` by `[K, N]`, or a batch of them."""
+    added = None if bias is None else bias.unsqueeze(-2)
+    if scale_a is not None and scale_b is not None and scale_b.ndim == b.ndim:
+        return activate(affine(blockwise_product(a, b, scale_a, scale_b), bias=added), activation, gated)
     with torch.autocast(a.device.type, enabled=False):
         product = a.float() @ b.float()
     by_row = None if scale_a is None else scale_a.unsqueeze(-1)
-    by_column = (None if vector is None else vector.unsqueeze(-2) for vector in (scale_b, bias))
-    return activate(affine(product, by_row, *by_column), activation, gated)
+    by_column = None if scale_b is None else scale_b.unsqueeze(-2)
+    return activate(affine(product, by_row, by_column, added), activation, gated)
 
 
 def activate(sums: Tensor, activation: str | None, gated: bool) -> Tensor:

@@ -1,0 +1,99 @@
+"""Reads the tensors of one GPTQ or AWQ layer. Both hold unsigned integers in int32 words, from the lowest bits up."""
+
+import torch
+from torch import Tensor
+
+from cutlass_ops.ops import packed_layout
+from cutlass_ops.ops.checks import INDICES, check_are_tensors, check_tensor, either, refuse_shape
+from cutlass_ops.ops.packed_weight import PackedWeight
+from cutlass_ops.packing.pack import pack_permuted
+
+_GPTQ_FORMATS = ("gptq", "gptq_v2")
+_AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # which field of a word has each of its eight columns
+
+
+def from_gptq(
+    qweight: Tensor,
+    qzeros: Tensor,
+    scales: Tensor,
+    g_idx: Tensor | None = None,
+    *,
+    bits: int = 4,
+    checkpoint_format: str = "gptq",
+) -> PackedWeight:
+    """The weight of a GPTQ layer. `bits` and `checkpoint_format` are those of its `quantization_config`.
+
+    Args:
+        qweight: int32 `[K * bits / 32, N]`.
+        qzeros: int32 `[K / group, N * bits / 32]`.
+        scales: `[K / group, N]`.
+        g_idx: `[K]`, the group of each row. If it is out of order (`desc_act`), each call gathers the columns of `a`.
+        bits: 4 or 8.
+        checkpoint_format: "gptq" stores each zero point less one, and "gptq_v2" stores it as it is.
+    """
+    check_are_tensors({"qweight": qweight, "qzeros": qzeros, "scales": scales}, {"g_idx": g_idx})
+    packed_layout.check_bits(bits)
+    if checkpoint_format not in _GPTQ_FORMATS:
+        raise ValueError(f"checkpoint_format is {checkpoint_format!r}; it must be {either(_GPTQ_FORMATS)}")
+    _check_qweight(qweight, "[K * bits / 32, N]")
+    q = _fields(qweight.T, bits).flatten(1).T
+    _check_groups(q, qzeros, scales, bits)
+    zeros = _fields(qzeros, bits).flatten(1).to(torch.int16)
+    if checkpoint_format == "gptq":
+        zeros = (zeros + 1) % 2**bits  # A zero point of 0 was stored as all ones.
+    permutation = None if g_idx is None else _order_by_group(g_idx, len(q), len(scales), q.device)
+    return _pack(q, scales, zeros, bits, permutation)
+
+
+def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> PackedWeight:
+    """The weight of a 4-bit AWQ layer whose `version` is "gemm".
+
+    Args:
+        qweight: int32 `[K, N / 8]`.
+        qzeros: int32 `[K / group, N / 8]`.
+        scales: `[K / group, N]`.
+    """
+    check_are_tensors({"qweight": qweight, "qzeros": qzeros, "scales": scales}, {})
+    _check_qweight(qweight, "[K, N / 8]")
+    q = _fields(qweight, 4)[..., _AWQ_FIELDS].flatten(1)
+    _check_groups(q, qzeros, scales, 4)
+    return _pack(q, scales, _fields(qzeros, 4)[..., _AWQ_FIELDS].flatten(1), 4, None)
+
+
+def _fields(words: Tensor, bits: int) -> Tensor:
+    """uint8, with a new last dimension for the fields of each word."""
+    return torch.stack([(words >> shift & 2**bits - 1).to(torch.uint8) for shift in range(0, 32, bits)], -1)
+
+
+def _check_qweight(qweight: Tensor, shape: str) -> None:
+    check_tensor("qweight", qweight, (torch.int32,), qweight.device)
+    if qweight.ndim != 2:
+        refuse_shape("qweight", qweight, shape)
+
+
+def _check_groups(q: Tensor, qzeros: Tensor, scales: Tensor, bits: int) -> None:
+    k, n = q.shape
+    packed_layout.check_scales(scales, k, n, q.device)
+    check_tensor("qzeros", qzeros, (torch.int32,), q.device)
+    if qzeros.ndim != 2 or (len(qzeros), qzeros.shape[1] * 32) != (len(scales), n * bits):
+        refuse_shape("qzeros", qzeros, f"[K / group, N * bits / 32] = [{len(scales)}, {n * bits / 32:g}]")
+
+
+def _order_by_group(g_idx: Tensor, k: int, groups: int, device: torch.device) -> Tensor | None:
+    """The order of the rows that makes each group a run, or None if they are in it."""
+    check_tensor("g_idx", g_idx, INDICES, device)
+    if g_idx.shape != (k,):
+        refuse_shape("g_idx", g_idx, f"[K] = [{k}]")
+    in_order = torch.arange(groups, device=device).repeat_interleave(k // groups)
+    ordered, permutation = g_idx.long().sort(stable=True)
+    if not torch.equal(ordered, in_order):
+        accepted = f"each number from 0 to {groups - 1}, {k // groups} times"
+        raise ValueError(f"g_idx has groups that are unequal or out of range; it must be {accepted}")
+    return None if torch.equal(g_idx.long(), in_order) else permutation.int()
+
+
+def _pack(q: Tensor, scales: Tensor, zeros: Tensor, bits: int, permutation: Tensor | None) -> PackedWeight:
+    middle = 2 ** (bits - 1)
+    if (zeros == middle).all():  # A symmetric weight is a signed one, and the kernel then reads no zeros.
+        return pack_permuted((q - middle).view(torch.int8), scales, None, bits, permutation)
+    return pack_permuted(q, scales, zeros, bits, permutation)
