@@ -1,0 +1,146 @@
+"""What a graph proves about expert ids: their range, and that the offsets count them after a sort."""
+
+import math
+import operator
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from cutlass_ops.lowering.nodes import (
+    CAST,
+    REGROUPINGS,
+    arguments,
+    aten,
+    constant_of,
+    first_input,
+    is_call,
+    is_tensor,
+    known,
+    same_shape,
+    value,
+)
+from cutlass_ops.ops.checks import INDICES
+
+SORTS = (aten.sort.default, aten.sort.stable)
+KEEPS_VALUES = (*REGROUPINGS, aten.clone.default, aten.slice.Tensor)
+CLAMPS = (aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default)
+
+# A key of the meta of offsets whose sort has been rewritten, and can no longer be read from the graph.
+COUNTED_SORT = "cutlass_ops_counted_sort"
+
+_MAX_BINS = 2048  # `histc` finds a bin by a division, which with many more may round into the next one.
+
+
+@dataclass(frozen=True)
+class ExpertSort:
+    """The offsets are `cumsum(histc(sorted_ids))`, with a bin for each expert and none for a larger id."""
+
+    ids: Node
+    sorted_ids: Node
+    experts: int
+
+    @staticmethod
+    def of(offs: Node | None) -> "ExpertSort | None":
+        if offs is None or COUNTED_SORT in offs.meta:
+            return offs and offs.meta[COUNTED_SORT]
+        total = _before_cast(offs)
+        if not is_call(total, aten.cumsum.default) or not is_call(_before_cast(first_input(total)), aten.histc.default):
+            return None
+        given = arguments(_before_cast(first_input(total)))
+        experts, sorted_ids = given["bins"], _before_cast(given["self"])
+        # With one bin, `histc` takes its range from the data.
+        if not (
+            isinstance(experts, int) and 1 < experts <= _MAX_BINS and (given["min"], given["max"]) == (0, experts - 1)
+        ):
+            return None
+        if not is_output(sorted_ids, 0, *SORTS) or arguments(first_input(sorted_ids))["descending"]:
+            return None
+        ids = first_input(first_input(sorted_ids))
+        return ExpertSort(ids, sorted_ids, experts) if is_index_vector(ids) else None
+
+    @property
+    def may_have_sentinels(self) -> bool:
+        return bounds(self.ids)[1] >= self.experts
+
+    def unmasked(self, node: Node) -> Node | None:
+        """The input of `where(sorted_ids >= experts, 0, input)`. Those rows all lie past the last offset."""
+        if not is_call(node, aten.where.self):
+            return None
+        mask, fill, rows = node.args
+        assert isinstance(mask, Node) and isinstance(rows, Node)
+        if constant_of(fill) != 0 or value(rows).dtype != value(node).dtype:
+            return None
+        if not same_shape(value(rows).shape, value(node).shape):
+            return None
+        if not same_shape(value(mask).shape, (value(self.ids).shape[0], 1)):
+            return None
+        while is_call(mask, *REGROUPINGS):
+            mask = first_input(mask)
+        if not is_call(mask, aten.ge.Scalar, aten.gt.Scalar) or mask.args[0] is not self.sorted_ids:
+            return None
+        if not isinstance(mask.args[1], int) or not known(value(self.ids).shape[0] == value(rows).shape[0]):
+            return None
+        return rows if mask.args[1] + (mask.target is aten.gt.Scalar) >= self.experts else None
+
+    def is_expert_of_row(self, index: Node) -> bool:
+        """Whether `index` holds each row's group, for the rows before the last offset."""
+        while is_call(index, *CLAMPS):
+            low, high = _clamp_range(index)
+            if low > 0 or high < self.experts - 1:
+                return False
+            index = first_input(index)
+        # A negative id sorts first but is not counted, which moves every row after it into another group.
+        return index is self.sorted_ids and bounds(self.ids)[0] >= 0
+
+
+def bounds(ids: Node) -> tuple[float, float]:
+    """No integer in the tensor is below the first or above the second."""
+    if is_call(ids, *KEEPS_VALUES) or (is_call(ids, CAST) and value(first_input(ids)).dtype in INDICES):
+        low, high = bounds(first_input(ids))
+        may_wrap = is_call(ids, CAST) and max(-low, high) >= 2 ** (8 * value(ids).itemsize - 1)
+        return (-math.inf, math.inf) if may_wrap else (low, high)
+    if is_call(ids, *CLAMPS):
+        floor, ceiling = _clamp_range(ids)
+        if floor <= ceiling:
+            low, high = (min(max(bound, floor), ceiling) for bound in bounds(first_input(ids)))
+            return low, high
+    if is_output(ids, 1, aten.topk.default, *SORTS):
+        given = arguments(first_input(ids))
+        size = (value(given["self"]).shape or (1,))[given["dim"]]
+        return 0, size - 1 if isinstance(size, int) else math.inf
+    return -math.inf, math.inf
+
+
+def is_output(node: object, index: int, *ops: object) -> bool:
+    """Whether the node is this output of a call of one of the ops."""
+    return is_call(node, operator.getitem) and is_call(node.args[0], *ops) and node.args[1] == index  # type: ignore[attr-defined]
+
+
+def is_index_vector(node: object) -> bool:
+    return is_tensor(node) and value(node).ndim == 1 and value(node).dtype in INDICES
+
+
+def row_lookup(node: object) -> tuple[Node, Node] | None:
+    """The table and the integers of `table[integers]`."""
+    if not is_call(node, aten.index.Tensor):
+        return None
+    table, (index, *others) = node.args  # type: ignore[attr-defined]
+    return (table, index) if is_index_vector(index) and all(other is None for other in others) else None
+
+
+def _clamp_range(clamp: Node) -> tuple[float, float]:
+    """Empty where a limit is not a constant."""
+    limits = [arguments(clamp).get(name) for name in ("min", "max")]
+    if any(isinstance(limit, Node) for limit in limits):
+        return math.inf, -math.inf
+    low, high = limits
+    return -math.inf if low is None else low, math.inf if high is None else high
+
+
+def _before_cast(node: Node) -> Node:
+    """Through a cast to a type that holds every id and count."""
+    return (
+        first_input(node)
+        if is_call(node, CAST) and min(value(x).itemsize for x in (node, first_input(node))) >= 4
+        else node
+    )

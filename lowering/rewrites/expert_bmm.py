@@ -1,0 +1,116 @@
+"""`bmm` of one row with `weights[expert]`, for each (token, expert) pair, becomes a sort and `grouped_mm`."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from torch.fx import Node
+
+from cutlass_ops.lowering.builder import Builder
+from cutlass_ops.lowering.nodes import (
+    REGROUPINGS,
+    Size,
+    aten,
+    first_input,
+    is_call,
+    is_mutated_between,
+    same_shape,
+    value,
+)
+from cutlass_ops.lowering.outcome import Rewrite, Skip
+from cutlass_ops.lowering.patterns.expert_ids import bounds, row_lookup
+from cutlass_ops.lowering.patterns.expert_matmuls import GatheredBmm, changes_nothing
+from cutlass_ops.lowering.patterns.expert_ranking import Ranking
+from cutlass_ops.lowering.patterns.grouped_epilogue import GroupedEpilogue, Slots, match_grouped_epilogue
+from cutlass_ops.ops import grouped_mm
+
+# A key of the ids' meta: their ranking for each number of experts, so that a layer's matmuls share one.
+_RANKINGS = "cutlass_ops_rankings"
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Pair `i` reads row `index[i]` of `source`, or without an index row `i // repeats`."""
+
+    source: Node
+    index: Node | None = None
+    repeats: int = 1
+
+
+def is_candidate(node: Node) -> bool:
+    return GatheredBmm.of(node) is not None
+
+
+def rewrite(node: Node) -> Rewrite | Skip:
+    call = GatheredBmm.of(node)
+    assert call is not None
+    if reason := call.why_stay():
+        return Skip(reason)
+    if is_mutated_between(call.lookup, node):
+        return Skip("something is written between the gather of the weights and the matmul")
+    experts, k, n = value(call.weights).shape
+    k, n = (n, k) if call.k_is_last else (k, n)
+    rows = _match_rows(call, k)
+    # The routing weights stay: they are free in the kernel that puts the rows back in order.
+    slots = Slots(bias_and_gate=True, experts=experts, is_expert_of_row=lambda index: index is call.ids)
+    flat = _flattened(node, n)
+    epilogue = match_grouped_epilogue(flat, slots) if flat else GroupedEpilogue(node)
+    gathers = () if _is_sorted(call, rows) else ("gather",)
+    return Rewrite(epilogue.last, partial(_build, call, rows, epilogue), ("weight gather", *gathers, *epilogue.folded))
+
+
+def _flattened(product: Node, n: Size) -> Node | None:
+    """The product as `[pairs, N]`, if it is read in no other way."""
+    user, *others = product.users
+    is_flat = is_call(user, *REGROUPINGS) and same_shape(value(user).shape, (value(product).shape[0], n))
+    return user if is_flat and not others and not is_mutated_between(product, user) else None
+
+
+def _match_rows(call: GatheredBmm, k: Size) -> _Rows:
+    node = call.rows
+    while is_call(node, aten.clone.default, *REGROUPINGS) or changes_nothing(node):
+        node = first_input(node)
+    shape = value(node).shape
+    if node.op != "call_function" or is_mutated_between(node, call.node) or not same_shape(shape[-1:], [k]):
+        return _Rows(call.rows)
+    if (lookup := row_lookup(node)) and len(shape) == 2 and value(lookup[1]).device == value(node).device:
+        return _Rows(*lookup)
+    if is_call(node, aten.expand.default) and len(shape) == 3 and isinstance(shape[1], int):  # repeat_interleave
+        if same_shape(value(first_input(node)).shape, (shape[0], 1, k)):
+            return _Rows(first_input(node), repeats=shape[1])
+    return _Rows(call.rows)
+
+
+def _is_sorted(call: GatheredBmm, rows: _Rows) -> bool:
+    """Whether the rows come from an earlier matmul with the same ids, and only need not be put back in order."""
+    ranking = call.ids.meta.get(_RANKINGS, {}).get(value(call.weights).shape[0])
+    return ranking is not None and rows.index is not None and ranking.is_places(rows.index)
+
+
+def _build(call: GatheredBmm, rows: _Rows, epilogue: GroupedEpilogue, graph: Builder) -> Node:
+    ranking = _ranking(call)
+    b = graph.call(aten.permute.default, call.weights, [0, 2, 1]) if call.k_is_last else call.weights
+    pairs = graph.size(call.ids, 0)
+    if _is_sorted(call, rows):
+        gather = None
+    elif rows.index is not None:
+        gather = ranking.build_sorted(graph, rows.index)
+    else:
+        gather = ranking.build_order(graph, call.ids, rows.repeats)
+    a = graph.reshape(rows.source, [graph.size(rows.source, 0), graph.size(b, 1)])
+    options = epilogue.build_options(graph, b, pairs)
+    product = graph.call(grouped_mm.OP, a, b, ranking.build_offsets(graph), gather=gather, **options)
+    result = graph.call(aten.index.Tensor, product, [ranking.build_places(graph)])
+    if epilogue.last is call.node:
+        return graph.call(aten.unsqueeze.default, result, 2 if call.weights_first else 1)
+    return result
+
+
+def _ranking(call: GatheredBmm) -> Ranking:
+    experts, rankings = value(call.weights).shape[0], call.ids.meta.setdefault(_RANKINGS, {})
+    if experts not in rankings:
+        graph, ids = Builder(call.node, call.node), call.ids  # Ahead of every later matmul, wherever its chain ends.
+        if bounds(ids)[0] < 0:  # These count from the end.
+            from_end = graph.call(aten.add.Tensor, ids, experts)
+            ids = graph.call(aten.where.self, graph.call(aten.lt.Scalar, ids, 0), from_end, ids)
+        rankings[experts] = Ranking.build(graph, ids, experts)
+    return rankings[experts]
