@@ -8,6 +8,7 @@ import torch
 import typer
 
 from cutlass_ops.bench import session
+from cutlass_ops.bench.cases import Limits
 from cutlass_ops.bench.suites import SUITES
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -32,6 +33,9 @@ def bench(
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Processes that compile at once. By default, one a core, up to 12.")
     ] = None,
+    compile_timeout: Annotated[
+        float, typer.Option(min=1, help="Seconds for a round of compiling. What is unfinished then fails, alone.")
+    ] = Limits.compile_seconds,
     list_only: Annotated[bool, typer.Option("--list", help="Print the cases and stop. Needs no GPU.")] = False,
 ) -> None:
     """Check our kernels, then time them against stock PyTorch. Exits with 1 if a case fails."""
@@ -50,7 +54,7 @@ def bench(
     if not torch.cuda.is_available():
         typer.echo("The benchmark needs an NVIDIA GPU, and PyTorch sees none. --list works without one.", err=True)
         raise typer.Exit(2)
-    results = session.run(chosen, jobs, json)
+    results = session.run(chosen, jobs, json, compile_timeout)
     raise typer.Exit(1 if any(result.failure for result in results.values()) else 0)
 
 

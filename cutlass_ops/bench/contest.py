@@ -4,6 +4,7 @@ import abc
 import contextlib
 import functools
 import queue
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_ops.bench.cases import FLOOR, OURS, Case, Result
+from cutlass_ops.bench.cases import FLOOR, OURS, Case, Limits, Result
 from cutlass_ops.bench.timing import copies_needed, time_interleaved
 from cutlass_ops.bench.worker import FORCED, Worker, WorkerError
 
@@ -20,6 +21,7 @@ Calls = Sequence[functools.partial[Any]]
 
 # A rival is checked to show that it solves the same problem, not to grade its rounding.
 _RIVALS_LEEWAY = 4
+_CASE_SECONDS = 90  # A case that compiles for longer has hung.
 
 
 @dataclass
@@ -104,10 +106,10 @@ def _compile(case: KernelCase) -> None:
     torch.cuda.empty_cache()
 
 
-def run_contests(cases: Sequence[KernelCase], jobs: int, say: Callable[[str], None]) -> Iterator[Result]:
+def run_contests(cases: Sequence[KernelCase], limits: Limits, say: Callable[[str], None]) -> Iterator[Result]:
     with contextlib.ExitStack() as stack:
-        timer, *others = [stack.enter_context(Worker(FORCED)) for _ in range(min(jobs, len(cases)))]
-        failures = _compile_all(cases, [timer, *others], say) if others else {}
+        timer, *others = [stack.enter_context(Worker(FORCED)) for _ in range(min(limits.jobs, len(cases)))]
+        failures = _compile_all(cases, [timer, *others], limits, say) if others else {}
         for worker in others:
             worker.close()
         for case in cases:
@@ -118,7 +120,10 @@ def run_contests(cases: Sequence[KernelCase], jobs: int, say: Callable[[str], No
                 yield Result(case, failure=str(error))
 
 
-def _compile_all(cases: Sequence[KernelCase], workers: Sequence[Worker], say: Callable[[str], None]) -> dict[Case, str]:
+def _compile_all(
+    cases: Sequence[KernelCase], workers: Sequence[Worker], limits: Limits, say: Callable[[str], None]
+) -> dict[Case, str]:
+    deadline = time.monotonic() + limits.compile_seconds
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
@@ -128,7 +133,7 @@ def _compile_all(cases: Sequence[KernelCase], workers: Sequence[Worker], say: Ca
         worker = idle.get()
         say(f"compiling {case.name}")
         try:
-            worker.call(_compile, case)
+            worker.call(_compile, case, timeout=min(deadline - time.monotonic(), _CASE_SECONDS))
         except WorkerError as error:
             failures[case] = str(error)
         finally:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from cutlass_ops.bench.attention import Decode
-from cutlass_ops.bench.cases import OURS, Case, Result, Suite, Target
+from cutlass_ops.bench.cases import OURS, Case, Limits, Result, Suite, Target
 from cutlass_ops.bench.contest import Contest, check
 from cutlass_ops.bench.matmul import Matmul
 from cutlass_ops.bench.worker import FORCED, Worker, WorkerError
@@ -73,7 +73,7 @@ def _import_the_dsl() -> None:
         importlib.import_module(module)
 
 
-def run_host_costs(cases: Sequence[HostCost], jobs: int, say: Callable[[str], None]) -> Iterator[Result]:
+def run_host_costs(cases: Sequence[HostCost], limits: Limits, say: Callable[[str], None]) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as empty_cache:
         environment = FORCED | {"CUTLASS_OPS_CACHE_DIR": empty_cache}
         with Worker(environment) as first, Worker(environment) as second:
@@ -84,7 +84,7 @@ def run_host_costs(cases: Sequence[HostCost], jobs: int, say: Callable[[str], No
                         yield first.call(time_calls, case, "cuda")
                         continue
                     first.call(_import_the_dsl)
-                    compiled = first.call(time_first_call, case, "cuda")
+                    compiled = first.call(time_first_call, case, "cuda", timeout=min(limits.compile_seconds, 60))
                     second.call(_import_the_dsl)
                     loaded = second.call(time_first_call, case, "cuda")
                     loaded.microseconds["compile"] = compiled.microseconds[OURS]

@@ -14,11 +14,14 @@ Results = Mapping[Case, Result]
 
 
 def show(console: Console, suites: Sequence[Suite], results: Results) -> None:
-    """A table a suite, then the failures, then the geometric means."""
+    """A table a suite, then the failures, then the targets."""
     for suite in suites:
         if rows := [results[case] for case in suite.cases if case in results]:
             console.print(f"\n{suite.name}: {suite.title} (µs)", style="bold", soft_wrap=True)
             console.print(_case_table(rows))
+            if any(row.figures for row in rows):
+                console.print()
+                console.print(_figure_table(rows))
 
     failed: dict[str, list[Result]] = {}
     for result in results.values():
@@ -29,7 +32,7 @@ def show(console: Console, suites: Sequence[Suite], results: Results) -> None:
         console.print(f"\nFailed: {first.case.name}{others}", style="bold red")
         console.print(_shortened(first.failure or ""), soft_wrap=True)
 
-    table = _table(["suite", "geometric mean"], ["measured", "target", "", "of floor", "cases"])
+    table = _table(["suite", "summary"], ["measured", "target", "", "of floor", "cases"])
     for suite in suites:
         for score in suite.scores(results):
             table.add_row(suite.name, score.target.label, *_score_cells(score))
@@ -66,9 +69,22 @@ def _case_table(rows: Sequence[Result]) -> Table:
     return table
 
 
+def _figure_table(rows: Sequence[Result]) -> Table:
+    """A line for each contender of each case."""
+    names = list(dict.fromkeys(name for row in rows for name in row.figures))
+    table = _table(["case", ""], [name.replace("_", " ") for name in names])
+    for row in rows:
+        for index, contender in enumerate(dict.fromkeys(who for values in row.figures.values() for who in values)):
+            cells = [_format(row.figures.get(name, {}).get(contender), "{:.0f}") for name in names]
+            table.add_row("" if index else row.case.name, contender, *cells, style="red" if row.failure else None)
+    return table
+
+
 def _score_cells(score: Score) -> list[str]:
     target = score.target
-    if target.limit_ms is None:
+    if target.at_most is not None:
+        figures = [_format(score.value, "{:g}"), f"≤ {target.at_most:g}"]
+    elif target.limit_ms is None:
         figures = [_format(score.value, "{:.2f}×"), _format(target.goal, "≥ {:.2f}×")]
     else:
         figures = [_format(score.value, "{:.1f} ms"), f"≤ {target.limit_ms:g} ms"]
@@ -92,6 +108,7 @@ def _score_json(score: Score) -> dict[str, Any]:
         "value": score.value,
         "goal": target.goal,
         "limit_ms": target.limit_ms,
+        "at_most": target.at_most,
         "met": score.met,
         "share_of_floor": score.floor_share,
         "cases_measured": score.measured,
@@ -108,6 +125,7 @@ def _result_json(result: Result) -> dict[str, Any]:
         "ratio": result.ratio(),
         "share_of_floor": result.ratio(FLOOR),
         "failure": result.failure,
+        "figures": result.figures,
         **_finite(result.details),
     }
 

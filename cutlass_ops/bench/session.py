@@ -12,14 +12,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from cutlass_ops.bench import report
-from cutlass_ops.bench.cases import Case, Result, Runner, Suite
+from cutlass_ops.bench.cases import Case, Limits, Result, Runner, Suite
 
 # Each holds a CUDA context and a case's tensors, so the card's memory sets the limit.
 _MAX_DEFAULT_JOBS = 12
 
 
-def run(suites: Sequence[Suite], jobs: int | None, json_path: Path | None) -> dict[Case, Result]:
-    jobs = jobs or min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS)
+def run(
+    suites: Sequence[Suite], jobs: int | None, json_path: Path | None, compile_seconds: float = Limits.compile_seconds
+) -> dict[Case, Result]:
+    limits = Limits(jobs or min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS), compile_seconds)
     # Suites with the same runner go to it together, and so share one round of compiling.
     work: dict[Runner, list[Case]] = {}
     for suite in suites:
@@ -43,7 +45,7 @@ def run(suites: Sequence[Suite], jobs: int | None, json_path: Path | None) -> di
         with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
             task = progress.add_task("starting", total=sum(map(len, work.values())))
             for runner, cases in work.items():
-                for result in runner(cases, jobs, lambda status: progress.update(task, description=status)):
+                for result in runner(cases, limits, lambda status: progress.update(task, description=status)):
                     results[result.case] = result
                     save()
                     progress.advance(task)

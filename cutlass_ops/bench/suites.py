@@ -1,5 +1,5 @@
 """Every suite, in the order in which they run."""
 
-from cutlass_ops.bench import attention, grouped, host, matmul, model, routing
+from cutlass_ops.bench import attention, grouped, host, matmul, model, prefill, routing
 
-SUITES = {module.SUITE.name: module.SUITE for module in (matmul, grouped, attention, routing, host, model)}
+SUITES = {module.SUITE.name: module.SUITE for module in (matmul, grouped, attention, routing, host, model, prefill)}

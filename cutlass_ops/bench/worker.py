@@ -33,14 +33,20 @@ class Worker:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
     def call(self, function: Callable[..., T], *args: Any, timeout: float = 60) -> T:
-        if not self._process.is_alive():
+        if timeout <= 0:
+            raise WorkerError("no time was left to start it")
+        if not self.is_alive:
             self._start()
         try:
             self._pipe.send((function, args))
             if not self._pipe.poll(timeout):
                 self.close()
-                raise WorkerError(f"no answer within {timeout:g} s")
+                raise WorkerError(f"no answer within {timeout:.3g} s")
             value, error, is_usable = pickle.loads(self._pipe.recv_bytes())
         except (EOFError, ConnectionError):
             self._process.join()

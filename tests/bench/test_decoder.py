@@ -1,19 +1,23 @@
 """The whole-model benchmark, on a tiny model on the CPU."""
 
+import dataclasses
 import functools
 
 import pytest
 import torch
 
 from cutlass_ops.bench.contest import worst_row_error
-from cutlass_ops.bench.decoder import MODELS, Decoder, Setup
+from cutlass_ops.bench.decoder import MODELS, Decoder, Prefiller
+from cutlass_ops.bench.training import Trainer
+from cutlass_ops.bench.workload import Setup
 
 TINY = dict(num_hidden_layers=2, hidden_size=128, intermediate_size=256, num_attention_heads=4, num_key_value_heads=2)
 SETUP = Setup(MODELS["llama"] | TINY, "bf16", batch=2, capacity=128, device="cpu")
 
 
-@pytest.mark.parametrize("variant, kv_heads", [("stock", 4), ("stock_gqa", 2)])
-def test_a_variant_matches_float32_at_any_length_with_one_graph(variant, kv_heads, monkeypatch):
+@pytest.fixture
+def graphs(monkeypatch):
+    """What Dynamo traces. Nothing is compiled further."""
     graphs = []
 
     def backend(graph, inputs):
@@ -23,7 +27,22 @@ def test_a_variant_matches_float32_at_any_length_with_one_graph(variant, kv_head
     torch.compiler.reset()
     compile_with_spy = functools.partial(torch.compile, backend=backend, fullgraph=True)
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_with_spy(function))
+    return graphs
+
+
+def park_and_wake(workload):
+    """As the runner does: the first step, a time without weights, and the same result afterwards."""
+    before = workload.outputs(128)
+    workload.park()
+    assert {weight.untyped_storage().nbytes() for weight in workload._model.parameters()} == {0}
+    workload.wake()
+    assert torch.equal(workload.outputs(128), before)
+
+
+@pytest.mark.parametrize("variant, kv_heads", [("stock", 4), ("stock_gqa", 2)])
+def test_a_variant_matches_float32_at_any_length_with_one_graph(variant, kv_heads, graphs):
     decoder, exact = Decoder(SETUP, variant), Decoder(SETUP, "float32")
+    park_and_wake(decoder)
     for filled in (64, 128):
         decoder.time_steps(filled)  # It overwrites part of the cache.
         assert worst_row_error(decoder.logits(filled), exact.logits(filled)) < 2**-5
@@ -32,3 +51,32 @@ def test_a_variant_matches_float32_at_any_length_with_one_graph(variant, kv_head
     (graph,) = graphs
     sdpa = graph.graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention)
     assert [node.args[1].meta["example_value"].shape[1] for node in sdpa] == [kv_heads] * 2
+
+
+@pytest.mark.parametrize("workload, weights, tolerance", [(Prefiller, "bf16", 2**-5), (Trainer, "fp8", 2**-2)])
+def test_a_long_step_can_be_repeated_and_matches_float32(workload, weights, tolerance, graphs, monkeypatch):
+    monkeypatch.setattr(workload, "steps_a_round", 1)
+    setup = dataclasses.replace(SETUP, config=SETUP.config | {"num_hidden_layers": 1}, weights=weights, batch=1)
+    compiled = workload(setup, "stock")
+    park_and_wake(compiled)
+    compiled.time_steps(128)
+    assert 0 < worst_row_error(compiled.outputs(128), workload(setup, "float32").outputs(128)) < tolerance
+    (graph,) = graphs
+    assert ("float8" in graph.print_readable(print_output=False)) == (weights == "fp8")
+
+
+def test_parking_reaches_inside_quantized_weights(graphs, monkeypatch):
+    from torchao.quantization import Float8Tensor
+
+    def quantize(self, layers):
+        mlp = layers[0].mlp
+        mlp.up_proj.weight = torch.nn.Parameter(Float8Tensor.from_hp(mlp.up_proj.weight), requires_grad=False)
+
+    monkeypatch.setattr(Decoder, "_to_fp8", quantize)
+    decoder = Decoder(dataclasses.replace(SETUP, weights="fp8"), "stock")
+    weight = decoder._model.model.layers[0].mlp.up_proj.weight
+    before = weight.dequantize()
+    decoder.park()
+    assert weight.qdata.untyped_storage().nbytes() == 0
+    decoder.wake()
+    assert torch.equal(weight.dequantize(), before)

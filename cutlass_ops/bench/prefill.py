@@ -1,0 +1,55 @@
+"""The steps that are limited by arithmetic, a prompt's prefill and FP8 training, against stock torch.compile."""
+
+from dataclasses import dataclass
+
+from cutlass_ops.bench.cases import Suite, Target
+from cutlass_ops.bench.decoder import MODELS, Prefiller
+from cutlass_ops.bench.model_runner import run_models
+from cutlass_ops.bench.team import COST_TARGETS, ModelCase
+from cutlass_ops.bench.training import Trainer
+from cutlass_ops.bench.workload import Setup
+
+LAYERS = 2
+NO_SLOWER = 0.97
+
+
+@dataclass(frozen=True)
+class Prefill(ModelCase):
+    prefill: str  # the model
+    weights: str
+    tokens: int
+
+    workload = Prefiller
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(MODELS[self.prefill] | {"num_hidden_layers": LAYERS}, self.weights, 1, self.tokens)
+
+
+@dataclass(frozen=True)
+class Training(ModelCase):
+    train: str  # the model
+    matmuls: str
+    tokens: int
+
+    workload = Trainer
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(MODELS[self.train] | {"num_hidden_layers": LAYERS}, self.matmuls, 1, self.tokens)
+
+
+CASES: dict[str, ModelCase] = {
+    "Llama bf16 prefill": Prefill("llama", "bf16", 2048),
+    "Llama FP8 prefill": Prefill("llama", "fp8", 2048),
+    "Qwen3-MoE bf16 prefill": Prefill("qwen3_moe", "bf16", 2048),
+    "Llama FP8 training step": Training("llama", "fp8", 2048),
+}
+
+SUITE = Suite(
+    "prefill",
+    f"A prefill and a training step of {LAYERS} layers, against stock torch.compile",
+    run_models,
+    list(CASES.values()),
+    [*(Target(label, (case,).__contains__, NO_SLOWER) for label, case in CASES.items()), *COST_TARGETS],
+)
