@@ -8,6 +8,9 @@ from pathlib import PurePath
 # By argument name. A dynamic size is given as its symbol, such as "s0".
 Shapes = dict[str, tuple[int | str, ...]]
 
+# A model has hundreds, and stock is the right choice for most. They print as one row for each reason.
+_PLAIN_MATMULS = ("aten.mm", "aten.addmm", "aten.sum.dim_IntList")
+
 
 @dataclass(frozen=True)
 class Routed:
@@ -25,7 +28,7 @@ class Routed:
 class Skipped:
     """One call that was looked at and left to stock PyTorch."""
 
-    op: str  # such as "aten._scaled_mm"
+    op: str  # such as "aten._scaled_mm"; for a fusion that was not made, its name
     shapes: Shapes
     reason: str
     source: str
@@ -37,6 +40,7 @@ class Report:
 
     rewrites: list[Routed] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    unfused: list[Skipped] = field(default_factory=list)  # fusions whose pattern was found, but that were not made
     before: str = ""  # the graph as our pass found it
     after: str = ""  # and as it left it
     code: str = ""  # Inductor's wrapper
@@ -61,8 +65,16 @@ class Report:
         )
         lines += _table(
             ("left to stock", "shapes", "source", "reason"),
-            ((call.op, _shapes(call.shapes), _file(call.source), call.reason) for call in self.skipped),
+            (
+                (call.op, _shapes(call.shapes), _file(call.source), call.reason)
+                for call in self.skipped
+                if call.op not in _PLAIN_MATMULS
+            ),
         )
+        lines += _table(
+            ("plain matmuls left to stock",), ((call.reason,) for call in self.skipped if call.op in _PLAIN_MATMULS)
+        )
+        lines += _table(("not fused", "reason"), ((call.op, call.reason) for call in self.unfused))
         return "\n".join(lines)
 
 

@@ -5,6 +5,17 @@ from pathlib import Path
 
 ROUTES = ("auto", "always", "never")
 KERNEL_FAMILIES = ("auto", "cute", "triton", "reference")
+SWITCHES = (
+    "scaled_mm",
+    "grouped_mm",
+    "decode_attention",
+    "mm",
+    "dual_mm",
+    "merged_mm",
+    "quantize",
+    "norm",
+    "shared_inputs",
+)
 
 
 def route() -> str:
@@ -15,6 +26,14 @@ def route() -> str:
 def kernels() -> str:
     """The family of kernels that runs our ops. A forced family never hands off to another."""
     return _one_of("CUTLASS_OPS_KERNELS", KERNEL_FAMILIES)
+
+
+def disabled() -> tuple[str, ...]:
+    """The rewrites and fusions that compiled graphs must do without, in a fixed order."""
+    names = {name.strip() for name in os.environ.get("CUTLASS_OPS_DISABLE", "").split(",")} - {""}
+    if unknown := sorted(names.difference(SWITCHES)):
+        raise ValueError(f"CUTLASS_OPS_DISABLE names {unknown[0]!r}; each name must be one of {', '.join(SWITCHES)}")
+    return tuple(name for name in SWITCHES if name in names)
 
 
 def cache_dir() -> Path:

@@ -1,5 +1,6 @@
 """Adding nodes to an FX graph, each with the fake value and the source line that later passes expect."""
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 
-from cutlass_ops.lowering.nodes import CAST, aten, same_shape, value
+from cutlass_ops.lowering.nodes import CAST, RESHAPES, aten, same_shape, value
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
@@ -21,6 +22,12 @@ class Builder:
         self._place = place
         self._meta = {key: origin.meta[key] for key in _INHERITED if key in origin.meta}
         self.added: list[Node] = []
+
+    def at(self, place: Node) -> "Builder":
+        """The same builder, inserting before another node."""
+        other = copy.copy(self)
+        other._place = place
+        return other
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         result = _fake_result(op, args, kwargs)
@@ -44,6 +51,19 @@ class Builder:
             return tensor
         return self.call(aten.reshape.default, tensor, list(sizes))
 
+    def regroup(self, tensor: Node, regroupings: Sequence[Node], width: int | None = None) -> Node:
+        """Repeats these reshapes on `tensor`, whose last size is `width` if that differs from theirs."""
+        for node in regroupings:
+            assert callable(node.target)
+            args: Any = node.args[1:]
+            if width is not None and node.target in RESHAPES:
+                args = ([*args[0][:-1], width],)
+            tensor = self.call(node.target, tensor, *args, **node.kwargs)
+        return tensor
+
+    def columns(self, tensor: Node, start: int, end: int) -> Node:
+        return self.call(aten.slice.Tensor, tensor, value(tensor).ndim - 1, start, end)
+
 
 def fill_missing_values(graph: Graph) -> None:
     """Gives a fake value to each node that another pass added without one."""
@@ -57,3 +77,21 @@ def _fake_result(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     args, kwargs = map_arg((args, kwargs), value)
     with V.fake_mode, enable_python_dispatcher():
         return op(*args, **kwargs)
+
+
+def erase_unused(nodes: Sequence[Node], pure: Node | None = None) -> None:
+    """Removes those of the nodes that nothing reads, and what only fed them. `pure` is known to have no effect.
+
+    The graph's own dead-code pass would also remove what others left on purpose.
+    """
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if (
+            node.op == "call_function"
+            and not node._erased
+            and not node.users
+            and (node is pure or not node.is_impure())
+        ):
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)

@@ -23,7 +23,7 @@ def cache_key(their_pass: Any) -> tuple[object, ...]:
     their_key = their_pass.uuid() if hasattr(their_pass, "uuid") else None
     if their_pass and not their_key:
         raise BypassFxGraphCache("the pass that runs before cutlass_ops has no uuid")
-    return _source_hash(), settings.route(), settings.kernels(), _kernels_at_hand(), their_key
+    return _source_hash(), settings.route(), settings.kernels(), settings.disabled(), _kernels_at_hand(), their_key
 
 
 def _kernels_at_hand() -> str:

@@ -1,16 +1,20 @@
-"""The pass: offers each node of a post-grad graph to its rewrite, and applies the answer."""
+"""The pass: offers each node of a post-grad graph to its rewrites and then to the fusions, and applies the answers."""
+
+from collections.abc import Iterator, Sequence
 
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
 from cutlass_ops.lowering import routing
-from cutlass_ops.lowering.builder import Builder, fill_missing_values
+from cutlass_ops.lowering.builder import Builder, erase_unused, fill_missing_values
+from cutlass_ops.lowering.fusions import FUSIONS
+from cutlass_ops.lowering.fusions.shared_inputs import share_inputs
 from cutlass_ops.lowering.inspection.recording import GraphNotes
 from cutlass_ops.lowering.lowerings import LOWERINGS
 from cutlass_ops.lowering.lowerings.extern import PLANNED
-from cutlass_ops.lowering.nodes import has_size_from_data
-from cutlass_ops.lowering.outcome import Skip
-from cutlass_ops.lowering.rewrites import rewrite_for
+from cutlass_ops.lowering.nodes import FOLDED, REPLACES, has_size_from_data, op_name
+from cutlass_ops.lowering.outcome import Fusion, Rewrite, Skip
+from cutlass_ops.lowering.rewrites import rewrites_for
 
 _VISITED = "cutlass_ops_visited"
 
@@ -27,24 +31,49 @@ def route_graph(graph: Graph) -> None:
     fill_missing_values(graph)
 
     notes = GraphNotes(graph)
-    for node in list(graph.nodes):
-        rewrite = None if node._erased else rewrite_for(node)
-        if rewrite is None:
-            continue
-        outcome = _why_leave(node) or rewrite(node)
-        if isinstance(outcome, Skip):
-            notes.skipped(node, outcome.reason)
-        else:
-            builder = Builder(outcome.replaces, node)
-            outcome.replaces.replace_all_uses_with(outcome.build(builder))
-            notes.rewritten(node, builder.added, outcome.folded)
-            _erase_replaced(node, outcome.replaces)
+    for node in _live_calls(graph):
+        _rewrite(node, notes)
+    if not routing.why_stand_aside():
+        share_inputs(graph)
+        _fuse(graph, notes)
 
-    calls = [node for node in graph.nodes if node.op == "call_function" and node.target in LOWERINGS]
+    calls = [node for node in _live_calls(graph) if node.target in LOWERINGS]
     for node in calls:
         node.meta[PLANNED] = routing.has_python_wrapper()
     graph.lint()
     notes.finish(calls)
+
+
+def _live_calls(graph: Graph) -> Iterator[Node]:
+    """The calls that are in the graph now, less those that are removed before their turn."""
+    return (node for node in list(graph.nodes) if node.op == "call_function" and not node._erased)
+
+
+def _rewrite(node: Node, notes: GraphNotes) -> None:
+    reasons = []
+    for rewrite in rewrites_for(node):
+        outcome = _why_leave(node) or rewrite(node)
+        if isinstance(outcome, Rewrite):
+            builder = Builder(outcome.replaces, node)
+            outcome.replaces.replace_all_uses_with(outcome.build(builder))
+            _finish(node, [outcome.replaces], builder.added, outcome.folded)
+            return
+        reasons.append(outcome.reason)
+    if reasons:
+        notes.skipped(node, reasons[0])
+
+
+def _fuse(graph: Graph, notes: GraphNotes) -> None:
+    for name, fuse in FUSIONS.items():
+        for node in _live_calls(graph):
+            outcome = None if has_size_from_data(node) else fuse(node)
+            if isinstance(outcome, Skip):
+                notes.unfused(name, node, outcome.reason)
+            elif isinstance(outcome, Fusion):
+                builder = Builder(min(outcome.replaces), node)
+                for old, new in zip(outcome.replaces, outcome.build(builder), strict=True):
+                    old.replace_all_uses_with(new)
+                _finish(node, outcome.replaces, builder.added, outcome.folded)
 
 
 def _why_leave(node: Node) -> Skip | None:
@@ -56,14 +85,9 @@ def _why_leave(node: Node) -> Skip | None:
     return None
 
 
-def _erase_replaced(call: Node, last: Node) -> None:
-    """Removes what only fed `last`. The graph's own dead-code pass would also remove what others left on purpose."""
-    pending = [last, *call.users]
-    while pending:
-        node = pending.pop()
-        # SDPA counts as impure because it could draw random numbers; this call does not.
-        is_pure = node is call or not node.is_impure()
-        if node.op == "call_function" and is_pure and not node._erased and not node.users:
-            pending += node.all_input_nodes
-            node.graph.erase_node(node)
+def _finish(call: Node, replaced: Sequence[Node], added: list[Node], folded: tuple[str, ...]) -> None:
+    for node in added:
+        node.meta.update({REPLACES: call.meta.get(REPLACES, op_name(call)), FOLDED: folded})
+    # SDPA counts as impure because it could draw random numbers; this call does not.
+    erase_unused([*replaced, *call.users], pure=call)
     assert call._erased, f"{call} was rewritten, but is still in use"

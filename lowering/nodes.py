@@ -1,6 +1,8 @@
 """Reading an FX graph. Nothing here changes the graph or adds a guard."""
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard, cast
 
 import torch
@@ -17,6 +19,10 @@ CAST = prims.convert_element_type.default
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 # These keep the elements and their row-major order.
 REGROUPINGS = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
+
+# Keys of the meta of a node that the pass added.
+REPLACES = "cutlass_ops_replaces"  # the name of the aten op
+FOLDED = "cutlass_ops_folded"  # the names of the neighbouring work that it took over
 
 
 def value(node: Node) -> Tensor:
@@ -36,6 +42,41 @@ def first_input(node: Node) -> Node:
     source = node.args[0]
     assert isinstance(source, Node)
     return source
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def op_name(node: Node) -> str:
+    return str(node.target).removesuffix(".default")
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(first_input(node))
+    return is_call(node, *RESHAPES) or (isinstance(node.target, torch._ops.OpOverload) and node.target.is_view)
+
+
+def is_pointwise(node: Node) -> bool:
+    """Also pure: it draws no random number and writes no argument."""
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
+        return False
+    return op is CAST or (torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags)
+
+
+def views_of(node: Node) -> Iterator[Node]:
+    """The node, and every node that is a view of it."""
+    yield node
+    for user in node.users:
+        if is_view(user) and user.args[0] is node:
+            yield from views_of(user)
+
+
+def readers_of(node: Node) -> list[Node]:
+    """The nodes that read its memory, directly or through views."""
+    return [user for view in views_of(node) for user in view.users if not is_view(user)]
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -75,6 +116,13 @@ def is_mutated_between(first: Node, last: Node) -> bool:
     return False
 
 
+def can_run_as_one(nodes: Sequence[Node]) -> bool:
+    """Whether the nodes may all run at the place of any one of them."""
+    first, last = min(nodes), max(nodes)
+    same_stream = all(node.meta.get("custom") == first.meta.get("custom") for node in nodes)
+    return same_stream and (first is last or not is_mutated_between(first, last))
+
+
 def known(condition: bool | torch.SymBool) -> bool:
     """Whether the condition holds for every size that the graph may be called with."""
     return statically_known_true(condition)
@@ -93,6 +141,15 @@ def is_contiguous(tensor: Tensor) -> bool:
     return True
 
 
+def has_aligned_lines(matrix: Tensor) -> bool:
+    """Whether its rows, or else its columns, are contiguous and each start on 16 bytes."""
+    sizes, strides, unit = hints(matrix.shape), hints(matrix.stride()), 16 // matrix.itemsize
+    return hint(matrix.storage_offset()) % unit == 0 and any(
+        strides[inner] == 1 and (strides[outer] if sizes[outer] > 1 else sizes[inner]) % unit == 0
+        for outer, inner in ((0, 1), (1, 0))
+    )
+
+
 def hint(size: Size) -> int:
     """The size in the call that is being compiled."""
     return size if isinstance(size, int) else cast(int, size.node.hint)
@@ -100,6 +157,12 @@ def hint(size: Size) -> int:
 
 def hints(sizes: Sequence[Size]) -> tuple[int, ...]:
     return tuple(map(hint, sizes))
+
+
+def as_matrix(tensor: Tensor) -> tuple[int, int]:
+    """The hints of its number of rows and of their length."""
+    *outer, length = hints(tensor.shape)
+    return math.prod(outer), length
 
 
 def has_size_from_data(node: Node) -> bool:

@@ -1,6 +1,6 @@
-"""What a rewrite answers when it is offered a node."""
+"""What a rewrite or a fusion answers when it is offered a node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -14,6 +14,15 @@ class Rewrite:
 
     replaces: Node
     build: Callable[[Builder], Node]
+    folded: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """As `Rewrite`, for several nodes at once. `build` starts before the first of them, and gives a node for each."""
+
+    replaces: Sequence[Node]
+    build: Callable[[Builder], Sequence[Node]]
     folded: tuple[str, ...] = ()
 
 

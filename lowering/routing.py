@@ -11,6 +11,7 @@ from torch._inductor.virtualized import V
 from cutlass_ops import settings
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.kernels.runtime.target import Target, target_of
+from cutlass_ops.lowering.nodes import has_aligned_lines
 
 _assumed_target: ContextVar[Target | None] = ContextVar("assumed_target", default=None)
 
@@ -28,8 +29,21 @@ def has_python_wrapper() -> bool:
     return not (config.cpp_wrapper or config.fx_wrapper or V.aot_compilation is True)
 
 
+def why_disabled(name: str) -> str | None:
+    return f"CUTLASS_OPS_DISABLE names {name}" if name in settings.disabled() else None
+
+
+def why_copy_is_needed(*matrices: torch.Tensor) -> str | None:
+    """For a bf16 or fp16 matmul, where a copy of an operand would cost more than our kernel saves."""
+    if settings.route() == "always" or all(map(has_aligned_lines, matrices)):
+        return None
+    return "an operand's rows or columns do not start on 16 bytes, so it would be copied"
+
+
 def why_stock_is_better(op: str, device: torch.device, **problem: object) -> str | None:
     """`problem` is what the op's kernel module takes in `loses_to_stock`, with dynamic sizes as their hints."""
+    if reason := why_disabled(op):
+        return reason
     if settings.route() == "always":
         return None
     target = _target(device)

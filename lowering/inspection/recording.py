@@ -13,7 +13,7 @@ from torch.fx import Graph, Node, map_arg
 import cutlass_ops
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.lowerings import LOWERINGS
-from cutlass_ops.lowering.nodes import arguments, has_size_from_data, is_tensor, value
+from cutlass_ops.lowering.nodes import FOLDED, REPLACES, arguments, has_size_from_data, is_tensor, op_name, value
 from cutlass_ops.lowering.patterns.masks import is_part_of_sdpa
 from cutlass_ops.report import Report, Routed, Shapes, Skipped
 
@@ -64,19 +64,20 @@ class GraphNotes:
         self._graph = graph
         self._reports = list(_open_reports)
         self._before = _text(graph) if self._reports else ""
-        self._skipped: list[Skipped] = []
-        self._origins: dict[Node, tuple[str, tuple[str, ...]]] = {}
+        self._skipped: dict[Node, Skipped] = {}
+        self._unfused: dict[Node, list[Skipped]] = {}
 
     def skipped(self, node: Node, reason: str) -> None:
         if not self._reports:
             return
-        if is_part_of_sdpa(node) and "attention" not in _name(node):  # One piece stands for the whole call.
-            self._skipped.append(Skipped("aten.scaled_dot_product_attention", {}, reason, _source(node)))
+        if is_part_of_sdpa(node) and "attention" not in op_name(node):  # One piece stands for the whole call.
+            self._skipped[node] = Skipped("aten.scaled_dot_product_attention", {}, reason, _source(node))
         else:
-            self._skipped.append(Skipped(_name(node), _shapes(node), reason, _source(node)))
+            self._skipped[node] = Skipped(op_name(node), _shapes(node), reason, _source(node))
 
-    def rewritten(self, node: Node, added: list[Node], folded: tuple[str, ...]) -> None:
-        self._origins.update(dict.fromkeys(added, (_name(node), folded)))
+    def unfused(self, fusion: str, node: Node, reason: str) -> None:
+        if self._reports:
+            self._unfused.setdefault(node, []).append(Skipped(fusion, _shapes(node), reason, _source(node)))
 
     def finish(self, calls: list[Node]) -> None:
         """`calls` are all the calls of our ops in the graph, those written by hand included."""
@@ -86,14 +87,16 @@ class GraphNotes:
         _this_thread.awaits_code = True
         for report in self._reports:
             report.rewrites += routed
-            report.skipped += self._skipped
+            # A later step may have taken what an earlier one left.
+            report.skipped += [note for node, note in self._skipped.items() if not node._erased]
+            report.unfused += [note for node, notes in self._unfused.items() if not node._erased for note in notes]
             report.before += self._before
             report.after += after
             report.graphs += 1
 
     def _describe(self, node: Node) -> Routed:
         lowering = LOWERINGS[node.target]
-        replaces, folded = self._origins.get(node, (None, ()))
+        replaces, folded = node.meta.get(REPLACES), node.meta.get(FOLDED, ())
         if has_size_from_data(node):
             kernel = "chosen at run time"
         else:
@@ -102,14 +105,14 @@ class GraphNotes:
         return Routed(lowering.name, replaces, _shapes(node), folded, kernel, _source(node))
 
 
-def _name(node: Node) -> str:
-    return str(node.target).removesuffix(".default")
-
-
 def _shapes(node: Node) -> Shapes:
+    given = {}
+    for name, argument in arguments(node).items():
+        is_list = isinstance(argument, (list, tuple))
+        given |= {f"{name}.{index}": item for index, item in enumerate(argument)} if is_list else {name: argument}
     return {
         name: tuple(size if isinstance(size, int) else str(size) for size in value(argument).shape)
-        for name, argument in arguments(node).items()
+        for name, argument in given.items()
         if is_tensor(argument)
     }
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.select_algorithm import extern_kernels
+from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
-from cutlass_ops.lowering.nodes import name_arguments
+from cutlass_ops.lowering.nodes import name_arguments, value
 
 # Keys of a node's meta, set by the pass.
 PLANNED = "cutlass_ops_planned"
@@ -45,20 +47,32 @@ class Lowering:
 
 
 class _KernelCall(ir.ExternKernelOut):
-    """Passes every argument by keyword. The base class has no place for a tensor that may be None."""
+    """Passes every argument by keyword. The base class has no place for a list, or a tensor that may be None."""
 
     def __init__(self, name: str, layout: ir.Layout, arguments: dict[str, Any]) -> None:
-        tensors = {key: argument for key, argument in arguments.items() if isinstance(argument, ir.IRNode)}
+        tensors = {key: argument for key, argument in arguments.items() if _tensors_in(argument)}
         super().__init__(
             layout,
-            [ir.ExternKernel.realize_input(tensor) for tensor in tensors.values()],
+            [ir.ExternKernel.realize_input(x) for argument in tensors.values() for x in _tensors_in(argument)],
             kwargs={key: argument for key, argument in arguments.items() if key not in tensors},
             python_kernel_name=f"extern_kernels.cutlass_ops_{name}",
         )
-        self.input_names = list(tensors)
+        self.templates = [f"{key}={_template(argument)}" for key, argument in tensors.items()]
 
     def codegen_args(self) -> list[str]:
-        return [f"{name}={code}" for name, code in zip(self.input_names, super().codegen_args(), strict=True)]
+        codes = iter(super().codegen_args())
+        return [template.format(*islice(codes, template.count("{}"))) for template in self.templates]
+
+
+def _tensors_in(argument: Any) -> list[Any]:
+    return [x for x in (argument if isinstance(argument, (list, tuple)) else [argument]) if isinstance(x, ir.IRNode)]
+
+
+def _template(argument: Any) -> str:
+    """The argument's source, with a blank for each tensor."""
+    if isinstance(argument, (list, tuple)):
+        return f"[{', '.join(map(_template, argument))}]"
+    return "{}" if isinstance(argument, ir.IRNode) else repr(argument)
 
 
 def call_kernel(name: str, layout: ir.Layout, **arguments: Any) -> Any:
@@ -72,14 +86,37 @@ def dense_layout(device: torch.device, dtype: torch.dtype, sizes: Sequence[Any])
     return ir.FixedLayout(device, dtype, sizes, ir.FlexibleLayout.fill_ordered(sizes, order[::-1]))
 
 
+def result_layout() -> ir.Layout:
+    """The dense layout with the shape and dtype that the op's fake gave."""
+    result = value(V.graph.current_node)
+    return dense_layout(result.device, result.dtype, convert_shape_to_inductor(result.shape))
+
+
 def with_innermost(tensor: Any, dim: int) -> Any:
     """The operand with stride 1 along `dim`. One that is already in memory so, such as a weight, is not copied."""
     tensor = ir.ExternKernel.realize_input(tensor)
     is_equal = V.graph.sizevars.statically_known_equals
     is_decided = not isinstance(tensor.get_layout(), ir.FlexibleLayout)
-    if is_decided and (is_equal(tensor.get_stride()[dim], 1) or is_equal(tensor.get_size()[dim], 1)):
-        return tensor
-    return require_order(tensor, [*(other for other in range(len(tensor.get_size())) if other != dim), dim])
+    if not is_decided or not (is_equal(tensor.get_stride()[dim], 1) or is_equal(tensor.get_size()[dim], 1)):
+        tensor = require_order(tensor, [*(other for other in range(len(tensor.get_size())) if other != dim), dim])
+    sizes = tensor.get_size()
+    if dim == 1 and len(sizes) == 2 and is_equal(sizes[0], 1) and not is_equal(tensor.get_stride()[0], sizes[1]):
+        # Inductor gives a single row any stride, often 0, and a launcher copies rows that seem to overlap.
+        storage, layout = ir.as_storage_and_layout(tensor)
+        row = ir.FixedLayout(layout.device, layout.dtype, sizes, [sizes[1], 1], layout.offset)
+        return ir.ReinterpretView(data=storage, layout=row)
+    return tensor
+
+
+def in_fast_layout(operand: Any, k_dim: int) -> Any:
+    """A matmul's operand with stride 1 along K, its dimension -1 or -2. One of 16 bits may also stay transposed."""
+    operand = ir.ExternKernel.realize_input(operand)
+    is_decided = not isinstance(operand.get_layout(), ir.FlexibleLayout)
+    is_transposed = is_decided and V.graph.sizevars.statically_known_equals(operand.get_stride()[-3 - k_dim], 1)
+    is_single_line = V.graph.sizevars.statically_known_equals(operand.get_size()[-3 - k_dim], 1)
+    if is_transposed and not is_single_line and operand.get_dtype().itemsize == 2:
+        return operand
+    return with_innermost(operand, len(operand.get_size()) + k_dim)
 
 
 def require_order(tensor: Any, order: Sequence[int]) -> Any:

@@ -8,7 +8,7 @@ from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, dense_l
 from cutlass_ops.lowering.nodes import hints
 from cutlass_ops.ops import scaled_mm
 
-_PASSED_ON = ("scale_a", "scale_b", "bias", "activation", "residual", "out_scale", "fast_accum")
+_PASSED_ON = ("scale_a", "scale_b", "bias", "activation", "residual", "out_scale", "fast_accum", "azp", "azp_adj")
 
 
 def _lower(given: dict[str, Any]) -> Any:

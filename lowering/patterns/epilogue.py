@@ -68,21 +68,33 @@ class Epilogue:
 
     def build_shape(self, graph: Builder, product: Node) -> Node:
         """The `[M, N]` product in the shape of `last`."""
-        for node in self.regroupings:
-            assert callable(node.target)
-            product = graph.call(node.target, product, *node.args[1:], **node.kwargs)
-        return product
+        return graph.regroup(product, self.regroupings)
 
 
 def match_epilogue(product: Node, bias: Node | None) -> Epilogue:
     """Follows the result of a matmul, which has already added `bias`, for as long as its steps can be folded in."""
-    best = reached = Epilogue(product, bias=bias, folded=("bias",) if bias else ())
+    return _longest(Epilogue(product, bias=bias, folded=("bias",) if bias else ()), None)
+
+
+def match_unscaled_epilogue(product: Node, addend: Node | None, dtype: torch.dtype) -> Epilogue | None:
+    """The same for an op that has no scales and writes only `dtype`. None if it cannot, or cannot add `addend`."""
+    start = Epilogue(product) if addend is None else _fold_addend(Epilogue(product), addend)
+    longest = start and _longest(start, dtype)
+    return longest if longest and value(longest.last).dtype == dtype else None
+
+
+def _longest(start: Epilogue, unscaled_dtype: torch.dtype | None) -> Epilogue:
+    product = start.last
+    best = reached = start
     if config.emulate_precision_casts:  # The user wants every rounding kept.
         return best
     while (longer := _step(reached, value(product).shape[1])) and _can_move(product, reached.last, longer.last):
+        if unscaled_dtype and (longer.row_scales or longer.column_scales):
+            break
         # A reshape or a widening cast is free in whatever reads it, so it is taken only on the way to something else.
         narrows = value(longer.last).dtype.itemsize < value(best.last).dtype.itemsize
-        if narrows or longer.folded != reached.folded:
+        can_write = unscaled_dtype in (None, value(longer.last).dtype)
+        if can_write and (narrows or longer.folded != best.folded):
             best = longer
         reached = longer
     return best

@@ -7,8 +7,9 @@ from torch.fx import Node
 from cutlass_ops.discovery import modules_with
 from cutlass_ops.lowering.outcome import Rewrite, Skip
 
-_REWRITES = modules_with("is_candidate", __name__)
+# A module that sets `IS_GENERAL` takes a whole kind of call, so those that know a special case of it are asked first.
+_REWRITES = sorted(modules_with("is_candidate", __name__), key=lambda module: hasattr(module, "IS_GENERAL"))
 
 
-def rewrite_for(node: Node) -> Callable[[Node], Rewrite | Skip] | None:
-    return next((module.rewrite for module in _REWRITES if module.is_candidate(node)), None)
+def rewrites_for(node: Node) -> list[Callable[[Node], Rewrite | Skip]]:
+    return [module.rewrite for module in _REWRITES if module.is_candidate(node)]

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch.fx import Node
 from torch.nn.functional import ScalingType, SwizzleType  # type: ignore[attr-defined]
 
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder
-from cutlass_ops.lowering.nodes import arguments, aten, hints, is_call, known, same_shape, value
+from cutlass_ops.lowering.nodes import arguments, aten, hints, is_call, known, value
 from cutlass_ops.lowering.outcome import Rewrite, Skip
 from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_epilogue
+from cutlass_ops.lowering.patterns.product import is_plain_scale
 from cutlass_ops.ops import scaled_mm
 from cutlass_ops.ops.checks import FLOATS, FP8
 
@@ -72,8 +72,8 @@ def rewrite(node: Node) -> Rewrite | Skip:
         return Skip("contraction_dim is not the columns of a and the rows of b")
     if not (
         call.has_plain_recipes
-        and _is_plain_scale(scale_a, (result.shape[0], 1))
-        and _is_plain_scale(scale_b, (1, result.shape[1]))
+        and is_plain_scale(scale_a, (result.shape[0], 1))
+        and is_plain_scale(scale_b, (1, result.shape[1]))
     ):
         return Skip("the scales are not float32 with one value a tensor, a row or a column")
     if call.bias is not None and not (
@@ -91,10 +91,6 @@ def rewrite(node: Node) -> Rewrite | Skip:
         return Skip(reason)
     epilogue = match_epilogue(node, call.bias)
     return Rewrite(epilogue.last, partial(_build, call, epilogue), epilogue.folded)
-
-
-def _is_plain_scale(scale: torch.Tensor, vector: tuple[int, int]) -> bool:
-    return scale.dtype == torch.float32 and (known(scale.numel() == 1) or same_shape(scale.shape, vector))
 
 
 def _build(call: MatmulCall, epilogue: Epilogue, graph: Builder) -> Node:

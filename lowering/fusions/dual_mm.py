@@ -1,0 +1,164 @@
+"""`activation(a @ gate) * (a @ up)`, from two weights or from the halves of one, becomes `dual_mm`."""
+
+import operator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torch._inductor import config
+from torch.fx import Node
+
+from cutlass_ops.lowering import routing
+from cutlass_ops.lowering.builder import Builder
+from cutlass_ops.lowering.nodes import (
+    REGROUPINGS,
+    arguments,
+    aten,
+    can_run_as_one,
+    hint,
+    hints,
+    is_call,
+    is_contiguous,
+    known,
+    only_user,
+    same_shape,
+    value,
+)
+from cutlass_ops.lowering.outcome import Fusion, Skip
+from cutlass_ops.lowering.patterns.activation import match_activation
+from cutlass_ops.lowering.patterns.product import Product, biases_agree, folded_in
+from cutlass_ops.lowering.patterns.steps import is_float_cast
+from cutlass_ops.ops import dual_mm
+
+
+@dataclass(frozen=True)
+class _Side:
+    """A product, or half of its columns, followed up to `last`. Nothing else reads a node on the way."""
+
+    product: Product
+    last: Node
+    activation: str | None
+    regroupings: tuple[Node, ...]
+    columns: tuple[int, int] | None = None
+
+
+def fuse(node: Node) -> Fusion | Skip | None:
+    product = Product.of(node)
+    if product is None or not (match := _match(product)):
+        return None
+    gate, up, last = match
+    products = [gate.product, up.product]
+    a = value(product.a)
+    while (cast := only_user(last)) and is_float_cast(cast) and value(cast).itemsize < value(last).itemsize:
+        last = cast
+    if config.emulate_precision_casts:
+        return Skip("emulate_precision_casts keeps the rounding of each product")
+    if product.scale_a is None and value(last).dtype != a.dtype:
+        return Skip(f"the result is {value(last).dtype}, not the operands' dtype")
+    if not biases_agree(products):
+        return Skip("the two biases differ in dtype")
+    if not can_run_as_one([gate.product.node, up.product.node, last]):
+        return Skip("a tensor is written, or the stream changes, between the matmuls and their product")
+    (m, k), n = hints(a.shape), hint(value(last).shape[-1])
+    if reason := routing.why_stock_is_better(
+        "dual_mm", a.device, m=m, n=n, k=k, dtype=a.dtype, fast_accum=product.fast_accum
+    ):
+        return Skip(reason)
+    if product.scale_a is None and (reason := routing.why_copy_is_needed(a, *(value(x.b) for x in products))):
+        return Skip(reason)
+    folded = (*folded_in(products), str(gate.activation), "gate", *["split"] * bool(gate.columns))
+    return Fusion([last], partial(_build, gate, up, last), folded)
+
+
+def _match(product: Product) -> tuple[_Side, _Side, Node] | None:
+    """The gate, the other side, and their product."""
+    whole = _start(product)
+    sides = _halves(whole) or [whole, *(_start(other) for other in product.siblings() if other is not product)]
+    for other in sides[1:]:
+        gate, up = (sides[0], other) if sides[0].activation else (other, sides[0])
+        last = only_user(gate.last)
+        if not gate.activation or up.activation or last is None or last is not only_user(up.last):
+            continue
+        is_product = is_call(last, aten.mul.Tensor) and same_shape(value(gate.last).shape, value(up.last).shape)
+        if is_product and is_contiguous(value(last)):
+            return gate, up, last
+    return None
+
+
+def _start(product: Product) -> _Side:
+    return _follow(_Side(product, product.last, product.activation, product.regroupings))
+
+
+def _follow(side: _Side) -> _Side:
+    """Passes casts, reshapes that keep the columns, and one activation."""
+    while True:
+        if side.activation is None and (activation := match_activation(side.last)):
+            side = replace(side, last=activation.last, activation=activation.name)
+        elif (node := only_user(side.last)) is None:
+            return side
+        elif is_float_cast(node) or is_call(node, aten.clone.default):
+            side = replace(side, last=node)
+        elif is_call(node, *REGROUPINGS) and same_shape(value(node).shape[-1:], value(side.last).shape[-1:]):
+            side = replace(side, last=node, regroupings=(*side.regroupings, node))
+        else:
+            return side
+
+
+def _halves(whole: _Side) -> list[_Side] | None:
+    """The two halves of the columns, if they are all that is read."""
+    width = whole.product.width
+    if whole.activation or not isinstance(width, int) or width % 2:
+        return None
+    split = only_user(whole.last)
+    is_split = is_call(split, aten.split.Tensor, aten.split_with_sizes.default)
+    parts = list(split.users if split and is_split else whole.last.users)
+    spans = [_columns(part, width) for part in parts]
+    if len(parts) != 2 or set(spans) != {(0, width // 2), (width // 2, width)}:
+        return None
+    return [_follow(replace(whole, last=part, columns=span)) for part, span in zip(parts, spans, strict=True)]
+
+
+def _columns(part: Node, width: int) -> tuple[int, int] | None:
+    """The first column and the end of a slice, or of a piece of a split, along the last dimension."""
+    if part.target is operator.getitem:
+        split, index = part.args
+        assert isinstance(split, Node) and isinstance(index, int)
+        sizes = [piece.shape[-1] for piece in split.meta["val"]]
+        is_last_dim = arguments(split)["dim"] in (-1, value(part).ndim - 1)
+        if not is_last_dim or not all(isinstance(size, int) for size in sizes):
+            return None
+        return sum(sizes[:index]), sum(sizes[:index]) + sizes[index]
+    if not is_call(part, aten.slice.Tensor):
+        return None
+    given = arguments(part)
+    if given["dim"] not in (-1, value(part).ndim - 1) or given["step"] != 1 or len(part.all_input_nodes) > 1:
+        return None
+    return slice(given["start"], given["end"]).indices(width)[:2]
+
+
+def _build(gate: _Side, up: _Side, last: Node, graph: Builder) -> list[Node]:
+    (b0, scale_b0, bias0), (b1, scale_b1, bias1) = (_build_operands(side, graph) for side in (gate, up))
+    product = gate.product
+    result = graph.call(
+        dual_mm.OP,
+        product.a,
+        b0,
+        b1,
+        scale_a=product.scale_a,
+        scale_b0=scale_b0,
+        scale_b1=scale_b1,
+        bias0=bias0,
+        bias1=bias1,
+        activation=gate.activation,
+        out_dtype=value(last).dtype,
+        fast_accum=product.fast_accum,
+    )
+    return [graph.regroup(result, gate.regroupings, width=product.width // 2 if gate.columns else None)]
+
+
+def _build_operands(side: _Side, graph: Builder) -> tuple[Node, Node | None, Node | None]:
+    b, scale, bias = side.product.b, side.product.scale_b, side.product.build_bias(graph)
+    if side.columns is None:
+        return b, scale, bias
+    if scale is not None and not known(value(scale).numel() == 1):
+        scale = graph.columns(scale, *side.columns)
+    return graph.columns(b, *side.columns), scale, bias and graph.columns(bias, *side.columns)

@@ -1,0 +1,151 @@
+"""Matmuls that share an input, such as the q, k and v projections, become one `merged_mm` whose output is sliced."""
+
+from functools import partial
+from itertools import accumulate
+
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from cutlass_ops.lowering import routing
+from cutlass_ops.lowering.builder import Builder
+from cutlass_ops.lowering.nodes import (
+    aten,
+    can_run_as_one,
+    hints,
+    is_call,
+    is_pointwise,
+    is_tensor,
+    is_view,
+    known,
+    readers_of,
+    value,
+    views_of,
+)
+from cutlass_ops.lowering.outcome import Fusion, Skip
+from cutlass_ops.lowering.patterns.memory import is_extern
+from cutlass_ops.lowering.patterns.product import Product, biases_agree, folded_in
+from cutlass_ops.ops import merged_mm
+
+# The output is freed only with the last of its slices, so a large one could raise the peak memory.
+_MAX_OUTPUT_BYTES = 32 << 20
+# What these give depends on the strides of their input.
+_LAYOUT_READERS = (
+    aten.as_strided.default,
+    aten.as_strided_scatter.default,
+    aten.view.dtype,
+    aten.view_as_complex.default,
+    aten.sym_stride.int,
+    aten.sym_storage_offset.default,
+)
+
+
+def fuse(node: Node) -> Fusion | Skip | None:
+    first = Product.of(node)
+    if first is None or first.activation:
+        return None
+    siblings = [other for other in first.siblings() if not other.node < node and not other.activation]
+    if len(siblings) < 2:
+        return None
+    if reason := _why_not_a_slice(first):
+        return Skip(reason)
+    members, reasons = [first], []
+    for other in siblings[1:]:
+        if reason := _why_not_a_slice(other) or _why_apart(members, other):
+            reasons.append(reason)
+        else:
+            members.append(other)
+    if len(members) == 1:
+        return Skip(reasons[0])
+
+    a = value(first.a)
+    (m, k), widths = hints(a.shape), tuple(member.width for member in members)
+    if reason := routing.why_stock_is_better(
+        "merged_mm", a.device, m=m, ns=widths, k=k, dtype=a.dtype, fast_accum=first.fast_accum
+    ):
+        return Skip(reason)
+    if first.scale_a is None and (reason := routing.why_copy_is_needed(a, *(value(x.b) for x in members))):
+        return Skip(reason)
+    if m * sum(widths) * value(first.last).itemsize > _MAX_OUTPUT_BYTES:
+        return Skip(f"the joint output, which lives as long as any of its parts, is over {_MAX_OUTPUT_BYTES >> 20} MiB")
+    folded = (f"{len(members)} matmuls", *folded_in(members))
+    return Fusion([member.last for member in members], partial(_build, members), folded)
+
+
+def _why_not_a_slice(product: Product) -> str | None:
+    """Why its result must have a buffer of its own."""
+    if not isinstance(product.width, int) or product.width * value(product.last).itemsize % 16:
+        return "a product's width is dynamic, or not a multiple of 16 bytes"
+    readers = readers_of(product.last)
+    if any(reader.op == "output" for reader in readers):
+        return "a product is an output of the graph, or is saved for the backward pass"
+    for reader in (*views_of(product.last), *readers):
+        op = reader.target
+        is_foreign = isinstance(op, OpOverload) and op.namespace not in ("aten", "prims", "cutlass_ops")
+        is_opaque = not isinstance(op, OpOverload) and not is_view(reader)
+        if is_foreign or is_opaque or is_call(reader, *_LAYOUT_READERS):
+            return "a product goes to an op that may depend on its strides"
+    return None
+
+
+def _why_apart(members: list[Product], other: Product) -> str | None:
+    group = [*members, other]
+    first = members[0]
+    if value(other.last).dtype != value(first.last).dtype or not biases_agree(group):
+        return "the products or their biases differ in dtype"
+    if known(value(other.b).stride(0) == 1) != known(value(first.b).stride(0) == 1):
+        return "the weights differ in layout"
+    if _late_operands(group) is None:
+        return "one matmul's weight, scale or bias is computed after another matmul"
+    if not can_run_as_one([node for member in group for node in (member.node, member.last)]):
+        return "a tensor is written, or the stream changes, between the matmuls"
+    siblings = {sibling.node for sibling in first.siblings()}
+    node = members[-1].node
+    while (node := node.next) is not other.node:
+        # The rotary angles of transformers are a `bmm` between q and k.
+        if is_extern(node) and node not in siblings and not is_call(node, aten.bmm.default):
+            return "other kernels run between the matmuls, and the later product would be held in memory meanwhile"
+    return None
+
+
+def _late_operands(members: list[Product]) -> list[Node] | None:
+    """The nodes that must move up for all to run at the place of the first result. None if one of them cannot."""
+    place = min(member.last for member in members)
+    own = {member.node for member in members}
+    pending = [x for member in members for x in (member.b, member.scale_b, member.bias) if x is not None]
+    widest = max(member.width for member in members)
+    late = set()
+    while pending:
+        node = pending.pop()
+        if node in late or (node < place and node not in own):
+            continue
+        # Only what takes no memory to speak of: views of weights, and arithmetic on vectors.
+        is_small = is_tensor(node) and known(value(node).numel() <= widest)
+        if node is place or not (
+            is_view(node) or (is_small and (is_pointwise(node) or is_call(node, aten.full.default)))
+        ):
+            return None
+        late.add(node)
+        pending += node.all_input_nodes
+    return sorted(late)
+
+
+def _build(members: list[Product], graph: Builder) -> list[Node]:
+    first = members[0]
+    place = min(member.last for member in members)
+    for node in _late_operands(members) or ():
+        place.prepend(node)
+    merged = graph.call(
+        merged_mm.OP,
+        first.a,
+        [member.b for member in members],
+        first.scale_a,
+        [member.scale_b for member in members if member.scale_b],
+        [member.build_bias(graph) for member in members] if any(member.bias for member in members) else [],
+        out_dtype=value(first.last).dtype,
+        fast_accum=first.fast_accum,
+    )
+    results = []
+    for member, end in zip(members, accumulate(member.width for member in members), strict=True):
+        there = graph.at(member.last)
+        results.append(there.regroup(there.columns(merged, end - member.width, end), member.regroupings))
+    return results

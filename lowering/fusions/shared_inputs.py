@@ -1,0 +1,79 @@
+"""Gives matmuls one input where each has computed the same, as torchao quantizes once for each projection.
+
+Only the matmul's argument changes. Whatever else reads the later copy, a graph output included, keeps it.
+"""
+
+from collections import deque
+from typing import Any
+
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from cutlass_ops.lowering import routing
+from cutlass_ops.lowering.builder import erase_unused
+from cutlass_ops.lowering.nodes import (
+    FOLDED,
+    RESHAPES,
+    arguments,
+    aten,
+    can_run_as_one,
+    is_call,
+    is_pointwise,
+    is_tensor,
+    is_view,
+    same_shape,
+    value,
+)
+from cutlass_ops.lowering.patterns.product import half_operands, is_half_matmul, is_routed_matmul
+
+# A value that is kept for a distant matmul raises the peak memory.
+_REACH = 4
+_MAX_NODES = 64
+_REDUCTIONS = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default, aten.mean.dim)
+
+
+def share_inputs(graph: Graph) -> None:
+    may_share_work = not routing.why_disabled("shared_inputs")
+    recent: deque[list[Node]] = deque(maxlen=_REACH)
+    for matmul in graph.nodes:
+        if not is_routed_matmul(matmul) and not is_half_matmul(matmul):
+            continue
+        for mine in _inputs(matmul):
+            for earlier in dict.fromkeys(node for inputs in recent for node in inputs):
+                twins: dict[Node, Node] = {}
+                if not _is_same(mine, earlier, twins):
+                    continue
+                saves_work = not all(map(is_view, twins))
+                if twins and (may_share_work or not saves_work) and can_run_as_one([*twins, *twins.values(), matmul]):
+                    matmul.replace_input_with(mine, earlier)
+                    erase_unused([mine])
+                    if saves_work and "shared input" not in (folded := matmul.meta.get(FOLDED, ())):
+                        matmul.meta[FOLDED] = (*folded, "shared input")
+                    break
+        recent.append(_inputs(matmul))
+
+
+def _inputs(matmul: Node) -> list[Node]:
+    if is_half_matmul(matmul):
+        return [half_operands(matmul)[0]]
+    return list(dict.fromkeys(x for name, x in arguments(matmul).items() if name in ("a", "scale_a")))
+
+
+def _is_same(one: Any, other: Any, twins: dict[Node, Node]) -> bool:
+    """Whether two arguments always hold the same. `twins` collects the pairs of distinct nodes that do."""
+    if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
+        return len(one) == len(other) and all(_is_same(x, y, twins) for x, y in zip(one, other, strict=True))
+    if not isinstance(one, Node) or not isinstance(other, Node):
+        return type(one) is type(other) and repr(one) == repr(other)  # `==` takes -0.0 for 0.0.
+    if one is other or twins.get(one) is other:
+        return True
+    if len(twins) >= _MAX_NODES or one.target != other.target or not is_tensor(one) or not is_tensor(other):
+        return False
+    if not isinstance(one.target, OpOverload):
+        return False
+    if not (is_view(one) or is_pointwise(one) or is_call(one, aten.full.default, *_REDUCTIONS)):
+        return False
+    twins[one] = other
+    if is_call(one, *RESHAPES):  # One may say -1 where the other gives the size.
+        return same_shape(value(one).shape, value(other).shape) and _is_same(one.args[0], other.args[0], twins)
+    return _is_same(list(arguments(one).values()), list(arguments(other).values()), twins)

@@ -1,0 +1,46 @@
+"""Which values are in memory whatever we do, and which Inductor would compute inside the kernel that reads them."""
+
+import operator
+from collections.abc import Collection
+
+import torch
+from torch._inductor.lowering import fallbacks
+from torch.fx import Node
+
+from cutlass_ops.lowering.nodes import aten, first_input, is_call, is_contiguous, is_view, known, value
+
+_LIBRARY_CALLS = (
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.baddbmm.default,
+    aten.convolution.default,
+    aten._int_mm.default,
+    aten._scaled_mm.default,
+    aten._scaled_mm_v2.default,
+    aten._grouped_mm.default,
+    aten._scaled_grouped_mm.default,
+)
+
+
+def is_extern(node: Node) -> bool:
+    """Whether the node runs as a kernel that Inductor does not write, and so cannot fuse with."""
+    op = node.target
+    if op is operator.getitem:
+        return is_extern(first_input(node))
+    if not isinstance(op, torch._ops.OpOverload) or is_view(node):
+        return False
+    return is_call(node, *_LIBRARY_CALLS) or op in fallbacks or op.namespace not in ("aten", "prims")
+
+
+def is_in_memory(node: Node, inside: Collection[Node]) -> bool:
+    """Whether it is an input, the result of an extern kernel, or needed by a node that is not one of `inside`."""
+    if node.op != "call_function" or is_extern(node) or any(user not in inside for user in node.users):
+        return True
+    return is_view(node) and is_in_memory(first_input(node), [node])
+
+
+def has_plain_rows(node: Node) -> bool:
+    """Whether a kernel can read it as a matrix with contiguous rows, and no copy."""
+    tensor = value(node)
+    return is_contiguous(tensor) or (tensor.ndim == 2 and known(tensor.stride(1) == 1))

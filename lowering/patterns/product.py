@@ -1,0 +1,140 @@
+"""A matmul in one form, whether it has become an op of ours or is a bf16 or fp16 one that is left to stock."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from cutlass_ops.lowering.builder import Builder
+from cutlass_ops.lowering.nodes import (
+    FOLDED,
+    REPLACES,
+    arguments,
+    aten,
+    has_size_from_data,
+    is_call,
+    is_tensor,
+    known,
+    same_shape,
+    value,
+)
+from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_unscaled_epilogue
+from cutlass_ops.ops import mm, scaled_mm
+from cutlass_ops.ops.checks import FLOATS, FP8, HALF
+
+
+def is_half_matmul(node: Node) -> bool:
+    return is_call(node, aten.mm.default, aten.addmm.default) and is_tensor(node) and value(node).dtype in HALF
+
+
+def half_operands(node: Node) -> tuple[Node, Node]:
+    given = arguments(node)
+    return given["self" if node.target is aten.mm.default else "mat1"], given["mat2"]
+
+
+def half_epilogue(node: Node) -> Epilogue | None:
+    """What a stock `mm` or `addmm` adds and what follows it, or None if our ops cannot compute it."""
+    if node.target is aten.mm.default:
+        return match_unscaled_epilogue(node, None, value(node).dtype)
+    given = arguments(node)
+    if given["alpha"] != 1 or given["beta"] not in (0, 1):
+        return None
+    return match_unscaled_epilogue(node, given["self"] if given["beta"] else None, value(node).dtype)
+
+
+def is_routed_matmul(node: Node) -> bool:
+    """A call that was written by hand is not: it runs as it was written."""
+    return is_call(node, mm.OP, scaled_mm.OP) and REPLACES in node.meta
+
+
+@dataclass(frozen=True)
+class Product:
+    """`last` holds `activation(a @ b * scale_a * scale_b + bias)`, after the `regroupings`."""
+
+    node: Node
+    last: Node
+    a: Node
+    b: Node
+    bias: Node | None
+    activation: str | None
+    scale_a: Node | None = None
+    scale_b: Node | None = None
+    fast_accum: bool = False
+    regroupings: tuple[Node, ...] = ()
+
+    @staticmethod
+    def of(node: Node) -> "Product | None":
+        """None for any other node, and for a matmul that does more than `dual_mm` and `merged_mm` can."""
+        if is_routed_matmul(node):
+            product, residual = _routed_product(node), arguments(node)["residual"]
+        elif is_half_matmul(node) and not has_size_from_data(node) and (epilogue := half_epilogue(node)):
+            product = Product(
+                node,
+                epilogue.last,
+                *half_operands(node),
+                epilogue.bias,
+                epilogue.activation,
+                regroupings=epilogue.regroupings,
+            )
+            residual = epilogue.residual
+        else:
+            return None
+        if product is None or residual is None:
+            return product
+        # With one row, a bias looks like a residual.
+        is_bias = known(value(product.a).shape[0] == 1) and known(value(residual).numel() == product.width)
+        return replace(product, bias=residual) if is_bias and not product.bias and not product.activation else None
+
+    @property
+    def width(self) -> int:
+        return value(self.b).shape[1]
+
+    @property
+    def inherited(self) -> tuple[str, ...]:
+        """What was folded in before, apart from what a fusion reads from the fields."""
+        taken = (self.activation, "bias", "residual")
+        return tuple(name for name in self.node.meta.get(FOLDED, ()) if name not in taken)
+
+    def siblings(self) -> list["Product"]:
+        """The products of the same input that one kernel could compute with this one, itself included, in order."""
+        others = (self if user is self.node else Product.of(user) for user in sorted(self.a.users))
+        return [other for other in others if other is not None and other._kind() == self._kind()]
+
+    def build_bias(self, graph: Builder) -> Node | None:
+        return None if self.bias is None else graph.reshape(self.bias, [graph.size(self.b, 1)])
+
+    def _kind(self) -> tuple[object, ...]:
+        return self.a, self.scale_a, value(self.b).dtype, self.fast_accum
+
+
+def biases_agree(products: Sequence[Product]) -> bool:
+    return len({value(product.bias).dtype for product in products if product.bias}) <= 1
+
+
+def folded_in(products: Sequence[Product]) -> tuple[str, ...]:
+    names = [name for product in products for name in product.inherited]
+    return tuple(dict.fromkeys(names + ["bias" for product in products if product.bias]))
+
+
+def _routed_product(node: Node) -> Product | None:
+    given = arguments(node)
+    product = Product(node, node, given["a"], given["b"], given["bias"], given["activation"])
+    if node.target is mm.OP:
+        return product
+    m, n = value(node).shape
+    has_plain_scales = is_plain_scale(value(given["scale_a"]), (m, 1)) and is_plain_scale(
+        value(given["scale_b"]), (1, n)
+    )
+    if (
+        value(product.a).dtype not in FP8
+        or value(node).dtype not in FLOATS
+        or given["out_scale"]
+        or not has_plain_scales
+    ):
+        return None
+    return replace(product, scale_a=given["scale_a"], scale_b=given["scale_b"], fast_accum=given["fast_accum"])
+
+
+def is_plain_scale(scale: torch.Tensor, vector: tuple[int, int]) -> bool:
+    return scale.dtype == torch.float32 and (known(scale.numel() == 1) or same_shape(scale.shape, vector))
