@@ -226,17 +226,17 @@ def _broadcast(first: list[int], second: list[int]) -> list[int] | None:
     spare = len(first) - len(second)
     merged = first[:spare]
     for x, y in zip(first[spare:], second, strict=True):
-        if _is_one(x):
-            merged.append(y)
-        elif _is_one(y) or x == y:
+        if not _is_one(x) and (_is_one(y) or x == y or y == 1):
             merged.append(x)
+        elif x == 1:
+            merged.append(y)
         else:
             return None
     return merged
 
 
 def _is_one(size: int) -> bool:
-    """A symbolic size is not asked: that would be a guard, or an error if it has no hint."""
+    """A symbolic size is asked last, if at all: that would be a guard, or an error if it has no hint."""
     return isinstance(size, int) and size == 1
 
 

@@ -18,6 +18,8 @@ def define(
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.cutlass_ops, name).default
+    # PyTorch's own test takes a list that starts with None for one without tensors.
+    any_requires_grad = _any_requires_grad if "Tensor?[]" in schema else torch._C._any_requires_grad
 
     def below_autograd(keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -25,7 +27,7 @@ def define(
 
     def autograd(keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
         keyset, is_next = _keys_below_autograd(keyset.raw_repr())
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        if torch.is_grad_enabled() and any_requires_grad(*args):
             if with_gradient is not None:
                 return with_gradient(lambda: below_autograd(keyset, *args), *args)
             return without_gradient(name, lambda: below_autograd(keyset, *args), *args)
@@ -48,9 +50,16 @@ def _keys_below_autograd(raw: int) -> tuple[torch._C.DispatchKeySet, bool]:
 
 def without_gradient(what: str, forward: Callable[[], Any], *args: Any) -> Any:
     """Returns `forward()`, a tensor or a tuple. Asking it for the gradient of any tensor in `args` raises."""
-    # Autograd does not see into a list.
-    entries = (entry for arg in args for entry in (arg if isinstance(arg, (list, tuple)) else (arg,)))
-    return _NoBackward.apply(what, forward, *(entry for entry in entries if isinstance(entry, torch.Tensor)))
+    return _NoBackward.apply(what, forward, *_tensors_in(args))  # Autograd does not see into a list.
+
+
+def _any_requires_grad(*args: Any) -> bool:
+    return torch._C._any_requires_grad(_tensors_in(args))
+
+
+def _tensors_in(args: tuple[Any, ...]) -> list[torch.Tensor]:
+    entries = [entry for arg in args for entry in (arg if isinstance(arg, (list, tuple)) else (arg,))]
+    return [entry for entry in entries if isinstance(entry, torch.Tensor)]
 
 
 class _NoBackward(torch.autograd.Function):
