@@ -7,10 +7,9 @@ from torch._inductor.virtualized import V
 
 from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, dense_layout, with_innermost
 from cutlass_ops.lowering.lowerings.grouped_padding import PADS_ROWS, padded_layout
-from cutlass_ops.lowering.nodes import hint
+from cutlass_ops.lowering.nodes import hint, value
 from cutlass_ops.ops import grouped_mm
 from cutlass_ops.ops.checks import HALF
-from cutlass_ops.ops.grouped.options import result_dtype
 
 
 def _lower(given: dict[str, Any]) -> Any:
@@ -22,7 +21,7 @@ def _lower(given: dict[str, Any]) -> Any:
     groups = (a if given["offs"] is None else given["offs"]).get_size()[0]
     sizes = [groups, m, n] if len(a.get_size()) == len(b.get_size()) else [m, n]
     make_layout = padded_layout if V.graph.current_node.meta.get(PADS_ROWS) else dense_layout
-    layout = make_layout(a.get_device(), result_dtype(a.get_dtype(), given["out_dtype"]), sizes)
+    layout = make_layout(a.get_device(), value(V.graph.current_node).dtype, sizes)
     options = {name: x for name, x in given.items() if x is not None and name not in ("a", "b", "out_dtype")}
     return call_kernel("grouped_mm", layout, a=a, b=b, **options)
 
@@ -30,9 +29,10 @@ def _lower(given: dict[str, Any]) -> Any:
 def _readable(operand: Any, k_dim: int, either_layout: bool) -> Any:
     """The operand with K innermost, unless it already lies the other way round and the kernel can read that too."""
     operand = ir.ExternKernel.realize_input(operand)
-    if either_layout and not isinstance(operand.get_layout(), ir.FlexibleLayout):
-        if any(V.graph.sizevars.statically_known_equals(stride, 1) for stride in operand.get_stride()[-2:]):
-            return operand
+    is_decided = not isinstance(operand.get_layout(), ir.FlexibleLayout)
+    other_dim = -1 if k_dim == -2 else -2
+    if either_layout and is_decided and V.graph.sizevars.statically_known_equals(operand.get_stride()[other_dim], 1):
+        return operand
     return with_innermost(operand, len(operand.get_size()) + k_dim)
 
 
