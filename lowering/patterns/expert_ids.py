@@ -122,7 +122,7 @@ def is_index_vector(node: object) -> bool:
 
 def row_lookup(node: object) -> tuple[Node, Node] | None:
     """The table and the integers of `table[integers]`."""
-    if not is_call(node, aten.index.Tensor):
+    if not is_call(node, aten.index.Tensor, aten._unsafe_index.Tensor):
         return None
     table, (index, *others) = node.args  # type: ignore[attr-defined]
     return (table, index) if is_index_vector(index) and all(other is None for other in others) else None

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from cutlass_ops.lowering.builder import Builder
-from cutlass_ops.lowering.nodes import aten, is_call, prims, value
+from cutlass_ops.lowering.nodes import aten, is_call, is_contiguous, prims, value
 from cutlass_ops.lowering.patterns.expert_ids import bounds
 
 
@@ -24,8 +24,8 @@ class Ranking:
 
     @staticmethod
     def build(graph: Builder, ids: Node, experts: int) -> "Ranking":
-        pair = build_iota(graph, graph.size(ids, 0), ids)
-        row = build_iota(graph, _build_sum(graph, experts, graph.size(ids, 0)), ids)
+        pair = _build_iota(graph, graph.size(ids, 0), ids)
+        row = _build_iota(graph, _build_sum(graph, experts, graph.size(ids, 0)), ids)
         is_expert, own_pair = _build_roles(graph, row, experts)
         key = graph.call(aten.where.self, is_expert, row, graph.call(aten.index.Tensor, ids, [own_pair]))
         key, is_expert, own_pair = (graph.call(aten.unsqueeze.default, x, 1) for x in (key, is_expert, own_pair))
@@ -42,17 +42,23 @@ class Ranking:
     def build_offsets(self, graph: Builder) -> Node:
         return graph.call(aten.slice.Tensor, self.counts, 0, 0, self.experts)
 
-    def build_places(self, graph: Builder) -> Node:
-        """Where each pair goes: the inverse of the sort's permutation."""
-        return graph.call(aten.slice.Tensor, self.counts, 0, self.experts, graph.size(self.counts, 0))
+    def build_unsorted(self, graph: Builder, rows: Node) -> Node:
+        """`rows`, which are in the order of the sort, back in that of the pairs."""
+        places = graph.call(aten.slice.Tensor, self.counts, 0, self.experts, graph.size(self.counts, 0))
+        # A place is always in range. A check of each would make the loads of a token's rows wait for one another.
+        unsorted = graph.call(aten._unsafe_index.Tensor, rows, [places])
+        if is_contiguous(value(unsorted)):
+            return unsorted
+        return graph.call(aten.clone.default, unsorted, memory_format=torch.contiguous_format)
 
     def is_places(self, node: Node) -> bool:
+        """Whether this is the index of a `build_unsorted`."""
         return is_call(node, aten.slice.Tensor) and node.args[:3] == (self.counts, 0, self.experts)
 
     def build_sorted(self, graph: Builder, vector: Node) -> Node:
         """`vector`, which has a value for each pair, in the order of the sort."""
         rows, pairs = graph.size(self.counts, 0), graph.size(vector, 0)
-        row = build_iota(graph, rows, vector)
+        row = _build_iota(graph, rows, vector)
         is_expert, own_pair = _build_roles(graph, row, self.experts)
         # Only a scatter with as many rows as the sum joins its kernel, so the experts' rows write to spare slots.
         slot = graph.call(aten.where.self, is_expert, graph.call(aten.add.Tensor, row, pairs), self.counts)
@@ -62,13 +68,13 @@ class Ranking:
 
     def build_order(self, graph: Builder, ids: Node, repeats: int = 1) -> Node:
         """The sort's permutation, floor-divided by `repeats`: the token of each sorted pair."""
-        pair = build_iota(graph, graph.size(ids, 0), ids)
+        pair = _build_iota(graph, graph.size(ids, 0), ids)
         if repeats != 1:
             pair = graph.call(aten.div.Tensor_mode, pair, repeats, rounding_mode="floor")
         return self.build_sorted(graph, pair)
 
 
-def build_iota(graph: Builder, size: int | Node, beside: Node) -> Node:
+def _build_iota(graph: Builder, size: int | Node, beside: Node) -> Node:
     device = value(beside).device
     return graph.call(prims.iota.default, size, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False)
 

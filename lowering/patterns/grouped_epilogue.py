@@ -15,12 +15,13 @@ from cutlass_ops.lowering.nodes import (
     Size,
     arguments,
     aten,
+    can_run_as_one,
     constant_of,
     is_call,
     is_contiguous,
-    is_mutated_between,
     is_tensor,
     known,
+    only_user,
     same_shape,
     value,
 )
@@ -72,7 +73,11 @@ def match_grouped_epilogue(product: Node, slots: Slots) -> GroupedEpilogue:
     best = reached = GroupedEpilogue(product)
     if config.emulate_precision_casts:  # The user wants every rounding kept.
         return best
-    while (longer := _step(reached, slots)) and _can_move(product, reached.last, longer.last):
+    while (
+        (longer := _step(reached, slots))
+        and is_contiguous(value(longer.last))
+        and can_run_as_one([product, longer.last])
+    ):
         # A widening cast is free in whatever reads it, so it is taken only on the way to something else.
         if longer.folded != reached.folded or value(longer.last).itemsize < value(best.last).itemsize:
             best = longer
@@ -97,11 +102,6 @@ def _build_vector(graph: Builder, factor: Node, dim: int) -> Node:
     return graph.call(aten.squeeze.dim, factor, across) if is_spread else factor
 
 
-def _can_move(product: Node, start: Node, end: Node) -> bool:
-    same_stream = product.meta.get("custom") == end.meta.get("custom")
-    return same_stream and is_contiguous(value(end)) and not is_mutated_between(start, end)
-
-
 def _step(epilogue: GroupedEpilogue, slots: Slots) -> GroupedEpilogue | None:
     last = epilogue.last
     if epilogue.activation is None and not epilogue.row_weights:
@@ -110,9 +110,9 @@ def _step(epilogue: GroupedEpilogue, slots: Slots) -> GroupedEpilogue | None:
         if slots.bias_and_gate and (gate := _match_gate(last)):
             name, end = gate
             return _fold(epilogue, f"{name} gate", last=end, activation=name, gated=True)
-    node = _only_user(last)
+    node = only_user(last)
     while is_call(node, *REGROUPINGS) and not same_shape(value(node).shape, value(last).shape):  # type: ignore[arg-type]
-        node = _only_user(node)  # type: ignore[arg-type]
+        node = only_user(node)  # type: ignore[arg-type]
     if not is_tensor(node) or value(node).dtype not in FLOATS or not same_shape(value(node).shape, value(last).shape):
         return None
     if is_call(node, *REGROUPINGS):  # There and back, as after an in-place op on a view.
@@ -184,8 +184,8 @@ def _match_gate(source: Node) -> tuple[str, Node] | None:
     if not halves or not activation:
         return None
     gate, up = _after_casts(activation.last), _after_casts(halves[1])
-    product = _only_user(gate)
-    if product is None or product is not _only_user(up) or not is_call(product, aten.mul.Tensor):
+    product = only_user(gate)
+    if product is None or product is not only_user(up) or not is_call(product, aten.mul.Tensor):
         return None
     return activation.name, product
 
@@ -193,7 +193,7 @@ def _match_gate(source: Node) -> tuple[str, Node] | None:
 def _halves(source: Node) -> tuple[Node, Node] | None:
     """The two halves of the columns, if they are all that is read."""
     *rows, n = value(source).shape
-    split = _only_user(source)
+    split = only_user(source)
     if split is not None and is_call(split, *_SPLITS):
         parts = sorted(split.users, key=lambda part: not is_output(part, 0, *_SPLITS))
         if len(split.meta["val"]) != 2 or [part.args[1] for part in parts] != [0, 1]:
@@ -216,10 +216,6 @@ def _slice_start(node: Node) -> Any:
 
 
 def _after_casts(node: Node) -> Node:
-    while (user := _only_user(node)) and is_call(user, CAST) and value(user).dtype in FLOATS:
+    while (user := only_user(node)) and is_call(user, CAST) and value(user).dtype in FLOATS:
         node = user
     return node
-
-
-def _only_user(node: Node) -> Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None

@@ -13,6 +13,7 @@ from cutlass_ops.lowering.nodes import (
     first_input,
     is_call,
     is_mutated_between,
+    only_user,
     same_shape,
     value,
 )
@@ -60,9 +61,10 @@ def rewrite(node: Node) -> Rewrite | Skip:
 
 def _flattened(product: Node, n: Size) -> Node | None:
     """The product as `[pairs, N]`, if it is read in no other way."""
-    user, *others = product.users
-    is_flat = is_call(user, *REGROUPINGS) and same_shape(value(user).shape, (value(product).shape[0], n))
-    return user if is_flat and not others and not is_mutated_between(product, user) else None
+    user = only_user(product)
+    if user is None or not is_call(user, *REGROUPINGS) or is_mutated_between(product, user):
+        return None
+    return user if same_shape(value(user).shape, (value(product).shape[0], n)) else None
 
 
 def _match_rows(call: GatheredBmm, k: Size) -> _Rows:
@@ -74,9 +76,9 @@ def _match_rows(call: GatheredBmm, k: Size) -> _Rows:
         return _Rows(call.rows)
     if (lookup := row_lookup(node)) and len(shape) == 2 and value(lookup[1]).device == value(node).device:
         return _Rows(*lookup)
-    if is_call(node, aten.expand.default) and len(shape) == 3 and isinstance(shape[1], int):  # repeat_interleave
-        if same_shape(value(first_input(node)).shape, (shape[0], 1, k)):
-            return _Rows(first_input(node), repeats=shape[1])
+    is_repeat = is_call(node, aten.expand.default) and len(shape) == 3 and isinstance(shape[1], int)
+    if is_repeat and same_shape(value(first_input(node)).shape, (shape[0], 1, k)):  # repeat_interleave
+        return _Rows(first_input(node), repeats=shape[1])
     return _Rows(call.rows)
 
 
@@ -87,7 +89,7 @@ def _is_sorted(call: GatheredBmm, rows: _Rows) -> bool:
 
 
 def _build(call: GatheredBmm, rows: _Rows, epilogue: GroupedEpilogue, graph: Builder) -> Node:
-    ranking = _ranking(call)
+    ranking = _ranking(call, graph.at(call.node))  # Ahead of every later matmul, wherever its chain ends.
     b = graph.call(aten.permute.default, call.weights, [0, 2, 1]) if call.k_is_last else call.weights
     pairs = graph.size(call.ids, 0)
     if _is_sorted(call, rows):
@@ -99,16 +101,16 @@ def _build(call: GatheredBmm, rows: _Rows, epilogue: GroupedEpilogue, graph: Bui
     a = graph.reshape(rows.source, [graph.size(rows.source, 0), graph.size(b, 1)])
     options = epilogue.build_options(graph, b, pairs)
     product = graph.call(grouped_mm.OP, a, b, ranking.build_offsets(graph), gather=gather, **options)
-    result = graph.call(aten.index.Tensor, product, [ranking.build_places(graph)])
+    result = ranking.build_unsorted(graph, product)
     if epilogue.last is call.node:
         return graph.call(aten.unsqueeze.default, result, 2 if call.weights_first else 1)
     return result
 
 
-def _ranking(call: GatheredBmm) -> Ranking:
+def _ranking(call: GatheredBmm, graph: Builder) -> Ranking:
     experts, rankings = value(call.weights).shape[0], call.ids.meta.setdefault(_RANKINGS, {})
     if experts not in rankings:
-        graph, ids = Builder(call.node, call.node), call.ids  # Ahead of every later matmul, wherever its chain ends.
+        ids = call.ids
         if bounds(ids)[0] < 0:  # These count from the end.
             from_end = graph.call(aten.add.Tensor, ids, experts)
             ids = graph.call(aten.where.self, graph.call(aten.lt.Scalar, ids, 0), from_end, ids)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch.fx import Node
 
 from cutlass_ops.lowering.builder import Builder
@@ -36,17 +35,17 @@ def rewrite(node: Node) -> Rewrite:
 
 
 def _build(call: Node, sort: ExpertSort, graph: Builder) -> Node:
-    ranking = Ranking.build(Builder(call, call), sort.ids, sort.experts)
+    ranking = Ranking.build(graph.at(call), sort.ids, sort.experts)
     for output in list(call.users):
         if is_output(output, 0, *SORTS):
-            sorted_ids = replace_now(output, partial(ranking.build_sorted, vector=sort.ids))
+            sorted_ids = replace_now(graph, output, partial(ranking.build_sorted, vector=sort.ids))
             sort = replace(sort, sorted_ids=sorted_ids) if output is sort.sorted_ids else sort
             continue
         for reader in list(output.users):
             if build := _without_order(reader, output, ranking, sort.ids):
-                replace_now(reader, build)
+                replace_now(graph, reader, build)
         if output.users:
-            replace_now(output, partial(ranking.build_order, ids=sort.ids))
+            replace_now(graph, output, partial(ranking.build_order, ids=sort.ids))
     offs = ranking.build_offsets(graph)
     offs.meta[COUNTED_SORT] = sort
     return offs
@@ -73,13 +72,6 @@ def _without_order(reader: Node, order: Node, ranking: Ranking, ids: Node) -> Ca
         )
         is_like = fills_all and (value(rows).dtype, value(rows).device) == (result.dtype, result.device)
         if is_like and list(given["indices"]) == [order] and not given["accumulate"]:
-            return partial(_build_unsorted, ranking, rows)
+            # A gather fuses into the sum that reads it, where this scatter cannot.
+            return partial(ranking.build_unsorted, rows=rows)
     return None
-
-
-def _build_unsorted(ranking: Ranking, rows: Node, graph: Builder) -> Node:
-    """A gather fuses into the sum that reads it, where the scatter that it replaces cannot."""
-    unsorted = graph.call(aten.index.Tensor, rows, [ranking.build_places(graph)])
-    if is_contiguous(value(unsorted)):
-        return unsorted
-    return graph.call(aten.clone.default, unsorted, memory_format=torch.contiguous_format)

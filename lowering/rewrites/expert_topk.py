@@ -66,9 +66,9 @@ def _names_experts(node: Node) -> bool:
 
 def _build(topk: Node, chosen: Node, graph: Builder) -> Node:
     given = arguments(topk)
-    ranked = Builder(topk, topk).call(aten.sort.stable, given["self"], stable=True, dim=-1, descending=True)
+    ranked = graph.at(topk).call(aten.sort.stable, given["self"], stable=True, dim=-1, descending=True)
     for output in [user for user in topk.users if user is not chosen]:
-        replace_now(output, partial(_build_head, ranked, output, given["k"]))
+        replace_now(graph, output, partial(_build_head, ranked, output, given["k"]))
     return _build_head(ranked, chosen, given["k"], graph)
 
 
