@@ -5,7 +5,7 @@ import re
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 OURS = "ours"
 FLOOR = "read"
@@ -15,11 +15,14 @@ FLOOR = "read"
 class Case:
     """A row of a suite's table. Subclasses add the parameters as fields."""
 
+    label: ClassVar[str] = ""
+
     @property
     def name(self) -> str:
-        """The parameters that differ from their defaults."""
+        """The label, and the parameters that differ from their defaults."""
         values = ((each, getattr(self, each.name)) for each in dataclasses.fields(self))
-        return ",".join(f"{each.name}={value}" for each, value in values if value != each.default)
+        parameters = [f"{each.name}={value}" for each, value in values if value != each.default]
+        return ",".join(filter(None, [self.label, *parameters]))
 
 
 @dataclass

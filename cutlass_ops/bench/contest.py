@@ -21,6 +21,8 @@ Calls = Sequence[functools.partial[Any]]
 
 # A rival is checked to show that it solves the same problem, not to grade its rounding.
 _RIVALS_LEEWAY = 4
+# A compiled rival is stock's own work, and the cores are shared out among the workers already.
+_ENVIRONMENT = FORCED | {"CUTLASS_OPS_ROUTE": "never", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 _CASE_SECONDS = 90  # A case that compiles for longer has hung.
 
 
@@ -34,7 +36,7 @@ class Contest:
     tolerance: float  # for the worst row's relative error
     floor_bytes: int | None
     baselines: dict[str, Calls] = field(default_factory=dict)  # ours on an easier form of the problem
-    comparable: Callable[[Any], Tensor] = lambda result: result  # gives a result of ours the expected form, untimed
+    comparable: Callable[[Any], Tensor] = lambda result: result  # gives any result the expected form, untimed
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def check(case: Case, contest: Contest) -> Result:
     left_out = {}
     for name, calls in contest.rivals.items():
         try:
-            errors[name] = worst_row_error(calls[0](), expected)
+            errors[name] = worst_row_error(contest.comparable(calls[0]()), expected)
         except (RuntimeError, ValueError) as error:
             left_out[name] = str(error)
         else:
@@ -108,7 +110,7 @@ def _compile(case: KernelCase) -> None:
 
 def run_contests(cases: Sequence[KernelCase], limits: Limits, say: Callable[[str], None]) -> Iterator[Result]:
     with contextlib.ExitStack() as stack:
-        timer, *others = [stack.enter_context(Worker(FORCED)) for _ in range(min(limits.jobs, len(cases)))]
+        timer, *others = [stack.enter_context(Worker(_ENVIRONMENT)) for _ in range(min(limits.jobs, len(cases)))]
         failures = _compile_all(cases, [timer, *others], limits, say) if others else {}
         for worker in others:
             worker.close()

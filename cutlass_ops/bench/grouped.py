@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import cutlass_ops
+from cutlass_ops.bench import operands
 from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.contest import Calls, Contest, KernelCase, run_contests
 from cutlass_ops.bench.timing import rotated
@@ -64,15 +64,13 @@ class Experts(KernelCase):
             tokens *= self.k**-0.5
         else:
             shapes = (self.tokens,), (self.groups, self.n)
-            token_scale, scale_b = ((0.5 + torch.rand(shape, device=device)) * self.k**-0.25 for shape in shapes)
+            token_scale, scale_b = (operands.scales(shape, self.k, device) for shape in shapes)
             scale_a = token_scale[gather]
         a = tokens[gather].to(self.dtype)
         ours = partial(cutlass_ops.grouped_mm, fast_accum=self.mode == "fast")
         plain = [partial(ours, a, b, offs, scale_a=scale_a, scale_b=scale_b) for b in weights]
         sums = partial(reference.stacked, a, weights[0], offs, scale_a, scale_b, None, None, False, None, None)
-        # Rounding to bf16, and the FP8 tensor cores' 13 bits over the terms that they sum by themselves.
-        tolerance = 2**-8 + math.sqrt({"bf16": 0, "fast": self.k, "exact": 128}[self.mode]) * 2**-13
-        contest = Contest(plain, {}, sums, tolerance, self.bytes_moved)
+        contest = Contest(plain, {}, sums, operands.tolerance(self.mode, self.k), self.bytes_moved)
 
         if self.call == "list":
             rows = {"a": _separate(a, sizes), "scale_a": _separate(scale_a, sizes), "scale_b": _separate(scale_b)}

@@ -1,6 +1,5 @@
 """`scaled_mm` against `torch._scaled_mm`, with the same scales and the same accumulation mode."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,13 +7,11 @@ from functools import partial
 import torch
 
 import cutlass_ops
+from cutlass_ops.bench import operands
 from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
 from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.scaled_mm import reference
-
-# Beyond this many rows arithmetic is the limit, and a bare read says nothing.
-_MAX_ROWS_WITH_FLOOR = 256
 
 
 @dataclass(frozen=True)
@@ -27,19 +24,17 @@ class Matmul(KernelCase):
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         m, n, k, fast = self.m, self.n, self.k, self.accum == "fast"
-        a = torch.randn(m, k, device=device).to(torch.float8_e4m3fn)
-        b = torch.randn(n, k, device=device).to(torch.float8_e4m3fn).T
+        a, b = operands.activations(m, k, self.accum, device), operands.weight(k, n, self.accum, device)
         shapes = ((m, 1), (1, n)) if self.scales == "row" else ((), ())
-        scale_a, scale_b = ((0.5 + torch.rand(shape, device=device)) * k**-0.25 for shape in shapes)
-        operands = [(a, weight, scale_a, scale_b) for weight in rotated(b, copies(b.nbytes))]
+        scale_a, scale_b = (operands.scales(shape, k, device) for shape in shapes)
+        inputs = [(a, weight, scale_a, scale_b) for weight in rotated(b, copies(b.nbytes))]
         stock = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=fast)
         return Contest(
-            ours=[partial(cutlass_ops.scaled_mm, *each, fast_accum=fast) for each in operands],
-            rivals={"torch": [partial(stock, *each) for each in operands]},
-            expected=partial(reference, *operands[0], None, None, None, torch.float32, None),
-            # Rounding to bf16, and the tensor cores' 13 bits over the terms that they sum by themselves.
-            tolerance=2**-8 + math.sqrt(k if fast else 128) * 2**-13,
-            floor_bytes=a.nbytes + b.nbytes + 2 * m * n if m <= _MAX_ROWS_WITH_FLOOR else None,
+            ours=[partial(cutlass_ops.scaled_mm, *each, fast_accum=fast) for each in inputs],
+            rivals={"torch": [partial(stock, *each) for each in inputs]},
+            expected=partial(reference, *inputs[0], None, None, None, torch.float32, None),
+            tolerance=operands.tolerance(self.accum, k),
+            floor_bytes=operands.floor_bytes(a, b.nbytes, n),
         )
 
 

@@ -5,12 +5,13 @@ when its turn comes.
 """
 
 import contextlib
+import importlib
 import itertools
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from torch import Tensor
@@ -53,30 +54,41 @@ def _compile_all(teams: Sequence[Team], limits: Limits) -> None:
 
     def warm_start(team: Team, variant: Variant, cold: Future[None]) -> None:
         variant.build(team.first.workload, team.first.setup, deadline)  # The imports need not wait for the caches.
+        variant.park()
         cold.result()
         if team.variants[OURS].first_step:
+            variant.wake()
             variant.compile(team.first.length, deadline)
         variant.close()
 
+    def once_parked(cold: dict[tuple[Team, str], Future[None]]) -> Iterator[Team]:
+        """A team's float32 model takes the memory that its variants gave up."""
+        for team in finishing:
+            wait([cold[team, name] for name in team.variants])
+            yield team
+
     # FP8 goes first, as it takes longest: torchao has Inductor tune every small kernel.
-    teams = sorted(teams, key=lambda team: team.first.setup.weights != "fp8")
+    starting = sorted(teams, key=lambda team: team.first.setup.weights != "fp8")
+    finishing = sorted(teams, key=lambda team: team.first.setup.weights == "fp8")
     threads = ThreadPoolExecutor(limits.jobs)
     try:
         cold = {
             (team, name): threads.submit(cold_start, team, variant)
-            for team in teams
+            for team in starting
             for name, variant in team.variants.items()
         }
-        float32 = threads.submit(_run_in_float32, teams)
-        warm = [threads.submit(warm_start, team, team.warm, cold[team, OURS]) for team in teams[::-1] if team.warm]
+        float32 = threads.submit(_run_in_float32, once_parked(cold))
+        warm = [threads.submit(warm_start, team, team.warm, cold[team, OURS]) for team in finishing if team.warm]
         for task in (*cold.values(), float32, *warm):
             task.result()
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _run_in_float32(teams: Sequence[Team]) -> None:
+def _run_in_float32(teams: Iterable[Team]) -> None:
     with Worker({}) as worker:
+        with contextlib.suppress(WorkerError):  # If it matters, the calls below say so.
+            worker.call(_import_transformers, timeout=120)
         for team in teams:
             lengths = [case.length for case in team.cases]
             try:
@@ -87,6 +99,10 @@ def _run_in_float32(teams: Sequence[Team]) -> None:
             else:
                 for length, each in zip(lengths, outputs, strict=True):
                     team.keep(FLOAT32, "outputs", length, each)
+
+
+def _import_transformers() -> None:
+    importlib.import_module("transformers.modeling_utils")
 
 
 def _float32_outputs(workload: type[Workload], setup: Setup, lengths: Sequence[int]) -> list[Tensor]:

@@ -1,13 +1,14 @@
 """The steps that are limited by arithmetic, a prompt's prefill and FP8 training, against stock torch.compile."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.decoder import MODELS, Prefiller
 from cutlass_ops.bench.model_runner import run_models
 from cutlass_ops.bench.team import COST_TARGETS, ModelCase
 from cutlass_ops.bench.training import Trainer
-from cutlass_ops.bench.workload import Setup
+from cutlass_ops.bench.workload import Setup, Workload
 
 LAYERS = 2
 NO_SLOWER = 0.97
@@ -15,28 +16,22 @@ NO_SLOWER = 0.97
 
 @dataclass(frozen=True)
 class Prefill(ModelCase):
-    prefill: str  # the model
+    model: str
     weights: str
     tokens: int
 
-    workload = Prefiller
+    label = "prefill"
+    workload: ClassVar[type[Workload]] = Prefiller
 
     @property
     def setup(self) -> Setup:
-        return Setup(MODELS[self.prefill] | {"num_hidden_layers": LAYERS}, self.weights, 1, self.tokens)
+        return Setup(MODELS[self.model] | {"num_hidden_layers": LAYERS}, self.weights, 1, self.tokens)
 
 
 @dataclass(frozen=True)
-class Training(ModelCase):
-    train: str  # the model
-    matmuls: str
-    tokens: int
-
+class Training(Prefill):
+    label = "training"
     workload = Trainer
-
-    @property
-    def setup(self) -> Setup:
-        return Setup(MODELS[self.train] | {"num_hidden_layers": LAYERS}, self.matmuls, 1, self.tokens)
 
 
 CASES: dict[str, ModelCase] = {

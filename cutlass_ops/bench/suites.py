@@ -1,5 +1,36 @@
 """Every suite, in the order in which they run."""
 
-from cutlass_ops.bench import attention, grouped, host, matmul, model, prefill, routing
+from cutlass_ops.bench import (
+    attention,
+    blockwise,
+    dual,
+    grouped,
+    host,
+    int8,
+    matmul,
+    merged,
+    mixed,
+    mm,
+    model,
+    prefill,
+    quantize,
+    routing,
+)
 
-SUITES = {module.SUITE.name: module.SUITE for module in (matmul, grouped, attention, routing, host, model, prefill)}
+_MODULES = (
+    matmul,
+    grouped,
+    attention,
+    dual,
+    merged,
+    mm,
+    quantize,
+    int8,
+    blockwise,
+    mixed,
+    routing,
+    host,
+    model,
+    prefill,
+)
+SUITES = {module.SUITE.name: module.SUITE for module in _MODULES}

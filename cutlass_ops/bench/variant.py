@@ -38,6 +38,9 @@ class Variant:
         if self.first_step is None:
             self.close()
 
+    def park(self) -> None:
+        self._call("parking", _park)
+
     def wake(self) -> None:
         if not self._call("waking", _wake):
             self.close()
@@ -94,10 +97,14 @@ def _first_step(filled: int, caches: Path) -> dict[str, float]:
     _workloads[0].outputs(filled)
     seconds = time.perf_counter() - start
     # A CUDA graph is recorded at the second step, so none holds the addresses that are given up here.
-    _workloads[0].park()
-    release_memory()
+    _park()
     new_files = {name: len(paths - before[name]) for name, paths in built().items()}
     return {"seconds": seconds, **compiler_counts(), **new_files}
+
+
+def _park() -> None:
+    _workloads[0].park()
+    release_memory()
 
 
 def _wake() -> bool:

@@ -128,7 +128,9 @@ class Workload(abc.ABC):
             model.set_experts_implementation("eager" if self._variant == FLOAT32 else "grouped_mm")
             pin_routing(model)
         if self._variant == FLOAT32:
-            return model.float()
+            model.float()
+            release_memory()
+            return model
         if self._setup.weights == "fp8":
             self._to_fp8(model.model.layers)
         return model

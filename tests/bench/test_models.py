@@ -95,6 +95,8 @@ def run(monkeypatch):
         monkeypatch.setattr(module, "Worker", InThisProcess)
         monkeypatch.setattr(module, "release_memory", lambda: None)
 
+    monkeypatch.setattr(model_runner, "_import_transformers", lambda: None)
+
     def run(cases, compiled=0, loaded=1, seconds=60):
         counted = dict(graphs_compiled=compiled, graphs_loaded=loaded, cuda_graphs_skipped=0)
         monkeypatch.setattr(counts, "compiler_counts", partial(dict, counted))
