@@ -6,22 +6,30 @@ from cutlass_ops.ops.decode_attention import decode_attention
 from cutlass_ops.ops.dual_mm import dual_mm
 from cutlass_ops.ops.grouped_mm import grouped_mm
 from cutlass_ops.ops.merged_mm import merged_mm
+from cutlass_ops.ops.mixed_mm import mixed_mm
 from cutlass_ops.ops.mm import mm
 from cutlass_ops.ops.quantize import quantize
 from cutlass_ops.ops.rms_norm import rms_norm
 from cutlass_ops.ops.scaled_mm import scaled_mm
+from cutlass_ops.packing import MixedLinear, PackedWeight, from_awq, from_gptq, pack_weight
 from cutlass_ops.report import Report
 
 __all__ = [
+    "MixedLinear",
+    "PackedWeight",
     "Report",
     "decode_attention",
     "disable",
     "dual_mm",
     "enable",
     "explain",
+    "from_awq",
+    "from_gptq",
     "grouped_mm",
     "merged_mm",
+    "mixed_mm",
     "mm",
+    "pack_weight",
     "quantize",
     "record",
     "rms_norm",
