@@ -15,6 +15,7 @@ SWITCHES = (
     "quantize",
     "norm",
     "shared_inputs",
+    "small_kernels",
 )
 
 

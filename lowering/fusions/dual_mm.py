@@ -3,6 +3,7 @@
 import operator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import permutations
 
 from torch._inductor import config
 from torch.fx import Node
@@ -70,11 +71,13 @@ def fuse(node: Node) -> Fusion | Skip | None:
 
 
 def _match(product: Product) -> tuple[_Side, _Side, Node] | None:
-    """The gate, the other side, and their product."""
+    """The gate that comes of this matmul, the other side, and their product."""
     whole = _start(product)
-    sides = _halves(whole) or [whole, *(_start(other) for other in product.siblings() if other is not product)]
-    for other in sides[1:]:
-        gate, up = (sides[0], other) if sides[0].activation else (other, sides[0])
+    if whole.activation:
+        pairs = [(whole, _start(other)) for other in product.siblings() if other is not product]
+    else:
+        pairs = list(permutations(_halves(whole), 2))
+    for gate, up in pairs:
         last = only_user(gate.last)
         if not gate.activation or up.activation or last is None or last is not only_user(up.last):
             continue
@@ -103,17 +106,17 @@ def _follow(side: _Side) -> _Side:
             return side
 
 
-def _halves(whole: _Side) -> list[_Side] | None:
+def _halves(whole: _Side) -> list[_Side]:
     """The two halves of the columns, if they are all that is read."""
     width = whole.product.width
-    if whole.activation or not isinstance(width, int) or width % 2:
-        return None
+    if not isinstance(width, int) or width % 2:
+        return []
     split = only_user(whole.last)
     is_split = is_call(split, aten.split.Tensor, aten.split_with_sizes.default)
     parts = list(split.users if split and is_split else whole.last.users)
     spans = [_columns(part, width) for part in parts]
     if len(parts) != 2 or set(spans) != {(0, width // 2), (width // 2, width)}:
-        return None
+        return []
     return [_follow(replace(whole, last=part, columns=span)) for part, span in zip(parts, spans, strict=True)]
 
 

@@ -65,7 +65,7 @@ class GraphNotes:
         self._reports = list(_open_reports)
         self._before = _text(graph) if self._reports else ""
         self._skipped: dict[Node, Skipped] = {}
-        self._unfused: dict[Node, list[Skipped]] = {}
+        self._unfused: list[Skipped] = []
 
     def skipped(self, node: Node, reason: str) -> None:
         if not self._reports:
@@ -77,7 +77,7 @@ class GraphNotes:
 
     def unfused(self, fusion: str, node: Node, reason: str) -> None:
         if self._reports:
-            self._unfused.setdefault(node, []).append(Skipped(fusion, _shapes(node), reason, _source(node)))
+            self._unfused.append(Skipped(fusion, _shapes(node), reason, _source(node)))
 
     def finish(self, calls: list[Node]) -> None:
         """`calls` are all the calls of our ops in the graph, those written by hand included."""
@@ -87,9 +87,9 @@ class GraphNotes:
         _this_thread.awaits_code = True
         for report in self._reports:
             report.rewrites += routed
-            # A later step may have taken what an earlier one left.
+            # A fusion may have taken what a rewrite left.
             report.skipped += [note for node, note in self._skipped.items() if not node._erased]
-            report.unfused += [note for node, notes in self._unfused.items() if not node._erased for note in notes]
+            report.unfused += self._unfused
             report.before += self._before
             report.after += after
             report.graphs += 1

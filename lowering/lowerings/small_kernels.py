@@ -1,0 +1,72 @@
+"""Lets Inductor launch the small, independent kernels of a decode step together.
+
+Between the projections and the attention it writes three: the rotary of q, that of k with its cache write, and the
+cache write of v. At the end it writes one for each layer's length counter. Each takes longer to launch than to run.
+Inductor can join such kernels, but its own grouping pulls work from all over a graph, whatever the memory.
+"""
+
+from collections import defaultdict
+from typing import Any
+from unittest import mock
+
+import sympy
+from torch._inductor import config
+from torch._inductor.dependencies import WeakDep
+from torch._inductor.scheduler import ForeachKernelSchedulerNode, FusedSchedulerNode, SchedulerNode
+from torch._inductor.virtualized import V
+
+from cutlass_ops.lowering import routing
+
+_MAX_ELEMENTS = 1 << 19
+_MAX_REDUCED = 256  # a norm over a head
+_CONTEXTS = ("node_to_stream", "node_to_mempool")  # torch 2.11 has neither
+
+
+def join_small_kernels() -> None:
+    """Takes effect for the graph that is being lowered, and no other."""
+    graph = V.graph
+    if config.combo_kernels or routing.why_disabled("small_kernels") or "_update_scheduler" in vars(graph):
+        return
+    schedule = graph._update_scheduler
+
+    def schedule_with_groups() -> None:
+        grouping = mock.patch.object(ForeachKernelSchedulerNode, "group_algorithm_for_combo_kernels", _groups)
+        with config.patch(combo_kernels=True), grouping:
+            schedule()
+
+    graph._update_scheduler = schedule_with_groups
+
+
+def _groups(scheduler: Any) -> list[list[Any]]:
+    """Kernels of one kind that lie between the same two extern calls, at the same depth of their dependencies."""
+    needed = {dep.name for node in scheduler.nodes for dep in node.unmet_dependencies}
+    groups = defaultdict(list)
+    stretch = 0
+    depths: dict[str, int] = {}  # of the buffers that this stretch has written
+    for node in scheduler.nodes:
+        if node.is_extern():
+            stretch, depths = stretch + 1, {}
+            continue
+        depth = 1 + max((depths.get(dep.name, 0) for dep in node.unmet_dependencies), default=0)
+        depths |= dict.fromkeys(node.get_buffer_names(), depth)
+        if not _is_small(node):
+            continue
+        device, (elements, reduced) = node.group
+        # Nothing waits for a counter, and it holds no buffer, so it may run as late as the last of them.
+        is_counter = elements == 1 and needed.isdisjoint(node.get_buffer_names()) and _reads_only_inputs(node)
+        contexts = (getattr(scheduler, table, {}).get(node) for table in _CONTEXTS)
+        groups[(device, *contexts), reduced, None if is_counter else (stretch, depth)].append(node)
+    return list(groups.values())
+
+
+def _is_small(node: Any) -> bool:
+    if type(node) not in (SchedulerNode, FusedSchedulerNode) or node.is_template() or node.get_device().type != "cuda":
+        return False
+    elements, reduced = map(sympy.sympify, node.group[1])
+    is_static = elements.is_Integer and reduced.is_Integer
+    return bool(is_static and reduced <= _MAX_REDUCED and elements * reduced <= _MAX_ELEMENTS)
+
+
+def _reads_only_inputs(node: Any) -> bool:
+    reads = {dep.name for dep in node.read_writes.reads if not isinstance(dep, WeakDep)}
+    return reads <= {*V.graph.graph_inputs, *node.get_buffer_names()}
