@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import affine, finish
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import gradients, library, scales
+from cutlass_ops.ops import gradients, library
 from cutlass_ops.ops.batches import Sizes, Strided, fold
 from cutlass_ops.ops.checks import (
     FLOATS,
@@ -23,9 +23,11 @@ from cutlass_ops.ops.checks import (
     checked_out_dtype,
     refuse_shape,
 )
+from cutlass_ops.ops.scales import block_count, blockwise_product, is_blockwise, of_columns, of_rows
 
 _OPERAND_DTYPES = (*FP8, *HALF)
 _SCALE_DTYPES = (torch.float32,)
+_TENSORS = ("out", "a", "b0", "b1", "scale_a", "scale_b0", "scale_b1", "bias0", "bias1")  # as a launcher takes them
 
 
 def dual_mm(
@@ -88,37 +90,52 @@ def run_into(
         return
     if bias0 is not None and bias1 is not None and bias0.dtype != bias1.dtype:
         bias0, bias1 = bias0.float(), bias1.float()
-    tensors: list[Any] = [out, a, scale_a, b0, b1, scale_b0, scale_b1, bias0, bias1]
+    tensors: list[Any] = [out, a, b0, b1, scale_a, scale_b0, scale_b1, bias0, bias1]
     blockwise, launches = _plan(fast_accum, *[None if x is None else (x.shape, x.stride()) for x in tensors])
     for launch in launches:
         views = tensors.copy()
         for i, shape, strides, offset in launch:
-            views[i] = tensors[i].as_strided(shape, strides, tensors[i].storage_offset() + offset)
-        result, left, by_row, right0, right1, *by_column = views
-        kernel(result, left, right0, right1, by_row, *by_column, activation, fast_accum, blockwise=blockwise)
+            tensor = tensors[i]
+            views[i] = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+        kernel(*views, activation, fast_accum, blockwise=blockwise)
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(fast_accum: bool, *layouts: Any) -> tuple[bool, list[list[tuple[int, Sizes, Sizes, int]]]]:
-    """Whether the scales are blockwise, and for each launch, the tensors of which it takes another view."""
-    given = {i: Strided(tuple(layout[0]), layout[1]) for i, layout in enumerate(layouts) if layout is not None}
+    """From the shapes and strides of `_TENSORS`: whether the scales are blockwise, and the views of each launch.
+
+    A view is the tensor's index, and its shape, strides and offset. A tensor that goes as it is has none.
+    """
+    given = {name: Strided(*layout) for name, layout in zip(_TENSORS, layouts, strict=True) if layout is not None}
     blockwise = False
-    if 2 in given:
-        stand_ins = (torch.empty(given[i].shape, device="meta") for i in (1, 3, 4, 2, 5, 6))
-        blockwise = _is_blockwise(*stand_ins, fast_accum=fast_accum)  # type: ignore[misc]
-    if 0 in given[0].shape:
+    if "scale_a" in given:
+        a, b0, b1, scale_a, scale_b0, scale_b1 = (torch.empty(layout[0], device="meta") for layout in layouts[1:7])
+        blockwise = _is_blockwise(a, b0, b1, scale_a, scale_b0, scale_b1, fast_accum)
+    if 0 in given["out"].shape:
         return blockwise, []
-    *batch, m, n = given[0].shape
-    k = given[1].shape[-1]
-    blocks = scales.block_count(k)
-    by_row, by_column = ((m, blocks), (blocks, scales.block_count(n))) if blockwise else ((m, 1), (1, n))
-    matrices = [(m, n), (m, k), by_row, (k, n), (k, n), by_column, by_column, (1, n), (1, n)]
-    full = {i: layout.expand((*batch, *matrices[i])) for i, layout in given.items()}
-    for i in full.keys() & ({7, 8} if blockwise else {2, 5, 6, 7, 8}):
-        full[i] = full[i].drop(-1 if i == 2 else -2)
-    views, starts = fold(len(batch), [x for i, x in full.items() if i < 3], [x for i, x in full.items() if i >= 3])
+
+    *batch, m, n = given["out"].shape
+    k = given["a"].shape[-1]
+    matrices = {"out": (m, n), "a": (m, k), "b": (k, n)}
+    if blockwise:
+        matrices |= {"scale_a": (m, block_count(k)), "scale_b": (block_count(k), block_count(n))}
+    by_row, by_column = {}, {}
+    for name, layout in given.items():
+        if (role := name.rstrip("01")) in matrices:
+            full = layout.expand((*batch, *matrices[role]))
+        else:
+            full = (
+                layout.expand((*batch, m, 1)).drop(-1) if role == "scale_a" else layout.expand((*batch, 1, n)).drop(-2)
+            )
+        (by_column if role != name else by_row)[name] = full
+
+    views, starts = fold(len(batch), list(by_row.values()), list(by_column.values()))
     return blockwise, [
-        [(i, *view, start) for i, view, start in zip(given, views, offsets, strict=True) if start or view != given[i]]
+        [
+            (_TENSORS.index(name), view.shape, view.strides, offset)
+            for name, view, offset in zip([*by_row, *by_column], views, offsets, strict=True)
+            if offset or view != given[name]
+        ]
         for offsets in starts
     ]
 
@@ -141,12 +158,12 @@ def reference(
     sides = []
     for b, scale_b, bias in ((b0, scale_b0, bias0), (b1, scale_b1, bias1)):
         if blockwise and scale_a is not None and scale_b is not None:
-            sides.append(affine(scales.blockwise_product(a, b, scale_a, scale_b), bias=bias))
+            sides.append(affine(blockwise_product(a, b, scale_a, scale_b), bias=bias))
             continue
         with torch.autocast(a.device.type, enabled=False):
             product = a.float() @ b.float()
-        factors = (x if x is None or x.numel() != 1 else x.reshape(()) for x in (scale_a, scale_b))
-        sides.append(affine(product, *factors, bias))  # type: ignore[misc]
+        by_row, by_column = (x if x is None or x.numel() != 1 else x.reshape(()) for x in (scale_a, scale_b))
+        sides.append(affine(product, by_row, by_column, bias))
     return finish(torch, sides, activation).to(checked_out_dtype(a.dtype, out_dtype))
 
 
@@ -162,8 +179,8 @@ def _is_blockwise(
     """Also checks the shapes of the scales."""
     if scale_a is None or scale_b0 is None or scale_b1 is None:
         return False
-    by_column = scales.of_columns("scale_b0", scale_b0, b0), scales.of_columns("scale_b1", scale_b1, b1)
-    blockwise = scales.is_blockwise(scales.of_rows("scale_a", scale_a, a), *by_column)
+    by_column = of_columns("scale_b0", scale_b0, b0), of_columns("scale_b1", scale_b1, b1)
+    blockwise = is_blockwise(of_rows("scale_a", scale_a, a), *by_column)
     if blockwise and fast_accum:
         raise ValueError("fast_accum is True; it must be False with blockwise scales, which apply to sums in fp32")
     return blockwise
@@ -199,13 +216,15 @@ def _checked_output(
         if bias is not None:
             check_tensor(name, bias, FLOATS, device)
             _check_bias_shape(name, bias, b, shape)
-    return torch.empty(shape, dtype=checked_out_dtype(dtype, out_dtype), device=device)
+    return torch.empty(*shape, dtype=checked_out_dtype(dtype, out_dtype), device=device)
 
 
 def _checked_shape(a: Tensor, b0: Tensor, b1: Tensor) -> Sizes:
     if a.ndim < 2:
         refuse_shape("a", a, "[..., M, K]")
     *batch, m, k = a.shape
+    if b0.ndim == b1.ndim == 2 and (usual := b0.shape) == b1.shape and usual[0] == k:
+        return *batch, m, usual[1]
     n = 1
     for name, b in (("b0", b0), ("b1", b1)):
         if b.ndim < 2 or b.shape[-2] != k:

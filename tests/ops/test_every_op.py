@@ -10,17 +10,21 @@ from pathlib import Path
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cutlass_ops
+from tests import layer, mixed
 from tests.grouped import FEW, FUSED, MANY, grouped_inputs, grouped_oracle
 from tests.helpers import (
     BF16,
+    E4M3,
     assert_matches,
+    assert_passes_opcheck,
     attention_inputs,
     attention_oracle,
     capture,
     kernels_launched,
-    restride,
+    reversed_strides,
     same_bits,
     scaled_mm_inputs,
     scaled_mm_oracle,
@@ -32,7 +36,7 @@ class Call:
     op: str
     make: Callable  # (device, seed, growth) -> inputs; growth multiplies the number of rows
     oracle: Callable  # inputs -> one Expected for each output
-    differentiable: str
+    refused: str | None  # an input whose gradient the op refuses
 
     def inputs(self, device, seed=0, growth=1):
         return self.make(device, seed, growth)
@@ -69,6 +73,51 @@ def attention(**options):
     return Call("decode_attention", make, attention_oracle, "q")
 
 
+def plain_matmul(m, k):
+    def make(device, seed, growth):
+        return layer.mm_inputs(m * growth, 272, k, device, seed=seed, bias=BF16, activation="silu", residual=BF16)
+
+    return Call("mm", make, lambda **inputs: (layer.mm_oracle(**inputs),), None)
+
+
+def dual(m, k, **options):
+    def make(device, seed, growth):
+        return layer.dual_inputs(m * growth, 272, k, device, seed=seed, a=E4M3, **options)
+
+    return Call("dual_mm", make, lambda **inputs: (layer.dual_oracle(**inputs),), "bias1")
+
+
+def merged(m, k):
+    def make(device, seed, growth):
+        return layer.merged_inputs(m * growth, (272, 64, 80), k, device, seed=seed, a=E4M3, biases=(None, BF16))
+
+    return Call("merged_mm", make, lambda **inputs: (layer.merged_oracle(**inputs),), "scale_a")
+
+
+def quantization(m, k, **options):
+    def make(device, seed, growth):
+        return layer.quantize_inputs((m * growth, k), device, seed=seed, **options)
+
+    return Call("quantize", make, layer.quantize_oracle, "x")
+
+
+def norm(m, k):
+    def make(device, seed, growth):
+        return layer.rms_norm_inputs((m * growth, k), device, seed=seed, eps=1e-5)
+
+    return Call("rms_norm", make, lambda **inputs: (layer.rms_norm_oracle(**inputs),), "weight")
+
+
+def packed_matmul(m, k):
+    def make(device, seed, growth):
+        return mixed.public_arguments(mixed.mixed_inputs(m * growth, 272, k, device, seed=seed))
+
+    def oracle(a, weight, **options):
+        return (mixed.mixed_oracle(a, weight.unpack(), weight.scales, weight.bits, **options),)
+
+    return Call("mixed_mm", make, oracle, "a")
+
+
 CALLS = {
     "scaled_mm-few-rows": matmul(7, 272, 528),
     "scaled_mm-split-k": matmul(7, 128, 8192),
@@ -78,7 +127,32 @@ CALLS = {
     "decode_attention-dense": attention(),
     "decode_attention-masked": attention(mask=torch.bool),
     "decode_attention-paged-split": attention(page_size=16, num_splits=5),
+    "mm-few-rows": plain_matmul(7, 400),
+    "mm-split-k": plain_matmul(7, 8192),
+    "mm-many-rows": plain_matmul(300, 400),
+    "dual_mm-few-rows": dual(7, 400),
+    "dual_mm-split-k": dual(7, 8192),
+    "dual_mm-many-rows": dual(300, 400),
+    "dual_mm-batched-blockwise": dual(7, 400, scales="block", batches=((5,), (), (5,))),
+    "merged_mm-few-rows": merged(7, 400),
+    "merged_mm-split-k": merged(7, 8192),
+    "merged_mm-many-rows": merged(300, 400),
+    "quantize-row-norm": quantization(7, 400, norm_weight=BF16, eps=1e-5),
+    "quantize-tensor": quantization(300, 4096, granularity="tensor"),
+    "quantize-block": quantization(7, 400, granularity="block"),
+    "rms_norm": norm(7, 400),
+    "mixed_mm-split-k": packed_matmul(7, 8192),
+    "mixed_mm-many-rows": packed_matmul(300, 384),
 }
+ONE_OF_EACH = [
+    "scaled_mm-few-rows",
+    "decode_attention-masked",
+    "mm-few-rows",
+    "dual_mm-batched-blockwise",
+    "merged_mm-few-rows",
+    "quantize-row-norm",
+    "rms_norm",
+]
 
 
 @pytest.fixture(params=CALLS)
@@ -86,37 +160,31 @@ def call(request):
     return CALLS[request.param]
 
 
-@pytest.fixture(params=["scaled_mm-few-rows", "decode_attention-masked"])
+@pytest.fixture(params=ONE_OF_EACH)
 def one_call(request):
     """One call of each op, for the rules that do not depend on which kernel runs."""
     return CALLS[request.param]
 
 
 def tensors(inputs):
-    return {name: value for name, value in inputs.items() if torch.is_tensor(value)}
+    opened = tree_map_only(torch.nn.Module, lambda weight: list(weight.buffers()), inputs)
+    return [leaf for leaf in tree_leaves(opened) if torch.is_tensor(leaf)]
 
 
 def overwrite(inputs, new):
-    for name, tensor in tensors(inputs).items():
-        tensor.copy_(new[name])
+    for tensor, values in zip(tensors(inputs), tensors(new), strict=True):
+        tensor.copy_(values)
 
 
-def test_opcheck(device, one_call, monkeypatch):
-    # The schema test looks for mutation with allclose, which PyTorch lacks for FP8.
-    monkeypatch.setattr(torch, "allclose", lambda first, second, **_: same_bits(first, second))
-    op = getattr(torch.ops.cutlass_ops, one_call.op).default
-    inputs = one_call.inputs(device)
-    arguments = tuple(inputs.get(argument.name, argument.default_value) for argument in op._schema.arguments)
-    assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+def test_opcheck(device, one_call):
+    assert_passes_opcheck(getattr(torch.ops.cutlass_ops, one_call.op).default, one_call.inputs(device))
 
 
 def test_the_fake_has_the_real_strides_whatever_the_inputs_have(device, one_call):
-    inputs = one_call.inputs(device)
-    for name, tensor in tensors(inputs).items():
-        inputs[name] = restride(tensor, torch.empty(tensor.shape[::-1], device="meta").stride()[::-1])
+    inputs = tree_map_only(torch.Tensor, reversed_strides, one_call.inputs(device))
     real = one_call(inputs)
     with FakeTensorMode() as mode:
-        fake = one_call(inputs | {name: mode.from_tensor(x) for name, x in tensors(inputs).items()})
+        fake = one_call(tree_map_only(torch.Tensor, mode.from_tensor, inputs))
     assert [(x.shape, x.stride(), x.dtype) for x in fake] == [(x.shape, x.stride(), x.dtype) for x in real]
     one_call.check(real, inputs)
 
@@ -135,7 +203,7 @@ def test_inputs_are_left_alone_and_every_run_gives_the_same_bits(device, call):
     inputs = call.inputs(device)
     runs = [call(inputs) for _ in range(30 if device == "cuda" else 2)]
     assert all(same_bits(run, runs[0]) for run in runs)
-    assert all(same_bits(inputs[name], fresh) for name, fresh in tensors(call.inputs(device)).items())
+    assert same_bits(tuple(tensors(inputs)), tuple(tensors(call.inputs(device))))
 
 
 @pytest.mark.parametrize("mode", ["autocast", "inference_mode"])
@@ -147,17 +215,19 @@ def test_ambient_modes_change_nothing(device, one_call, mode):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_the_forward_runs_and_a_gradient_is_refused(device, one_call, compiled):
+@pytest.mark.parametrize("name", [name for name in ONE_OF_EACH if CALLS[name].refused])
+def test_the_forward_runs_and_a_gradient_is_refused(device, name, compiled):
+    one_call = CALLS[name]
     torch.compiler.reset()
     inputs = one_call.inputs(device)
     expected = one_call(inputs)[0]
-    inputs[one_call.differentiable].requires_grad_()
+    inputs[one_call.refused].requires_grad_()
     function = getattr(cutlass_ops, one_call.op)
     result = (torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function)(**inputs)
     out = result[0] if isinstance(result, tuple) else result
     assert same_bits(out.detach(), expected)
-    with pytest.raises(RuntimeError, match=f"cutlass_ops.{one_call.op} has no backward"):
-        out.sum().backward()
+    with pytest.raises(RuntimeError, match=f"cutlass_ops.{one_call.op} (on FP8 operands )?has no backward"):
+        out.float().sum().backward()
     with torch.no_grad():
         assert not one_call(inputs)[0].requires_grad
 
