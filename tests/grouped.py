@@ -19,9 +19,12 @@ from tests.helpers import (
     E4M3,
     E5M2,
     FP16,
+    FP32_STEPS,
     Expected,
     Guarded,
     assert_matches,
+    block_scales,
+    blocks,
     scaled_mm_oracle,
     to_device,
 )
@@ -36,8 +39,7 @@ FEW = (1, 0, 7, 3, 0, 16, 2)
 MANY = (300, 1, 0, 130, 513, 257)
 M, N, K = 136, 272, 400
 FUSED = dict(bias=BF16, activation="silu", gated=True, gather=torch.int64, row_weight=BF16)
-
-_FP32_STEPS = 2.0**-20  # A few fp32 roundings, and the hardware's exponential and reciprocal.
+BLOCKWISE = dict(a=E4M3, blockwise=True)
 
 
 # Inputs
@@ -49,13 +51,13 @@ def ends(sizes, device="cpu"):
 
 def grouped_inputs(
     form, sizes, device, *, tail=None, m=M, n=N, k=K, a=BF16, b=None, layout=LAYOUTS[0], bias=None, gather=None,
-    row_weight=None, integers=False, seed=0, **options,
+    row_weight=None, blockwise=False, integers=False, seed=0, **options,
 ):  # fmt: skip
     """Stacked groups, scaled so that the product and the bias are of order one. FP8 operands come with scales.
 
     `sizes` and then `tail`, which belongs to no group, make up the dimension that the offsets cut. By default the
     tail ends on a multiple of 16. In 3Dx3D all groups are about as large as the largest. `a`, `b`, `bias`, `gather`
-    and `row_weight` are dtypes, and `options` pass through.
+    and `row_weight` are dtypes, and `options` pass through. `blockwise` is for FP8 and a 3D `b`.
     """
     rng = torch.Generator().manual_seed(seed)
     groups = len(sizes)
@@ -76,7 +78,10 @@ def grouped_inputs(
         inputs[name] = (values if major == "row" else values.mT.contiguous().mT).to(dtype)
     if form != "3Dx3D":
         inputs["offs"] = ends(sizes)
-    if a in (E4M3, E5M2):
+    if blockwise:
+        inputs["scale_a"] = block_scales((*shape_a[:-1], blocks(k)), rng) * factor
+        inputs["scale_b"] = block_scales((groups, blocks(k), blocks(n)), rng) * factor
+    elif a in (E4M3, E5M2):
         for name, shape in (("scale_a", scales_a), ("scale_b", scales_b)):
             inputs[name] = (0.5 + torch.rand(shape, generator=rng)) * factor
     if bias is not None:
@@ -126,13 +131,13 @@ def _stacked_oracle(
     form = f"{a.ndim}Dx{b.ndim}D"
     groups = len(a if offs is None else offs)
     m, k, n = a.shape[-2], a.shape[-1], b.shape[-1]
-    if scale_a is not None:
+    if scale_a is not None and (scale_a.ndim, scale_b.shape) != (a.ndim, (groups, blocks(k), blocks(n))):
         scale_a = _full(scale_a, (m,) if form == "2Dx3D" else (groups, m))
         scale_b = _full(scale_b, (n,) if form == "3Dx2D" else (groups, n))
     if gather is not None:
         index = [i % m if -m <= i < m else m for i in gather.tolist()]
         a = torch.cat([a.double(), torch.zeros(1, k)])[index].to(a.dtype)
-        scale_a = None if scale_a is None else torch.cat([scale_a, torch.ones(1)])[index]
+        scale_a = None if scale_a is None else torch.cat([scale_a, torch.ones(1, *scale_a.shape[1:])])[index]
         m = len(index)
     shape = output_shape(dict(a=a, b=b, offs=offs, **options))
     out = Expected(torch.zeros(shape, dtype=torch.float64), torch.zeros(shape, dtype=torch.float64))
@@ -162,17 +167,17 @@ def _group_oracle(a, b, scale_a, scale_b, bias, activation=None, gated=False, fa
         a, b, bias = a.double(), b.double(), torch.zeros(()) if bias is None else bias.double()
         # The products are exact. The tensor cores cut their running sum to fp32, where other hardware rounds it.
         summing = math.sqrt(a.shape[1] + 16) * 2.0**-22 * (a.abs() @ b.abs())
-        sums = Expected(a @ b + bias, summing + _FP32_STEPS * bias.abs())
+        sums = Expected(a @ b + bias, summing + FP32_STEPS * bias.abs())
     half = b.shape[1] // 2
     result = sums[:, :half] if gated else sums
     if activation is not None:  # No activation is steeper than gelu's 1.13.
-        result = Expected(ACTIVATIONS[activation](result.value), 1.13 * result.slack + _FP32_STEPS * result.value.abs())
+        result = Expected(ACTIVATIONS[activation](result.value), 1.13 * result.slack + FP32_STEPS * result.value.abs())
     return _times(result, sums[:, half:]) if gated else result
 
 
 def _times(x, y):
     value = x.value * y.value
-    return Expected(value, x.slack * (y.value.abs() + y.slack) + x.value.abs() * y.slack + _FP32_STEPS * value.abs())
+    return Expected(value, x.slack * (y.value.abs() + y.slack) + x.value.abs() * y.slack + FP32_STEPS * value.abs())
 
 
 def _full(scale, shape):

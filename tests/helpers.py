@@ -4,22 +4,30 @@ Inputs are dicts of the public function's arguments. They are drawn on the CPU f
 can be reproduced anywhere. The oracles share no code with the package.
 
     check_scaled_mm(scaled_mm_inputs(7, 96, 512, "cuda", bias=torch.float32, activation="silu"))
+    check_scaled_mm(scaled_mm_inputs(7, 96, 512, "cuda", a=INT8, b=INT8, azp="row"))
+    check_scaled_mm(scaled_mm_inputs(7, 96, 512, "cuda", scale_a="block", scale_b="block"))
     check_attention(attention_inputs("cuda", lengths=[5, 300], page_size=16, window=64))
 
-Both take `run=`, a stand-in for the op's `run_into`, to test one chosen config.
+All take `run=`, a stand-in for the op's `run_into`, to test one chosen config.
 """
 
 import math
+import re
 from dataclasses import dataclass
+from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 from cutlass_ops.ops.decode_attention import run_into as attention_into
 from cutlass_ops.ops.scaled_mm import run_into as scaled_mm_into
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+INT8, INT32 = torch.int8, torch.int32
+ROWS = (1, 7, 33, 64, 129, 300)  # on both sides of each size at which a matmul changes its tile
 NAN_BYTE = 0xFF  # All ones is NaN in every float dtype above.
 
 
@@ -89,6 +97,24 @@ def same_bits(first, second):
     return first.dtype == second.dtype and torch.equal(bits(first), bits(second))
 
 
+def assert_refused(function, inputs, name, error, cause=""):
+    """The error names the argument, what came and what is accepted, and mentions `cause`."""
+    with pytest.raises(error, match=rf"^{re.escape(name)} (is|has|was) .+; it must be .+") as caught:
+        function(**inputs)
+    assert cause in str(caught.value)
+
+
+def assert_passes_opcheck(op, inputs):
+    arguments = tuple(inputs.get(argument.name, argument.default_value) for argument in op._schema.arguments)
+    # The schema test looks for mutation with allclose, which PyTorch lacks for FP8.
+    with mock.patch.object(torch, "allclose", lambda first, second, **_: same_bits(first, second)):
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+def blank(dtype, *shape):
+    return torch.zeros(shape).to(dtype)
+
+
 # Memory
 
 
@@ -135,6 +161,11 @@ def poison(tensor, where):
     return result
 
 
+def reversed_strides(tensor):
+    """The same values with the first dimension innermost."""
+    return restride(tensor, torch.empty(tensor.shape[::-1], device="meta").stride()[::-1])
+
+
 def to_device(inputs, device):
     return {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
 
@@ -149,6 +180,7 @@ def _fill_nan(tensor):
 
 # scaled_mm
 
+FP32_STEPS = 2.0**-20  # A few fp32 roundings, and the hardware's exponential and reciprocal.
 ACTIVATIONS = {
     "relu": F.relu,
     "gelu": F.gelu,
@@ -157,29 +189,47 @@ ACTIVATIONS = {
 }
 
 
+def blocks(size):
+    return math.ceil(size / 128)
+
+
+def block_scales(shape, rng):
+    """Of order one, and so unlike each other that a neighbour's scale gives a clearly wrong result."""
+    return 2 ** (3 * torch.rand(shape, generator=rng) - 2)
+
+
 def scaled_mm_inputs(
     m, n, k, device, *, a=E4M3, b=E4M3, scale_a="row", scale_b="column", bias=None, residual=None, out_scale=None,
-    integers=False, seed=0, **options,
+    azp=None, integers=False, seed=0, **options,
 ):  # fmt: skip
     """Operands in the fast layout, scaled so that the product, the bias and the residual are all of order one.
 
-    `a`, `b`, `bias` and `residual` are dtypes, a scale may be "tensor", and `options` pass through. With `integers`
-    the tensor cores lose nothing, so the check is as tight as fp32 in either accumulation mode.
+    `a`, `b`, `bias` and `residual` are dtypes, a scale may be "tensor" or "block", `azp` is "row" or "tensor", and
+    `options` pass through. With `integers` the tensor cores lose nothing, so the check is as tight as fp32 in either
+    accumulation mode. int8 operands take every value.
     """
     rng = torch.Generator().manual_seed(seed)
 
     def operand(rows):
+        if a == INT8:
+            return torch.randint(-128, 128, (rows, k), generator=rng)
         return torch.randint(-2, 3, (rows, k), generator=rng) if integers else torch.randn(rows, k, generator=rng)
 
     def scale(*shape):
-        return (0.5 + torch.rand(shape, generator=rng)) * max(k, 1) ** -0.25
+        return (0.5 + torch.rand(shape, generator=rng)) * max(k, 1) ** -0.25 / (74 if a == INT8 else 1)
 
     inputs = dict(
         a=operand(m).float().to(a),
         b=operand(n).float().to(b).T,
-        scale_a={"row": scale(m, 1), "tensor": scale()}[scale_a],
-        scale_b={"column": scale(1, n), "tensor": scale()}[scale_b],
+        scale_a={"row": scale(m, 1), "tensor": scale(), "block": None}[scale_a],
+        scale_b={"column": scale(1, n), "tensor": scale(), "block": None}[scale_b],
     )
+    for name, kind, shape in (("scale_a", scale_a, (m, blocks(k))), ("scale_b", scale_b, (blocks(k), blocks(n)))):
+        if kind == "block":
+            inputs[name] = block_scales(shape, rng) * max(k, 1) ** -0.25
+    if azp is not None:
+        inputs["azp"] = torch.randint(-128, 128, {"row": (m, 1), "tensor": ()}[azp], generator=rng).int()
+        inputs["azp_adj"] = inputs["b"].sum(0, keepdim=True, dtype=torch.int32)
     if bias is not None:
         inputs["bias"] = torch.randn(n, generator=rng).to(bias)
     if residual is not None:
@@ -190,25 +240,45 @@ def scaled_mm_inputs(
 
 
 def scaled_mm_oracle(
-    a, b, scale_a, scale_b, bias=None, activation=None, residual=None, out_dtype=BF16, out_scale=None, fast_accum=False
-):
+    a, b, scale_a, scale_b, bias=None, activation=None, residual=None, out_dtype=BF16, out_scale=None, fast_accum=False,
+    azp=None, azp_adj=None,
+):  # fmt: skip
+    (m, k), n = a.shape, b.shape[1]
+    if azp is None and scale_a.shape == (m, blocks(k)) and scale_b.shape == (blocks(k), blocks(n)):
+        value, slack = torch.zeros(2, m, n, dtype=torch.float64, device=a.device)
+        block_of_column = torch.arange(n, device=a.device) // 128
+        for i in range(blocks(k)):
+            span = slice(128 * i, 128 * (i + 1))
+            part = _scaled_product(a[:, span], b[span], scale_a[:, i], scale_b[i, block_of_column], fast_accum)
+            value, slack = value + part.value, slack + part.slack
+        product = Expected(value, slack)
+    else:
+        product = _scaled_product(a, b, scale_a, scale_b, fast_accum, azp, azp_adj)
+    return epilogue_oracle(product, bias, activation, residual, out_dtype, out_scale)
+
+
+def _scaled_product(a, b, scale_a, scale_b, fast_accum, azp=None, azp_adj=None):
+    is_exact = a.dtype == INT8
     a, b = a.float().double(), b.float().double()
     scale = scale_a.double().reshape(scale_a.numel(), 1) * scale_b.double().reshape(1, scale_b.numel())
-    product = a @ b
+    product = a @ b if azp is None else a @ b - azp.double().reshape(azp.numel(), 1) * azp_adj.double()
     typical_sum = (a.square() @ b.square()).sqrt() + product.abs()
     value = product * scale
-    slack = typical_sum * scale.abs() * _accumulation_error(a, b, fast_accum)
-    fp32_steps = 2.0**-20  # A few fp32 roundings, and the hardware's exponential and reciprocal.
-    slack = slack + fp32_steps * value.abs()
+    slack = typical_sum * scale.abs() * (0 if is_exact else _accumulation_error(a, b, fast_accum))
+    return Expected(value, slack + FP32_STEPS * value.abs())
+
+
+def epilogue_oracle(product, bias=None, activation=None, residual=None, out_dtype=BF16, out_scale=None):
+    value, slack = product.value, product.slack
     if bias is not None:
         value = value + bias.double()
-        slack = slack + fp32_steps * bias.double().abs()
+        slack = slack + FP32_STEPS * bias.double().abs()
     if activation is not None:
-        slack = 1.13 * slack + fp32_steps * value.abs()  # No activation is steeper than gelu's 1.13.
+        slack = 1.13 * slack + FP32_STEPS * value.abs()  # No activation is steeper than gelu's 1.13.
         value = ACTIVATIONS[activation](value)
     if residual is not None:
         value = value + residual.double()
-        slack = slack + fp32_steps * residual.double().abs()
+        slack = slack + FP32_STEPS * residual.double().abs()
     if out_scale is not None:
         value, slack = value / out_scale.item(), slack / abs(out_scale.item())
     if out_dtype in (E4M3, E5M2):
@@ -235,7 +305,9 @@ def run_scaled_mm(inputs, run=scaled_mm_into, out_strides=None, out_offset=0):
     a, b = inputs["a"], inputs["b"]
     out = Guarded((a.shape[0], b.shape[1]), inputs.get("out_dtype", BF16), a.device, out_strides, out_offset)
     optional = [inputs.get(name) for name in ("bias", "activation", "residual", "out_scale")]
-    run(out.tensor, a, b, inputs["scale_a"], inputs["scale_b"], *optional, inputs.get("fast_accum", False))
+    zero_point = {name: inputs[name] for name in ("azp", "azp_adj") if name in inputs}
+    scales = inputs["scale_a"], inputs["scale_b"]
+    run(out.tensor, a, b, *scales, *optional, inputs.get("fast_accum", False), **zero_point)
     out.assert_intact()
     return out.tensor
 
@@ -402,3 +474,16 @@ def capture(function):
     with torch.cuda.graph(graph):
         result = function()
     return graph, result
+
+
+def assert_replays_follow(function, make):
+    """A graph of `function(**make(0))` gives the eager result for `make(1)`, once that is copied over its inputs."""
+    inputs, new = make(0), make(1)
+    graph, result = capture(lambda: function(**inputs))
+    for old_value, new_value in zip(tree_leaves(inputs), tree_leaves(new), strict=True):
+        if isinstance(old_value, torch.nn.Module):
+            old_value.load_state_dict(new_value.state_dict())
+        elif torch.is_tensor(old_value):
+            old_value.copy_(new_value)
+    graph.replay()
+    assert same_bits(tuple(tree_leaves(result)), tuple(tree_leaves(function(**new))))

@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.activations import ACTIVATIONS
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops import grouped_mm_list, library, scales
-from cutlass_ops.ops.checks import FLOATS, INDICES, check_are_tensors, check_tensor, either, refuse_shape, refuse_type
+from cutlass_ops.ops.checks import (
+    FLOATS,
+    INDICES,
+    check_are_tensors,
+    check_option_types,
+    check_tensor,
+    refuse_shape,
+    refuse_type,
+)
 from cutlass_ops.ops.grouped import backward, reference
-from cutlass_ops.ops.grouped.options import OPERAND_DTYPES, SCALE_DTYPES, check_options, partner_dtypes, result_dtype
+from cutlass_ops.ops.grouped.options import OPERAND_DTYPES, SCALE_DTYPES, check_options, partner_dtypes
 
 Tensors = Tensor | Sequence[Tensor]
 
@@ -63,13 +70,9 @@ def grouped_mm(
         fast_accum: for FP8, keep the running sum in the tensor cores, which lose small terms. Not with blockwise
             scales.
     """
-    if activation is not None and not isinstance(activation, str):
-        refuse_type("activation", activation, f"None, {either(ACTIVATIONS)}")
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        refuse_type("out_dtype", out_dtype, f"None, {either(FLOATS)}")
-    for name, flag in (("gated", gated), ("fast_accum", fast_accum)):
-        if not isinstance(flag, bool):
-            refuse_type(name, flag, "True or False")
+    check_option_types(activation, out_dtype, fast_accum)
+    if not isinstance(gated, bool):
+        refuse_type("gated", gated, "True or False")
     per_group = {"scale_a": scale_a, "scale_b": scale_b, "bias": bias}
     stacked_only = {"offs": offs, "gather": gather, "row_weight": row_weight}
     if not isinstance(a, (list, tuple)):
@@ -159,7 +162,7 @@ def _checked_output(
     device = a.device
     check_tensor("a", a, OPERAND_DTYPES, device)
     check_tensor("b", b, partner_dtypes(a), device)
-    check_options(a.dtype, scale_a is not None, scale_b is not None, activation, out_dtype, fast_accum)
+    dtype = check_options(a.dtype, scale_a is not None, scale_b is not None, activation, out_dtype, fast_accum)
     groups = _checked_groups(a, b, offs)
     m, n = a.shape[-2], b.shape[-1]
     if scale_a is not None and scale_b is not None:
@@ -194,7 +197,7 @@ def _checked_output(
         if row_weight.ndim != 1 or row_weight.shape[0] != m:
             refuse_shape("row_weight", row_weight, f"[M] = [{m}], by row of the output")
     shape = (groups, m, n) if a.ndim == b.ndim else (m, n)
-    return torch.empty(shape, dtype=result_dtype(a.dtype, out_dtype), device=device)
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _checked_groups(a: Tensor, b: Tensor, offs: Tensor | None) -> int:

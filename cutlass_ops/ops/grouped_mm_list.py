@@ -12,7 +12,7 @@ from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops import library, scales
 from cutlass_ops.ops.checks import FLOATS, check_tensor, refuse_shape
 from cutlass_ops.ops.grouped import backward, reference
-from cutlass_ops.ops.grouped.options import OPERAND_DTYPES, SCALE_DTYPES, check_options, partner_dtypes, result_dtype
+from cutlass_ops.ops.grouped.options import OPERAND_DTYPES, SCALE_DTYPES, check_options, partner_dtypes
 
 
 def check_length(name: str, tensors: Sequence[object], groups: int) -> None:
@@ -75,12 +75,11 @@ def _checked_outputs(
     check_length("b", b, len(a))
     _check_list("a", a, len(a), OPERAND_DTYPES, device)
     _check_list("b", b, len(a), partner_dtypes(a[0]), device)
-    check_options(a[0].dtype, bool(scale_a), bool(scale_b), activation, out_dtype, fast_accum)
+    dtype = check_options(a[0].dtype, bool(scale_a), bool(scale_b), activation, out_dtype, fast_accum)
     _check_list("scale_a", scale_a, len(a), SCALE_DTYPES, device)
     _check_list("scale_b", scale_b, len(a), SCALE_DTYPES, device)
     _check_list("bias", bias, len(a), FLOATS, device)
 
-    dtype = result_dtype(a[0].dtype, out_dtype)
     outs, are_vectors = [], True
     for i, (left, right) in enumerate(zip(a, b, strict=True)):
         if left.ndim != 2:

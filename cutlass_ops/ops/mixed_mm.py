@@ -3,17 +3,16 @@
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.activations import ACTIVATIONS
 from cutlass_ops.kernels.common.epilogue import affine, finish
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops import library, packed_layout
 from cutlass_ops.ops.checks import (
-    FLOATS,
     HALF,
     check_activation,
     check_are_tensors,
+    check_bias,
+    check_option_types,
     check_tensor,
-    either,
     refuse_shape,
     refuse_type,
 )
@@ -32,8 +31,7 @@ def mixed_mm(a: Tensor, weight: PackedWeight, *, bias: Tensor | None = None, act
     check_are_tensors({"a": a}, {"bias": bias})
     if not isinstance(weight, PackedWeight):
         refuse_type("weight", weight, "a PackedWeight, such as pack_weight returns")
-    if activation is not None and not isinstance(activation, str):
-        refuse_type("activation", activation, f"None, {either(ACTIVATIONS)}")
+    check_option_types(activation)
     shape, data, permutation = a.shape, weight.data, weight.permutation
     if not shape or shape[-1] != weight.k:
         refuse_shape("a", a, f"[..., K] with K = {weight.k}, as in weight")
@@ -103,9 +101,7 @@ def _checked_output(
     packed_layout.check_tensors(data, scales, zeros, k, bits, signed, device)
     n = scales.shape[1]
     if bias is not None:
-        check_tensor("bias", bias, FLOATS, device)
-        if bias.shape != ((n,) if bias.ndim == 1 else (1, n)):
-            refuse_shape("bias", bias, f"[N] or [1, N] with N = {n}")
+        check_bias("bias", bias, n, device)
     check_activation(activation)
     return torch.empty(m, n, dtype=a.dtype, device=device)
 

@@ -11,6 +11,7 @@ from cutlass_ops.ops.checks import (
     FP8,
     check_activation,
     check_are_tensors,
+    check_bias,
     check_tensor,
     either,
     refuse_shape,
@@ -169,9 +170,7 @@ def _checked_output(
     if not (scales.is_plainly(scale_a, (m, 1)) and scales.is_plainly(scale_b, (1, n))):
         _check_scales(a, b, scale_a, scale_b, fast_accum)
     if bias is not None:
-        check_tensor("bias", bias, FLOATS, device)
-        if bias.shape != ((n,) if bias.ndim == 1 else (1, n)):
-            refuse_shape("bias", bias, f"[N] or [1, N] with N = {n}")
+        check_bias("bias", bias, n, device)
     check_activation(activation)
     if residual is not None:
         check_tensor("residual", residual, FLOATS, device)

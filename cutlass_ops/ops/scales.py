@@ -70,8 +70,9 @@ def check(scales: Sequence[Scale], fast_accum: bool) -> None:
 
 def is_plainly(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     """Whether it has this shape or is one value: the common cases, told in little host time."""
-    given = tensor.shape
-    return (len(given) == len(shape) and given == shape) or _is_one_value(tensor)
+    count = tensor.numel()
+    # A symbolic count is never asked whether it is 1: that would be a guard, or an error if it has no hint.
+    return (type(count) is int and count == 1) or (len(given := tensor.shape) == len(shape) and given == shape)
 
 
 def has_blocks(scale_b: Tensor, n: int) -> bool:
@@ -80,14 +81,8 @@ def has_blocks(scale_b: Tensor, n: int) -> bool:
     return len(shape) == 2 and (shape[0] != 1 or (shape[1] != n and shape[1] != 1))
 
 
-def _is_one_value(tensor: Tensor) -> bool:
-    count = tensor.numel()
-    # A symbolic count is never asked whether it is 1: that would be a guard, or an error if it has no hint.
-    return isinstance(count, int) and count == 1
-
-
 def _is_rowwise(scale: Scale) -> bool:
-    return _is_one_value(scale.tensor) or _has_one_of(scale, scale.rowwise)
+    return is_plainly(scale.tensor, ()) or _has_one_of(scale, scale.rowwise)
 
 
 def _is_in_blocks(scale: Scale) -> bool:

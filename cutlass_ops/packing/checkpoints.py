@@ -42,7 +42,7 @@ def from_gptq(
     if checkpoint_format == "gptq":
         zeros = (zeros + 1) % 2**bits  # A zero point of 0 was stored as all ones.
     permutation = None if g_idx is None else _order_by_group(g_idx, len(q), len(scales), q.device)
-    return _pack(q, scales, zeros, bits, permutation)
+    return pack_permuted(q, scales, zeros, bits, permutation)
 
 
 def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> PackedWeight:
@@ -57,7 +57,7 @@ def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> PackedWeight:
     _check_qweight(qweight, "[K, N / 8]")
     q = _fields(qweight, 4)[..., _AWQ_FIELDS].flatten(1)
     _check_groups(q, qzeros, scales, 4)
-    return _pack(q, scales, _fields(qzeros, 4)[..., _AWQ_FIELDS].flatten(1), 4, None)
+    return pack_permuted(q, scales, _fields(qzeros, 4)[..., _AWQ_FIELDS].flatten(1), 4, None)
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
@@ -90,10 +90,3 @@ def _order_by_group(g_idx: Tensor, k: int, groups: int, device: torch.device) ->
         accepted = f"each number from 0 to {groups - 1}, {k // groups} times"
         raise ValueError(f"g_idx has groups that are unequal or out of range; it must be {accepted}")
     return None if torch.equal(g_idx.long(), in_order) else permutation.int()
-
-
-def _pack(q: Tensor, scales: Tensor, zeros: Tensor, bits: int, permutation: Tensor | None) -> PackedWeight:
-    middle = 2 ** (bits - 1)
-    if (zeros == middle).all():  # A symmetric weight is a signed one, and the kernel then reads no zeros.
-        return pack_permuted((q - middle).view(torch.int8), scales, None, bits, permutation)
-    return pack_permuted(q, scales, zeros, bits, permutation)

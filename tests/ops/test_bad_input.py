@@ -6,18 +6,20 @@ import pytest
 import torch
 
 import cutlass_ops
-from tests.helpers import BF16, E4M3, FP16, FP32, attention_inputs, case_name, scaled_mm_inputs, to_device
+from tests.helpers import (
+    BF16,
+    E4M3,
+    FP16,
+    FP32,
+    assert_refused,
+    attention_inputs,
+    blank,
+    case_name,
+    scaled_mm_inputs,
+    to_device,
+)
 
 INT32 = torch.int32
-
-
-def blank(dtype, *shape):
-    return torch.zeros(shape).to(dtype)
-
-
-def assert_refused(function, inputs, name, error):
-    with pytest.raises(error, match=rf"^{name} (is|has|was) .+; it must be .+"):
-        function(**inputs)
 
 
 def refusals(*cases):

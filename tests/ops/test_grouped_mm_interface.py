@@ -1,14 +1,13 @@
 """`grouped_mm` as an op: what it refuses, and how it is traced."""
 
-import re
-
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 import cutlass_ops
-from tests.grouped import FEW, FORMS, FUSED, grouped_inputs, list_inputs
-from tests.helpers import BF16, E4M3, FP16, FP32, case_name, kernels_launched, same_bits
+from tests import helpers
+from tests.grouped import BLOCKWISE, FEW, FORMS, FUSED, grouped_inputs, list_inputs
+from tests.helpers import BF16, E4M3, FP16, FP32, blank, case_name, kernels_launched, same_bits
 
 INT32 = torch.int32
 LISTED = dict(bias=BF16, activation="silu", gated=True)
@@ -22,6 +21,8 @@ CALLS = {
     "fused": lambda device, x=1: grouped_inputs("2Dx3D", [x * size for size in FEW], device, **FUSED),
     "list": lambda device, x=1: list_inputs([(8 * x, 64, 144), (3 * x, 96, 80)], device, **LISTED),
     "fp8-list": lambda device, x=1: list_inputs([(8 * x, 64, 144), (3 * x, 96, 80)], device, a=E4M3, **LISTED),
+    "blockwise": lambda device, x=1: grouped_inputs("2Dx3D", [x * size for size in FEW], device, **BLOCKWISE),
+    "blockwise-list": lambda device, x=1: list_inputs([(8 * x, 272, 144), (3 * x, 96, 272)], device, **BLOCKWISE),
 }
 every_call = pytest.mark.parametrize("make", CALLS.values(), ids=CALLS)
 both_ops = pytest.mark.parametrize("make", [CALLS["fused"], CALLS["fp8-list"]], ids=["stacked", "list"])
@@ -32,9 +33,7 @@ def run(inputs, function=cutlass_ops.grouped_mm):
 
 
 @every_call
-def test_opcheck(device, make, monkeypatch):
-    # The schema test looks for mutation with allclose, which PyTorch lacks for FP8.
-    monkeypatch.setattr(torch, "allclose", lambda first, second, **_: same_bits(first, second))
+def test_opcheck(device, make):
     inputs = make(device)
     op = torch.ops.cutlass_ops.grouped_mm.default
     if isinstance(inputs["a"], list):
@@ -42,8 +41,7 @@ def test_opcheck(device, make, monkeypatch):
     if tree_leaves(inputs["a"])[0].dtype == BF16:
         for tensor in tree_leaves([inputs["a"], inputs["b"], inputs["bias"]]):
             tensor.requires_grad_()
-    arguments = tuple(inputs.get(argument.name, argument.default_value) for argument in op._schema.arguments)
-    assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+    helpers.assert_passes_opcheck(op, inputs)
 
 
 @every_call
@@ -82,13 +80,8 @@ def test_all_groups_take_one_matmul(cuda, call, launches):
     assert ["cutlass_ops" in name for name in names] == [True] * launches, names
 
 
-def blank(dtype, *shape):
-    return torch.zeros(shape).to(dtype)
-
-
 def assert_refused(inputs, name, error):
-    with pytest.raises(error, match=rf"^{re.escape(name)} (is|has|was) .+; it must be .+"):
-        cutlass_ops.grouped_mm(**inputs)
+    helpers.assert_refused(cutlass_ops.grouped_mm, inputs, name, error)
 
 
 # Three groups and 16 rows, with M = 4 where the rows are not cut, N = 8 and K = 32. The first change is named.
