@@ -8,6 +8,7 @@ from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.nodes import (
     CAST,
     RESHAPES,
+    arguments,
     aten,
     first_input,
     has_size_from_data,
@@ -79,7 +80,9 @@ class GatheredBmm:
 
 
 def changes_nothing(node: Node) -> bool:
-    """A reshape, an expand or a copy that keeps the shape, as `matmul` leaves them."""
+    """A view or a copy that leaves every element in its place, as `matmul` and `einsum` add them."""
+    if is_call(node, aten.permute.default):
+        return _dims(node) == sorted(_dims(node))
     is_view = is_call(node, aten.expand.default, aten.clone.default, *RESHAPES)
     return is_view and same_shape(value(node).shape, value(first_input(node)).shape)
 
@@ -101,4 +104,8 @@ def is_routed(call: GroupedCall | GatheredBmm) -> bool:
 
 
 def _is_transpose(node: Node) -> bool:
-    return is_call(node, aten.permute.default) and [dim % 3 for dim in node.args[1]] == [0, 2, 1]  # type: ignore[union-attr, operator]
+    return is_call(node, aten.permute.default) and _dims(node) == [0, 2, 1]
+
+
+def _dims(permute: Node) -> list[int]:
+    return [dim % value(permute).ndim for dim in arguments(permute)["dims"]]

@@ -14,6 +14,9 @@ from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import aten, is_call, is_contiguous, prims, value
 from cutlass_ops.lowering.patterns.expert_ids import bounds
 
+# Every index here is in range. A check of each would make the loads of a token's rows wait for one another.
+_LOOK_UP = aten._unsafe_index.Tensor
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -27,7 +30,7 @@ class Ranking:
         pair = _build_iota(graph, graph.size(ids, 0), ids)
         row = _build_iota(graph, _build_sum(graph, experts, graph.size(ids, 0)), ids)
         is_expert, own_pair = _build_roles(graph, row, experts)
-        key = graph.call(aten.where.self, is_expert, row, graph.call(aten.index.Tensor, ids, [own_pair]))
+        key = graph.call(aten.where.self, is_expert, row, graph.call(_LOOK_UP, ids, [own_pair]))
         key, is_expert, own_pair = (graph.call(aten.unsqueeze.default, x, 1) for x in (key, is_expert, own_pair))
 
         wins_tie = graph.call(aten.bitwise_or.Tensor, is_expert, graph.call(aten.lt.Tensor, pair, own_pair))
@@ -45,8 +48,7 @@ class Ranking:
     def build_unsorted(self, graph: Builder, rows: Node) -> Node:
         """`rows`, which are in the order of the sort, back in that of the pairs."""
         places = graph.call(aten.slice.Tensor, self.counts, 0, self.experts, graph.size(self.counts, 0))
-        # A place is always in range. A check of each would make the loads of a token's rows wait for one another.
-        unsorted = graph.call(aten._unsafe_index.Tensor, rows, [places])
+        unsorted = graph.call(_LOOK_UP, rows, [places])
         if is_contiguous(value(unsorted)):
             return unsorted
         return graph.call(aten.clone.default, unsorted, memory_format=torch.contiguous_format)
@@ -63,7 +65,7 @@ class Ranking:
         # Only a scatter with as many rows as the sum joins its kernel, so the experts' rows write to spare slots.
         slot = graph.call(aten.where.self, is_expert, graph.call(aten.add.Tensor, row, pairs), self.counts)
         slots = graph.call(aten.empty.memory_format, [rows], dtype=value(vector).dtype, device=value(vector).device)
-        slots = graph.call(aten.index_put.default, slots, [slot], graph.call(aten.index.Tensor, vector, [own_pair]))
+        slots = graph.call(aten.index_put.default, slots, [slot], graph.call(_LOOK_UP, vector, [own_pair]))
         return graph.call(aten.slice.Tensor, slots, 0, 0, pairs)
 
     def build_order(self, graph: Builder, ids: Node, repeats: int = 1) -> Node:

@@ -1,12 +1,13 @@
 """What follows a grouped matmul and fits our op: `gate(activation(product * row * column + bias)) * row_weight`."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch._inductor import config
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
@@ -17,6 +18,7 @@ from cutlass_ops.lowering.nodes import (
     aten,
     can_run_as_one,
     constant_of,
+    first_input,
     is_call,
     is_contiguous,
     is_tensor,
@@ -26,7 +28,7 @@ from cutlass_ops.lowering.nodes import (
     value,
 )
 from cutlass_ops.lowering.patterns.activation import match_activation
-from cutlass_ops.lowering.patterns.expert_ids import ExpertSort, is_output, row_lookup
+from cutlass_ops.lowering.patterns.expert_ids import ExpertSort, row_lookup
 from cutlass_ops.ops.checks import FLOATS
 
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
@@ -192,27 +194,28 @@ def _match_gate(source: Node) -> tuple[str, Node] | None:
 
 def _halves(source: Node) -> tuple[Node, Node] | None:
     """The two halves of the columns, if they are all that is read."""
+    parts = _reads(source)
+    halves = {_which_half(part, source): part for part in parts}
+    return (halves[0], halves[1]) if len(parts) == 2 and halves.keys() == {0, 1} else None
+
+
+def _reads(node: Node) -> list[Node]:
+    """Through reshapes and splits. After an in-place op on a view, each half has a copy of those for itself."""
+    return [read for user in node.users for read in (_reads(user) if is_call(user, *REGROUPINGS, *_SPLITS) else [user])]
+
+
+def _which_half(part: Node, source: Node) -> Any:
     *rows, n = value(source).shape
-    split = only_user(source)
-    if split is not None and is_call(split, *_SPLITS):
-        parts = sorted(split.users, key=lambda part: not is_output(part, 0, *_SPLITS))
-        if len(split.meta["val"]) != 2 or [part.args[1] for part in parts] != [0, 1]:
-            return None
-    else:
-        parts = sorted(source.users, key=lambda part: _slice_start(part) != 0)
-        starts = [_slice_start(part) for part in parts]
-        if len(parts) != 2 or starts[0] != 0 or starts[1] is None or not known(2 * starts[1] == n):
-            return None
-    shapes = [value(part).shape for part in parts]
-    is_even = all(same_shape(shape[:-1], rows) and known(2 * shape[-1] == n) for shape in shapes)
-    return (parts[0], parts[1]) if is_even else None
-
-
-def _slice_start(node: Node) -> Any:
-    if not is_call(node, aten.slice.Tensor) or arguments(node)["step"] != 1:
+    if not is_tensor(part) or not same_shape(value(part).shape[:-1], rows) or not known(2 * value(part).shape[-1] == n):
         return None
-    start = arguments(node)["start"] or 0
-    return value(start) if isinstance(start, Node) else start
+    if is_call(part, operator.getitem) and is_call(first_input(part), *_SPLITS):
+        split = first_input(part)
+        is_in_two = len(split.meta["val"]) == 2 and same_shape(value(first_input(split)).shape, value(source).shape)
+        return part.args[1] if is_in_two else None
+    if is_call(part, aten.slice.Tensor) and same_shape(value(first_input(part)).shape, value(source).shape):
+        start, step = map_arg((arguments(part)["start"] or 0, arguments(part)["step"]), value)
+        return None if not known(step == 1) else 0 if known(start == 0) else 1 if known(2 * start == n) else None
+    return None
 
 
 def _after_casts(node: Node) -> Node:

@@ -1,4 +1,4 @@
-"""Expert layers in plain PyTorch, a float64 oracle for them, and a way to run a rewritten graph without compiling it."""
+"""Expert layers in plain PyTorch, their float64 oracle, and a way to run a rewritten graph uncompiled."""
 
 from unittest import mock
 
@@ -8,7 +8,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import detect_fake_mode
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_map_only
 
@@ -26,6 +26,7 @@ def rewrite_and_run(fn, *args, dynamic=False):
 
     def compiler(module, inputs):
         view_to_reshape(module)
+        remove_noop_ops(module.graph)
         module.graph.eliminate_dead_code()
         with V.set_fake_mode(detect_fake_mode(inputs)):
             route_graph(module.graph)

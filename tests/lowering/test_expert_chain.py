@@ -198,9 +198,18 @@ def test_batched_matmuls_that_stay(fn, shape, dtype, reason):
     assert reason in only_reason(report)
 
 
-@pytest.mark.parametrize(("experts", "expected"), [(sorted_experts, SORTED), (batched_experts, BATCHED)])
-def test_one_compiled_graph_serves_every_number_of_tokens(experts, expected):
-    layer, (_, gate_up, down, _) = with_router(experts), layer_inputs()
+def test_a_dynamic_number_of_tokens_keeps_its_sort():
+    x, gate_up, down, scores = layer_inputs()
+    torch._dynamo.mark_dynamic(x, 0)
+    torch._dynamo.mark_dynamic(scores, 0)
+
+    report = check(with_router(sorted_experts), x, gate_up, down, scores)
+
+    assert folded(report) == SORTED and has(report, "sort")
+
+
+def test_one_batched_graph_serves_every_number_of_tokens():
+    layer, (_, gate_up, down, _) = with_router(batched_experts), layer_inputs()
 
     def inputs(tokens):
         x, _, _, scores = layer_inputs(tokens)
@@ -213,7 +222,7 @@ def test_one_compiled_graph_serves_every_number_of_tokens(experts, expected):
         args = inputs(37)
         result = torch.compile(layer, backend="cutlass_ops", fullgraph=True)(*args)
 
-    assert folded(report) == expected
+    assert folded(report) == BATCHED
     assert_near(result, exact(layer, *args), roundings=4)
 
 

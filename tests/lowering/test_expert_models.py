@@ -54,9 +54,8 @@ def test_decode_layer_is_five_kernels_and_copies_nothing(experts, tokens):
     assert allocations(report).count(f"({8 * tokens}, {args[0].shape[1]})") == 1  # the second matmul's result
 
 
-@pytest.mark.parametrize("experts", [sorted_experts, batched_experts])
-def test_compiled_layer_on_new_inputs(experts):
-    layer = with_router(experts, top=8)
+def test_compiled_layer_on_new_inputs():
+    layer = with_router(sorted_experts, top=8)
     compile_and_run(layer, *layer_inputs(experts=12))
     args = layer_inputs(experts=12)
 

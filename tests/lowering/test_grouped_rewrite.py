@@ -129,7 +129,7 @@ def test_v2():
 
 def reason_for(fn, *args):
     """PyTorch cannot run these calls on a CPU. The pass has answered by the time that it tries."""
-    with cutlass_ops.record() as report, pytest.raises((NotImplementedError, RuntimeError)):
+    with cutlass_ops.record() as report, pytest.raises((RuntimeError, ValueError)):
         rewrite_and_run(fn, *args)
     return only_reason(report)
 
@@ -165,7 +165,7 @@ def test_v2_operands_that_stay():
 
 def test_stock_stays_on_a_cpu(default_route):
     _, report = rewrite_and_run(matmul, *operands())
-    assert "CPU" in only_reason(report).upper()
+    assert "not on an NVIDIA GPU" in only_reason(report)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
