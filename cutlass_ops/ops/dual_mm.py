@@ -119,7 +119,8 @@ def _plan(fast_accum: bool, *layouts: Any) -> tuple[bool, list[list[tuple[int, S
     matrices = {"out": (m, n), "a": (m, k), "b": (k, n)}
     if blockwise:
         matrices |= {"scale_a": (m, block_count(k)), "scale_b": (block_count(k), block_count(n))}
-    by_row, by_column = {}, {}
+    by_row: dict[str, Strided] = {}
+    by_column: dict[str, Strided] = {}
     for name, layout in given.items():
         if (role := name.rstrip("01")) in matrices:
             full = layout.expand((*batch, *matrices[role]))
