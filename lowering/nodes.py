@@ -144,7 +144,10 @@ def is_contiguous(tensor: Tensor) -> bool:
 def has_aligned_lines(matrix: Tensor) -> bool:
     """Whether its rows, or else its columns, are contiguous and each start on 16 bytes."""
     sizes, strides, unit = hints(matrix.shape), hints(matrix.stride()), 16 // matrix.itemsize
-    return hint(matrix.storage_offset()) % unit == 0 and any(
+    offset = hint(matrix.storage_offset())
+    if None in (offset, *strides):  # They depend on data.
+        return False
+    return offset % unit == 0 and any(
         strides[inner] == 1 and (strides[outer] if sizes[outer] > 1 else sizes[inner]) % unit == 0
         for outer, inner in ((0, 1), (1, 0))
     )

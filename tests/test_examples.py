@@ -88,7 +88,7 @@ def test_the_readmes_generate_snippet_routes_every_layer(device, random_model, m
     exec(snippet, names)
     report = names["report"]
     assert report.graphs > 0
-    assert [call.op for call in report.rewrites] == ["decode_attention"] * LAYERS * report.graphs, report
+    assert [call.op for call in report.rewrites].count("decode_attention") == LAYERS * report.graphs, report
 
     # Each token must be the eager model's choice, or tie with it to within bf16.
     model, tokens, start = names["model"], names["tokens"], names["prompt"]["input_ids"].shape[1]

@@ -11,6 +11,7 @@ from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
     aten,
     can_run_as_one,
+    first_input,
     hints,
     is_call,
     is_pointwise,
@@ -101,8 +102,11 @@ def _why_apart(members: list[Product], other: Product) -> str | None:
     siblings = {sibling.node for sibling in first.siblings()}
     node = members[-1].node
     while (node := node.next) is not other.node:
-        # The rotary angles of transformers are a `bmm` between q and k.
-        if is_extern(node) and node not in siblings and not is_call(node, aten.bmm.default):
+        # transformers computes the rotary angles between the first q and k.
+        is_outer_product = is_call(node, aten.mm.default, aten.bmm.default) and known(
+            value(first_input(node)).shape[-1] == 1
+        )
+        if is_extern(node) and node not in siblings and not is_outer_product:
             return "other kernels run between the matmuls, and the later product would be held in memory meanwhile"
     return None
 

@@ -56,6 +56,8 @@ def fuse(node: Node) -> Fusion | Skip | None:
     ):
         return Skip(reason)
     scales = [form for form in forms_of(chain.scale) if any(user not in chain.nodes for user in form.users)]
+    if sum(any(user.op == "output" for user in form.users) for form in scales) > 1:
+        return Skip("the graph returns the scale twice, and the two must not share memory")
     return Fusion([node, *scales], partial(_build, chain, norm, node, scales), ("norm",) if norm else ())
 
 

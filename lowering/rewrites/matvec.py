@@ -10,7 +10,7 @@ from cutlass_ops.lowering.outcome import Rewrite, Skip
 from cutlass_ops.lowering.patterns.epilogue import match_unscaled_epilogue
 from cutlass_ops.lowering.patterns.steps import Steps
 from cutlass_ops.lowering.rewrites.mm import route_matmul
-from cutlass_ops.ops.checks import HALF
+from cutlass_ops.ops.checks import FLOATS, HALF
 
 IS_GENERAL = True
 
@@ -29,7 +29,7 @@ def rewrite(node: Node) -> Rewrite | Skip:
 def _operands(node: Node) -> tuple[Node, Node] | None:
     """`a` and `b` of `sum(a[:, :, None] * b[None], 1)`."""
     given, steps = arguments(node), Steps()
-    if not is_tensor(node) or list(given["dim"] or ()) != [1] or given["keepdim"]:
+    if not is_tensor(node) or value(node).dtype not in FLOATS or list(given["dim"] or ()) != [1] or given["keepdim"]:
         return None
     if not (product := steps.take(given["self"], aten.mul.Tensor)) or not steps.are_private(given["self"]):
         return None

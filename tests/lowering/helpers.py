@@ -11,10 +11,34 @@ from unittest import mock
 import torch
 
 import cutlass_ops
+from cutlass_ops.ops.checks import FLOATS
 
 E4M3 = torch.float8_e4m3fn
 BF16 = torch.bfloat16
 KERNEL_CALL = "extern_kernels.cutlass_ops_"
+
+# The parts of a Llama's decode step, as `routed` gives them.
+BF16_LAYER = [
+    ("rms_norm",),
+    ("merged_mm", "3 matmuls"),
+    ("decode_attention", "repeat_kv", "bool mask"),
+    ("mm", "residual"),
+    ("rms_norm",),
+    ("dual_mm", "silu", "gate"),
+    ("mm", "residual"),
+]
+FP8_LAYER = [
+    ("quantize", "norm"),
+    ("merged_mm", "3 matmuls", "shared input"),
+    ("decode_attention", "repeat_kv", "bool mask"),
+    ("quantize",),
+    ("scaled_mm", "residual"),
+    ("quantize", "norm"),
+    ("dual_mm", "shared input", "silu", "gate"),
+    ("quantize",),
+    ("scaled_mm", "residual"),
+]
+HEAD = [("rms_norm",), ("mm",)]
 
 
 def compile_and_run(fn, *args, **compile_options):
@@ -119,6 +143,8 @@ def quantize_to_fp8(module):
     from torchao.quantization.quantize_.common import KernelPreference
 
     config = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), kernel_preference=KernelPreference.TORCH)
+    # torchao changes Inductor's config for the whole process, and so for the tests that follow.
+    config.set_inductor_config = False
     with mock.patch("torchao.quantization.quant_api._check_hardware_support"):
         quantize_(module, config)
 
@@ -148,3 +174,64 @@ def decode(model, step, cache, prompt, mask, tokens):
         )
         logits.append(output.logits.clone())
     return torch.cat(logits, dim=1)
+
+
+def routed(report):
+    """Each call of an op of ours, with what it took over."""
+    return [(call.op, *call.folded) for call in report.rewrites]
+
+
+def why_unfused(report, fusion):
+    return " ".join(call.reason for call in report.unfused if call.op == fusion)
+
+
+def run_pass(fn, *args, dynamic=False):
+    """As `compile_and_run`, but the graph that our pass leaves is run node by node, and no kernel is compiled."""
+    from torch._inductor import compile_fx
+
+    def interpret(module, inputs, **_):
+        compile_fx.view_to_reshape(module)
+        with torch._inductor.virtualized.V.set_fake_mode(compile_fx.fake_tensor_prop(module, inputs)):
+            compile_fx._recursive_post_grad_passes(module, is_inference=not torch.is_grad_enabled())
+        return torch._functorch.aot_autograd.make_boxed_func(module.forward)
+
+    with mock.patch.object(compile_fx, "_compile_fx_inner", interpret):
+        torch.compiler.reset()
+        return compile_and_run(fn, *args, dynamic=dynamic)
+
+
+def in_float64(fn, *args):
+    """`fn` uncompiled, with every tensor that is not FP8 widened and no cast that narrows."""
+    wide = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.dtype in FLOATS else x, args)
+    cast = torch.Tensor.to
+
+    def widening_cast(x, dtype):
+        return cast(x, torch.float64 if dtype in FLOATS else dtype)
+
+    def exact_scaled_mm(*operands, out_dtype=None, **options):
+        return plain_scaled_mm(*operands, out_dtype=torch.float64, **options)
+
+    with (
+        mock.patch("torch._scaled_mm", exact_scaled_mm),
+        mock.patch.object(torch.Tensor, "to", widening_cast),
+        mock.patch.object(torch.Tensor, "float", torch.Tensor.double),
+    ):
+        return fn(*wide)
+
+
+def half(*shape, dtype=BF16):
+    """A matrix whose products with others have about the size of its own values."""
+    return (torch.randn(shape) / shape[-1] ** 0.25).to(dtype)
+
+
+def quantize_rows(x, dtype=E4M3):
+    """As torchao does it."""
+    largest = torch.finfo(dtype).max
+    scale = (x.abs().amax(-1, keepdim=True) / largest).float()
+    return (x.float() / scale).clamp(-largest, largest).to(dtype), scale
+
+
+def rms_norm(x, weight, eps=1e-5):
+    """As transformers does it."""
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)

@@ -48,6 +48,9 @@ def test_settings_and_sources_are_in_the_key(backend, monkeypatch):
         assert compile_afresh(backend) == ("miss", True)
     monkeypatch.setenv("CUTLASS_OPS_KERNELS", "reference")
     assert compile_afresh(backend) == ("miss", True)
+    monkeypatch.setenv("CUTLASS_OPS_DISABLE", "scaled_mm")
+    assert compile_afresh(backend) == ("miss", False)
+    monkeypatch.delenv("CUTLASS_OPS_DISABLE")
     monkeypatch.setenv("CUTLASS_OPS_ROUTE", "never")
     assert compile_afresh(backend) == ("miss", False)
 

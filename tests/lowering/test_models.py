@@ -2,7 +2,6 @@
 
 import copy
 import re
-from collections import Counter
 
 import pytest
 import torch
@@ -11,20 +10,28 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig, Dyn
 import cutlass_ops
 from tests.lowering.helpers import (
     BF16,
+    BF16_LAYER,
+    FP8_LAYER,
+    HEAD,
     allocations,
     decode,
     eager,
     kernel_calls,
     left_padded_prompt,
     quantize_to_fp8,
+    routed,
     tiny_model,
     worst_row_error,
+    wrapper_lines,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 STEPS = 5
-LLAMA_LAYER = Counter({(): 4, ("residual",): 2, ("silu",): 1, ("repeat_kv", "bool mask"): 1})
+
+
+def attention_calls(report):
+    return [call for call in report.rewrites if call.op == "decode_attention"]
 
 
 def decode_both_ways(model, make_cache, lengths):
@@ -50,7 +57,7 @@ def test_static_cache_with_left_padding():
     report = decode_both_ways(model, lambda width: StaticCache(model.config, max_cache_len=width), [9, 2])
 
     assert report.graphs == 1
-    assert [call.folded for call in report.rewrites] == [("repeat_kv", "bool mask")]
+    assert routed(report) == [*BF16_LAYER, *HEAD]
     assert not [shape for shape in allocations(report) if shape.endswith("14, 64)")]
 
 
@@ -62,8 +69,8 @@ def test_dynamic_cache_grows_with_no_recompile():
     report = decode_both_ways(model, lambda width: DynamicCache(config=model.config), [9, 2])
 
     assert report.graphs == 2  # The first length, then any.
-    assert [call.folded for call in report.rewrites] == [("repeat_kv", "bool mask")] * 2
-    assert isinstance(report.rewrites[1].shapes["k"][2], str)
+    assert routed(report) == [*BF16_LAYER, *HEAD] * 2
+    assert isinstance(attention_calls(report)[1].shapes["k"][2], str)
 
 
 def test_sliding_window():
@@ -71,7 +78,7 @@ def test_sliding_window():
 
     report = decode_both_ways(model, lambda width: StaticCache(model.config, max_cache_len=width), [9, 2])
 
-    assert {(call.shapes["k"], call.folded) for call in report.rewrites} == {
+    assert {(call.shapes["k"], call.folded) for call in attention_calls(report)} == {
         ((2, 2, 4, 64), ("repeat_kv", "bool mask"))
     }
 
@@ -89,7 +96,7 @@ def test_generate_after_enable():
     with cutlass_ops.record() as report:
         output = model.generate(prompt, cache_implementation="static", compile_config=compile_config, **options)
 
-    assert [(call.op, call.folded) for call in report.rewrites] == [("decode_attention", ("repeat_kv", "bool mask"))]
+    assert routed(report) == [*BF16_LAYER, *HEAD]
     tokens = output.sequences[:, 9:-1]
     exact, stock = (
         decode(each, each, DynamicCache(), prompt, mask, tokens) for each in (copy.deepcopy(model).float(), model)
@@ -97,23 +104,50 @@ def test_generate_after_enable():
     assert worst_row_error(torch.stack(output.logits[1:], 1), exact) < 1.5 * worst_row_error(stock, exact)
 
 
-@pytest.mark.parametrize("batch", [1, 16])
-def test_fp8_llama_on_an_h100(batch):
-    model = tiny_model(layers=2, hidden_size=512, intermediate_size=1024)
+def explain_step(model, batch):
     cache = StaticCache(model.config, max_cache_len=200)
     with torch.no_grad():
-        model(torch.randint(128, (batch, 5)), past_key_values=cache)
-        quantize_to_fp8(model.model)
+        eager(model, torch.randint(128, (batch, 5)), past_key_values=cache)
         keys = cache.layers[0].keys.clone()
         step = dict(attention_mask=torch.ones(batch, 200).long(), position_ids=torch.full((batch, 1), 5))
 
         report = cutlass_ops.explain(model, torch.ones(batch, 1).long(), past_key_values=cache, **step, target="sm90")
 
-    assert not report.skipped
-    assert Counter(call.folded for call in report.rewrites) == LLAMA_LAYER + LLAMA_LAYER
-    assert all(re.search(r"\b(b=reinterpret_tensor\(arg|k=arg\w+, v=arg)", call) for call in kernel_calls(report))
-    assert not [shape for shape in allocations(report) if "200, 128" in shape]
     assert cache.get_seq_length() == 5 and torch.equal(cache.layers[0].keys, keys)
+    return report
+
+
+def launches(report):
+    """The name of each kernel in the wrapper. Inductor's are all "triton"."""
+    matches = (re.search(r"cutlass_ops[_.](\w+)(?:\.default)?\(|^(triton)\w+\.run", x) for x in wrapper_lines(report))
+    return [match[1] or match[2] for match in matches if match and not match.string.startswith("assert")]
+
+
+@pytest.mark.parametrize(("weights", "batch"), [("fp8", 1), ("fp8", 16), ("bf16", 1)])
+def test_llama_on_an_h100(weights, batch):
+    model = tiny_model(layers=2, hidden_size=512, intermediate_size=1024)
+    if weights == "fp8":
+        quantize_to_fp8(model.model)
+
+    report = explain_step(model, batch)
+
+    layer = FP8_LAYER if weights == "fp8" else BF16_LAYER
+    assert not report.skipped and not report.unfused
+    assert routed(report) == [*layer * 2, *HEAD]
+    # One kernel of Inductor's in the last layer, for the rotary and the cache, and one at the end for the counters.
+    ours = [op for op, *_ in (*layer, *HEAD)]
+    assert launches(report)[-len(ours) - 2 :] == [*ours[:2], "triton", *ours[2:], "triton"]
+    in_place = r"\b(b[0s]?=\[?reinterpret_tensor\(arg|k=arg\w+, v=arg|weight=arg)"
+    assert all(re.search(in_place, call) for call in kernel_calls(report))
+    assert not [shape for shape in allocations(report) if "200, 128" in shape]
+
+
+def test_small_kernels_can_stay_apart(monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_DISABLE", "small_kernels")
+
+    names = launches(explain_step(tiny_model(layers=2), batch=1))
+
+    assert names[-2:] == ["triton"] * 2
 
 
 def test_torchao_inference():
@@ -126,7 +160,7 @@ def test_torchao_inference():
             ours = torch.compile(model, backend="cutlass_ops", fullgraph=True)(x)
         stock = eager(model, x)
 
-    assert [call.folded for call in report.rewrites] == [("bias", "gelu"), ("bias",)]
+    assert routed(report) == [("quantize",), ("scaled_mm", "bias", "gelu"), ("quantize",), ("scaled_mm", "bias")]
     assert worst_row_error(ours, exact) < 1.5 * worst_row_error(stock, exact)
 
 
@@ -170,7 +204,7 @@ def test_pretrained_model():
     stock = logits(model, model)
     exact = logits(model.float(), model)
 
-    assert [call.folded for call in report.rewrites] == [("repeat_kv", "bool mask")] * model.config.num_hidden_layers
+    assert routed(report) == [*BF16_LAYER * model.config.num_hidden_layers, *HEAD]
     assert not report.skipped
     assert worst_row_error(ours, exact) < 1.5 * worst_row_error(stock, exact)
     assert torch.equal(ours[:, -1].argmax(-1), stock[:, -1].argmax(-1))

@@ -1,7 +1,6 @@
 """Compiled graphs on the real kernels: what fake CUDA tensors cannot show."""
 
 import copy
-from collections import Counter
 
 import pytest
 import torch
@@ -13,6 +12,9 @@ from torch.profiler import ProfilerActivity, profile
 import cutlass_ops
 from tests.lowering.helpers import (
     BF16,
+    BF16_LAYER,
+    FP8_LAYER,
+    HEAD,
     compile_and_run,
     decode,
     eager,
@@ -20,6 +22,7 @@ from tests.lowering.helpers import (
     linear,
     matmul_inputs,
     quantize_to_fp8,
+    routed,
     tiny_model,
     worst_row_error,
 )
@@ -98,28 +101,49 @@ def test_causal_flash_matches_stock(cuda):
     assert worst_row_error(result, attend(q, k, v)) < BF16_EPS
 
 
-def test_fp8_llama_under_cuda_graphs(cuda):
+@pytest.mark.parametrize(("weights", "lengths"), [("fp8", [40, 7, 23]), ("fp8", [40]), ("bf16", [40, 7, 23])], ids=str)
+def test_llama_under_cuda_graphs(cuda, weights, lengths):
     from transformers import StaticCache
 
-    model = tiny_model(device=cuda)
-    prompt, mask = left_padded_prompt([40, 7, 23], cuda)
-    tokens = torch.randint(1, 128, (3, 6), device=cuda)
+    model = tiny_model(layers=2, device=cuda)
+    prompt, mask = left_padded_prompt(lengths, cuda)
+    tokens = torch.randint(1, 128, (len(lengths), 6), device=cuda)
 
     def logits(model, step):
         return decode(model, step, StaticCache(model.config, max_cache_len=46), prompt, mask, tokens)
 
     precise = copy.deepcopy(model).float()
     exact = logits(precise, precise)
-    quantize_to_fp8(model.model)
+    if weights == "fp8":
+        quantize_to_fp8(model.model)
     stock = logits(model, model)
     counters.clear()
-    with cutlass_ops.record() as report:
+    # torchao turns this tuning on for its users. It changes what Inductor makes of a matmul with one row.
+    with cutlass_ops.record() as report, torch._inductor.config.patch(coordinate_descent_tuning=len(lengths) == 1):
         ours = logits(model, torch.compile(model, backend="cutlass_ops", mode="reduce-overhead", fullgraph=True))
 
     assert not report.skipped
-    assert Counter(call.op for call in report.rewrites) == {"scaled_mm": 7, "decode_attention": 1}
-    assert ("repeat_kv", "bool mask") in [call.folded for call in report.rewrites]
+    assert routed(report) == [*(FP8_LAYER if weights == "fp8" else BF16_LAYER) * 2, *HEAD]
     assert counters["inductor"]["cudagraph_skips"] == 0
+    assert worst_row_error(ours, exact) < 1.5 * worst_row_error(stock, exact)
+
+
+def test_norms_over_heads_under_cuda_graphs(cuda):
+    """Qwen3 has them between the projections and the rotary, so that Inductor joins two reductions."""
+    from transformers import StaticCache
+
+    model = tiny_model("Qwen3", layers=2, device=cuda, head_dim=64)
+    prompt, mask = left_padded_prompt([40], cuda)
+    tokens = torch.randint(1, 128, (1, 6), device=cuda)
+
+    def logits(model, step):
+        return decode(model, step, StaticCache(model.config, max_cache_len=46), prompt, mask, tokens)
+
+    exact, stock = (logits(each, each) for each in (copy.deepcopy(model).float(), model))
+    with cutlass_ops.record() as report:
+        ours = logits(model, torch.compile(model, backend="cutlass_ops", mode="reduce-overhead", fullgraph=True))
+
+    assert routed(report) == [*BF16_LAYER * 2, *HEAD]
     assert worst_row_error(ours, exact) < 1.5 * worst_row_error(stock, exact)
 
 
@@ -139,7 +163,7 @@ def test_generate_after_enable(cuda):
     with cutlass_ops.record() as report:
         output = generate()
 
-    assert [(call.op, call.folded) for call in report.rewrites] == [("decode_attention", ("repeat_kv", "bool mask"))]
+    assert routed(report) == [*BF16_LAYER, *HEAD]
     tokens = output.sequences[:, 40:-1]
     assert our_launches(generate) >= tokens.shape[1]
     precise = tiny_model(device=cuda).float()

@@ -16,6 +16,7 @@ from tests.lowering.helpers import (
     compile_and_run,
     eager,
     fp8,
+    half,
     kernel_calls,
     linear,
     matmul_inputs,
@@ -108,6 +109,41 @@ def test_decode_attention_by_hand(return_lse):
 
     assert report.graphs == len(report.rewrites) == 2
     assert (KERNEL_CALL in report.code) != return_lse
+
+
+def test_layer_ops_by_hand():
+    def layer(x, weight, w, batched, bias):
+        normed = cutlass_ops.rms_norm(x, weight)
+        q, scale = cutlass_ops.quantize(x, torch.int8, granularity="block", norm_weight=weight, eps=0.1)
+        product = cutlass_ops.mm(normed, w.t(), bias=bias, activation="relu")
+        siblings = cutlass_ops.merged_mm(normed, [w.t(), w[:8].t()], biases=[None, bias[:8]])
+        gated = cutlass_ops.dual_mm(normed, batched, w.t(), bias1=bias, activation="gelu")
+        return q, scale, product, siblings, gated
+
+    args = half(4, 32), half(32), half(16, 32), half(3, 32, 16), half(16)
+    results, report = compile_and_run(layer, *args)
+
+    assert {(call.op, call.replaces) for call in report.rewrites} == {
+        (op, None) for op in ("rms_norm", "quantize", "mm", "merged_mm", "dual_mm")
+    }
+    assert len(kernel_calls(report)) == len(allocations(report)) == 4
+    torch.testing.assert_close(results, layer(*args), rtol=0, atol=0)
+
+
+def test_int8_scaled_mm_by_hand_keeps_its_zero_point():
+    def layer(x, w, scale, azp, azp_adj):
+        return cutlass_ops.scaled_mm(x, w.t(), scale, scale, azp=azp, azp_adj=azp_adj)
+
+    x, w = torch.randint(-128, 128, (2, 16, 32), dtype=torch.int8)
+    args = x, w, torch.tensor(0.01), torch.randint(1, 9, (16, 1), dtype=torch.int32), w.sum(1)[None].int()
+
+    assert torch.equal(compile_and_run(layer, *args)[0], layer(*args))
+
+
+def test_a_single_row_has_the_stride_of_a_row():
+    report = cutlass_ops.explain(lambda x, w: F.linear(x.sin(), w), half(1, 1, 32), half(16, 32), target="sm90")
+
+    assert strides_of("a", kernel_calls(report)[0]) == "(32, 1)"
 
 
 def test_cuda_graph_partition_holds_our_calls():
