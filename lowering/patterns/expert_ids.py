@@ -42,7 +42,7 @@ class ExpertSort:
     @staticmethod
     def of(offs: Node | None) -> "ExpertSort | None":
         if offs is None or COUNTED_SORT in offs.meta:
-            return offs and offs.meta[COUNTED_SORT]
+            return None if offs is None else offs.meta[COUNTED_SORT]
         total = _before_cast(offs)
         if not is_call(total, aten.cumsum.default) or not is_call(_before_cast(first_input(total)), aten.histc.default):
             return None

@@ -63,7 +63,11 @@ class GroupedEpilogue:
 
     def build_options(self, graph: Builder, b: Node, m: int | Node) -> dict[str, Any]:
         """The op's arguments, but for the operands, the offsets and the scales."""
-        options = {"activation": self.activation, "gated": self.gated, "out_dtype": value(self.last).dtype}
+        options: dict[str, Any] = {
+            "activation": self.activation,
+            "gated": self.gated,
+            "out_dtype": value(self.last).dtype,
+        }
         if self.bias is not None:
             options["bias"] = build_product(graph, (self.bias,), -1, [graph.size(b, 0), graph.size(b, 2)])
         if self.row_weights:
@@ -163,7 +167,7 @@ def _fold_bias(epilogue: GroupedEpilogue, addend: Node, slots: Slots) -> Grouped
     if not slots.bias_and_gate or epilogue.bias or epilogue.activation or epilogue.row_weights:
         return None
     bias = _by_column(addend, epilogue.last, slots)
-    return bias and _fold(epilogue, "bias", bias=bias)
+    return None if bias is None else _fold(epilogue, "bias", bias=bias)
 
 
 def _by_column(operand: Node, result: Node, slots: Slots) -> Node | None:

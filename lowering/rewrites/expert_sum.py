@@ -1,4 +1,4 @@
-"""The sum over each of a few tokens' experts is written out as additions, which fuse into the norm that follows.
+"""The sum over each of a few tokens' experts is written out as additions, which fuse into whatever reads it.
 
 Inductor does the same by itself for fewer than 8 terms. From there on it gives the sum a kernel of its own.
 """

@@ -44,7 +44,7 @@ def rewrite(node: Node) -> Rewrite | Skip:
         row_weight=call.cuts_rows,
         sort=sort,
         experts=value(call.b).shape[0],
-        is_expert_of_row=sort and sort.is_expert_of_row,
+        is_expert_of_row=sort.is_expert_of_row if sort else None,
     )
     epilogue = match_grouped_epilogue(node, slots)
     folded = tuple(dict.fromkeys(rows.folded + epilogue.folded))
