@@ -32,7 +32,7 @@ def run_into(
     fast_accum: bool = False,
 ) -> None:
     """Writes the results to `outs`, whose rows are contiguous. The arguments are already checked."""
-    blockwise = any(scales.has_blocks(scale, b[i].shape[1]) for i, scale in enumerate(scale_b or ()))
+    blockwise = any(map(scales.has_blocks, scale_b or (), b))
     if not blockwise:
         scale_a, scale_b = _vectors(scale_a, a, 0), _vectors(scale_b, b, 1)
     vectors = scale_a, scale_b, _vectors(bias, b, 1)

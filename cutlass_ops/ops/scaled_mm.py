@@ -89,7 +89,7 @@ def run_into(
         out.copy_(reference(a, b, scale_a, scale_b, bias, activation, residual, out.dtype, out_scale, azp, azp_adj))
     elif azp is not None:
         kernel(out, a, b, scale_a, scale_b, bias, activation, residual, out_scale, fast_accum, azp=azp, azp_adj=azp_adj)
-    elif scales.has_blocks(scale_b, b.shape[1]):
+    elif scales.has_blocks(scale_b, b):
         kernel(out, a, b, scale_a, scale_b, bias, activation, residual, out_scale, fast_accum, blockwise=True)
     else:
         kernel(out, a, b, scale_a, scale_b, bias, activation, residual, out_scale, fast_accum)
@@ -109,7 +109,7 @@ def reference(
     azp_adj: Tensor | None = None,
 ) -> Tensor:
     """The op in plain PyTorch, in fp32. It is what runs on a CPU."""
-    if scales.has_blocks(scale_b, b.shape[1]):
+    if scales.has_blocks(scale_b, b):
         result = scales.blockwise_product(a, b, scale_a, scale_b)
     else:
         result = _sums(a, b, azp, azp_adj) * scale_a.reshape(scale_a.numel(), 1) * scale_b.reshape(1, scale_b.numel())
@@ -153,11 +153,13 @@ def _checked_output(
     """Checks the arguments and returns the output, unwritten. This is also the op's fake."""
     device = a.device
     is_fp8 = a.dtype in FP8
-    if not is_fp8:
+    # An eager call spends its host time here, so the common case is told without calling each check.
+    has_usual_dtypes = is_fp8 and b.dtype in FP8 and scale_a.dtype is scale_b.dtype is torch.float32
+    if not (has_usual_dtypes and device == b.device == scale_a.device == scale_b.device):
         check_tensor("a", a, (*FP8, *_INT8), device)
-    check_tensor("b", b, FP8 if is_fp8 else _INT8, device)
-    check_tensor("scale_a", scale_a, _SCALE_DTYPES, device)
-    check_tensor("scale_b", scale_b, _SCALE_DTYPES, device)
+        check_tensor("b", b, FP8 if is_fp8 else _INT8, device)
+        check_tensor("scale_a", scale_a, _SCALE_DTYPES, device)
+        check_tensor("scale_b", scale_b, _SCALE_DTYPES, device)
     a_shape, b_shape = a.shape, b.shape
     if len(a_shape) != 2:
         refuse_shape("a", a, "[M, K]")
@@ -171,7 +173,8 @@ def _checked_output(
         _check_scales(a, b, scale_a, scale_b, fast_accum)
     if bias is not None:
         check_bias("bias", bias, n, device)
-    check_activation(activation)
+    if activation is not None:
+        check_activation(activation)
     if residual is not None:
         check_tensor("residual", residual, FLOATS, device)
         if residual.shape != (m, n):

@@ -75,10 +75,10 @@ def is_plainly(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     return (type(count) is int and count == 1) or (len(given := tensor.shape) == len(shape) and given == shape)
 
 
-def has_blocks(scale_b: Tensor, n: int) -> bool:
+def has_blocks(scale_b: Tensor, b: Tensor) -> bool:
     """`is_blockwise` in little host time, for the checked scale of a 2D `b`."""
     shape = scale_b.shape
-    return len(shape) == 2 and (shape[0] != 1 or (shape[1] != n and shape[1] != 1))
+    return len(shape) == 2 and (shape[0] != 1 or (shape[1] != 1 and shape[1] != b.shape[1]))
 
 
 def _is_rowwise(scale: Scale) -> bool:

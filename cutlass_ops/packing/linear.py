@@ -69,7 +69,7 @@ class MixedLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         device_type = input.device.type
-        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        if not input.is_meta and torch.is_autocast_enabled(device_type):
             input = input.to(torch.get_autocast_dtype(device_type))
         return mixed_mm(input, self.weight, bias=self.bias)
 

@@ -22,7 +22,7 @@ CALLS = {
     "list": lambda device, x=1: list_inputs([(8 * x, 64, 144), (3 * x, 96, 80)], device, **LISTED),
     "fp8-list": lambda device, x=1: list_inputs([(8 * x, 64, 144), (3 * x, 96, 80)], device, a=E4M3, **LISTED),
     "blockwise": lambda device, x=1: grouped_inputs("2Dx3D", [x * size for size in FEW], device, **BLOCKWISE),
-    "blockwise-list": lambda device, x=1: list_inputs([(8 * x, 272, 144), (3 * x, 96, 272)], device, **BLOCKWISE),
+    "blockwise-list": lambda device, x=1: list_inputs([(8 * x, 272, 144), (5 * x, 272, 272)], device, **BLOCKWISE),
 }
 every_call = pytest.mark.parametrize("make", CALLS.values(), ids=CALLS)
 both_ops = pytest.mark.parametrize("make", [CALLS["fused"], CALLS["fp8-list"]], ids=["stacked", "list"])
@@ -37,7 +37,7 @@ def test_opcheck(device, make):
     inputs = make(device)
     op = torch.ops.cutlass_ops.grouped_mm.default
     if isinstance(inputs["a"], list):
-        op, inputs = torch.ops.cutlass_ops.grouped_mm_list.default, dict(scale_a=[], scale_b=[]) | inputs
+        op, inputs = torch.ops.cutlass_ops.grouped_mm_list.default, dict(scale_a=[], scale_b=[], bias=[]) | inputs
     if tree_leaves(inputs["a"])[0].dtype == BF16:
         for tensor in tree_leaves([inputs["a"], inputs["b"], inputs["bias"]]):
             tensor.requires_grad_()

@@ -48,7 +48,8 @@ def test_the_short_test_agrees_with_the_full_one():
     for m, n, k in itertools.product((0, 1, 2), (0, 1, 2, 128, 129), (0, 1, 128, 129)):
         rowwise = itertools.product([(), (1, 1), (m, 1)], [(), (1,), (1, 1), (1, 1, 1), (1, n)])
         for scale_a, scale_b in [*rowwise, ((m, blocks(k)), (blocks(k), blocks(n)))]:
-            assert scales.has_blocks(torch.empty(scale_b), n) == is_blockwise((m, k), (k, n), scale_a, scale_b)
+            short = scales.has_blocks(torch.empty(scale_b), torch.empty(k, n))
+            assert short == is_blockwise((m, k), (k, n), scale_a, scale_b)
 
 
 @pytest.mark.parametrize("name", ["scale_a", "scale_b"])
