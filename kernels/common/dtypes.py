@@ -12,6 +12,9 @@ _TYPES = {
     torch.float16: cutlass.Float16,
     torch.float32: cutlass.Float32,
     torch.bool: cutlass.Uint8,
+    torch.int8: cutlass.Int8,
+    torch.uint8: cutlass.Uint8,
+    torch.int16: cutlass.Int16,
     torch.int32: cutlass.Int32,
     torch.int64: cutlass.Int64,
 }

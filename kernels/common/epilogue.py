@@ -21,11 +21,35 @@ class Epilogue:
     residual: torch.dtype | None = None
     row_weight: torch.dtype | None = None
     out_scale: bool = False
+    zero_point: bool = False
+    channel_scale: torch.dtype | None = None  # a scale_b with no scale_a
 
     @property
     def sides(self) -> int:
         """How many products make one output."""
         return 2 if self.gated else 1
+
+    @property
+    def row_vectors(self) -> dict[str, torch.dtype]:
+        """The terms with a value for each row."""
+        return _present(
+            scale_a=self.scaled and torch.float32, azp=self.zero_point and torch.int32, row_weight=self.row_weight
+        )
+
+    @property
+    def column_vectors(self) -> dict[str, torch.dtype]:
+        """The terms with a value for each column of each side."""
+        scale = torch.float32 if self.scaled else self.channel_scale
+        return _present(scale_b=scale, azp_adj=self.zero_point and torch.int32, bias=self.bias)
+
+
+def _present(**dtypes: Any) -> dict[str, torch.dtype]:
+    return {name: dtype for name, dtype in dtypes.items() if dtype}
+
+
+def without_zero_point(product: Any, azp: Any, azp_adj: Any) -> Any:
+    """The product of `a - azp`, from that of `a`. It is exact in 64-bit integers, and comes before `affine`."""
+    return product - azp * azp_adj
 
 
 def affine(product: Any, scale_a: Any = None, scale_b: Any = None, bias: Any = None) -> Any:

@@ -28,7 +28,7 @@ ABSENT = View()
 
 
 class Side(NamedTuple):
-    """A weight `[K, N]` with what belongs to it. A gated matmul has two."""
+    """A weight `[K, N]` with what belongs to it. A gated matmul has two, and a merged one has one a member."""
 
     b: View = ABSENT
     scale: View = ABSENT
@@ -50,6 +50,7 @@ class Form(enum.Enum):
 
     DENSE = "nothing: there is one"
     BATCHED = "an index"
+    MERGED = "a weight of its own, and its place along N"
     RAGGED_M = "offsets along M"
     RAGGED_K = "offsets along K"
     LIST = "a record with its own sizes and addresses"
@@ -62,6 +63,7 @@ class Record(NamedTuple):
     k_a_stride: Any = 0
     b_stride_out_stride: Any = 0
     scale_strides: Any = 0
+    scale_k_strides: Any = 0  # of blockwise scales
     bias_stride: Any = 0
     a: Any = 0
     b: Any = 0
@@ -76,7 +78,10 @@ RECORD_BYTES = 4 * TENSOR_MAP_BYTES  # the fields, then the tensor maps of a and
 
 
 class GemmArguments(NamedTuple):
-    """`a` is `[M, K]`. The epilogue's operands are all views of `[M, N]`, where N is the output's width."""
+    """`a` is `[M, K]`. The epilogue's operands are all views of `[M, N]`, where N is the output's width.
+
+    Scales that vary along K are instead `[M, blocks of K]` and `[blocks of K, blocks of N]`.
+    """
 
     m: Any = 0
     n: Any = 0
@@ -89,4 +94,5 @@ class GemmArguments(NamedTuple):
     out: View = ABSENT
     residual: View = ABSENT
     out_scale: Any = 0  # an address
-    grouping: Any = ()  # a Grouping, unless the form is dense or batched
+    grouping: Any = ()  # a Grouping, the members' widths if merged, or nothing if dense or batched
+    zeros: Sequence[View] = ()  # azp and azp_adj, or the zeros of a packed weight

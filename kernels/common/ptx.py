@@ -44,6 +44,16 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     return kind(cutlass.select_(Boolean(condition), if_true, kind(if_false)))
 
 
+def pick(index: Int32, options: Sequence[Any]) -> Any:
+    """`options[index]` with no branch. The options are values, or named tuples of them."""
+    if isinstance(options[0], tuple):
+        return type(options[0])(*(pick(index, fields) for fields in zip(*options, strict=True)))
+    chosen = options[0]
+    for place, option in enumerate(options[1:], 1):
+        chosen = select(index == place, option, chosen)
+    return chosen
+
+
 def shared_base() -> Int32:
     """The address of dynamic shared memory, aligned for any swizzle."""
     return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
@@ -62,6 +72,20 @@ def load(dtype: torch.dtype, address: Int64) -> Any:
     return cute.make_tensor(global_pointer(dsl_type(dtype), address, dtype.itemsize), cute.make_layout(1))[0]
 
 
+def load_or_zero(dtype: torch.dtype, address: Int64, when: Boolean) -> Any:
+    """One element of global memory as Int32, or widened to Float32. Nothing is read unless `when` holds."""
+    load = f"@p ld.global.u{8 * dtype.itemsize} {{$w0}}, [a];"
+    code = f"{{ .reg .pred p; .reg .b64 a; setp.ne.b32 p, {{$r1}}, 0; mov.b64 a, {{$r0}}; mov.b32 {{$w0}}, 0; {load} }}"
+    return from_bits(dtype, _asm(code, [Int32], address, Int32(when)))
+
+
+def from_bits(dtype: torch.dtype, word: Int32) -> Any:
+    """The element in the low bits of a word, as Int32 or Float32."""
+    if not dtype.is_floating_point:
+        return word << 16 >> 16 if dtype == torch.int16 else word
+    return word.bitcast(Float32) if dtype == torch.float32 else unpack(dtype, word)[0]
+
+
 def load_global(kind: Any, count: int, address: Int64) -> tuple[Any, ...]:
     return _tuple(_asm(f"ld.global{_width(count)} {_vector('w', count)}, [{{$r0}}];", [kind] * count, address))
 
@@ -70,8 +94,18 @@ def load_shared(kind: Any, count: int, address: Int32) -> tuple[Any, ...]:
     return _tuple(_asm(f"ld.shared{_width(count)} {_vector('w', count)}, [{{$r0}}];", [kind] * count, address))
 
 
+def load_shared_bits(size: int, address: Int32) -> Int32:
+    """So many bytes, in the low bits of a word."""
+    return _asm(f"ld.shared.u{8 * size} {{$w0}}, [{{$r0}}];", [Int32], address)
+
+
 def store_global(address: Int64, words: Sequence[Any], when: Boolean | None = None) -> None:
     _asm(f"st.global{_width(len(words))} [{{$r0}}], {_vector('r', len(words), 1)};", [], address, *words, when=when)
+
+
+def store_global_bits(size: int, address: Int64, word: Int32, when: Boolean) -> None:
+    """So many of a word's low bytes."""
+    _asm(f"st.global.b{8 * size} [{{$r0}}], {{$r1}};", [], address, word, when=when)
 
 
 def store_shared(address: Int32, words: Sequence[Any], when: Boolean | None = None) -> None:
@@ -117,8 +151,37 @@ def widen_fp8(dtype: torch.dtype, word: Int32) -> tuple[Int32, Int32]:
     return _asm(code, [Int32] * 2, word)
 
 
-def permute_bytes(low: Int32, high: Int32, selector: int) -> Int32:
-    return _asm(f"prmt.b32 {{$w0}}, {{$r0}}, {{$r1}}, {selector};", [Int32], low, high)
+def pack_bytes(dtype: torch.dtype, values: Sequence[Float32]) -> Int32:
+    """Four values, rounded to int8 or FP8 and saturated, in one word."""
+    if dtype == torch.int8:
+        rounds = " ".join(f"cvt.rni.s32.f32 x{i}, {{$r{i}}};" for i in range(4))
+        join = "cvt.pack.sat.s8.s32.b32"
+        code = f"{{ .reg .b32 x<5>; {rounds} {join} x4, x3, x2, 0; {join} {{$w0}}, x1, x0, x4; }}"
+        return _asm(code, [Int32], *values)
+    return _asm("mov.b32 {$w0}, { {$r0}, {$r1} };", [Int32], pack(dtype, *values[:2]), pack(dtype, *values[2:]))
+
+
+def fma(a: Float32, b: Float32, c: Float32) -> Float32:
+    """`a * b + c`, rounded once."""
+    return _asm("fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};", [Float32], a, b, c)
+
+
+def permute_bytes(low: Int32, high: Int32 | int, selector: Int32 | int) -> Int32:
+    return _asm("prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};", [Int32], low, Int32(high), Int32(selector))
+
+
+def mask_and_set(word: Int32, mask: int, bits: int, invert: bool = False) -> Int32:
+    """`word & mask | bits`, or the same of `~word`. Written out, the two constants would take two instructions."""
+    return _asm(f"lop3.b32 {{$w0}}, {{$r0}}, {mask}, {bits}, {0xAE if invert else 0xEA};", [Int32], word)
+
+
+def pairwise(operation: str, dtype: torch.dtype, *words: Int32) -> Int32:
+    """ "sub", "mul" or "fma" on words of two bf16 or fp16 values."""
+    # Through registers: an operand may fold to a constant, which the instructions do not take.
+    moves = " ".join(f"mov.b32 x{i}, {{$r{i}}};" for i in range(len(words)))
+    operands = ", ".join(f"x{i}" for i in range(len(words)))
+    code = f"{{ .reg .b32 x<3>; {moves} {operation}.rn.{_PTX_TYPES[dtype]}x2 {{$w0}}, {operands}; }}"
+    return _asm(code, [Int32], *words)
 
 
 def load_matrices(address: Int32, transpose: bool = False) -> tuple[Int32, ...]:
@@ -127,30 +190,29 @@ def load_matrices(address: Int32, transpose: bool = False) -> tuple[Int32, ...]:
     return _asm(code, [Int32] * 4, address)
 
 
-def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
+def store_matrices(address: Int32, words: Sequence[Int32], transpose: bool = False) -> None:
     """The reverse of `load_matrices`."""
-    _asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [{{$r0}}], {_vector('r', 4, 1)};", [], address, *words)
+    name = f"stmatrix.sync.aligned.m8n8.x4{'.trans' if transpose else ''}.shared.b16"
+    _asm(f"{name} [{{$r0}}], {_vector('r', 4, 1)};", [], address, *words)
 
 
-def copy_async(destination: Int32, source: Int64, size: int, read: Int32, policy: int) -> None:
-    """Writes 8 or 16 bytes of shared memory: `read` of them from global memory, and zeros for the rest."""
+def copy_async(
+    destination: Int32, source: Int64, size: int, read: Int32, policy: int, when: Boolean | None = None
+) -> None:
+    """Writes 4, 8 or 16 bytes of shared memory: `read` of them from global memory, and zeros for the rest."""
     name = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::cache_hint.L2::128B"
     operands = destination, source, Int32(read), Int64(policy)
-    _asm(f"{name} [{{$r0}}], [{{$r1}}], {size}, {{$r2}}, {{$r3}};", [], *operands)
+    _asm(f"{name} [{{$r0}}], [{{$r1}}], {size}, {{$r2}}, {{$r3}};", [], *operands, when=when)
+
+
+def finish_copies() -> None:
+    """A thread may not exit before its `copy_async`s have landed."""
+    cute.arch.cp_async_commit_group()
+    cute.arch.cp_async_wait_group(0)
 
 
 def prefetch_l2(address: Int64, when: Boolean | None = None) -> None:
     _asm("prefetch.global.L2 [{$r0}];", [], address, when=when)
-
-
-def prefetch_l2_run(address: Int64, size: int, when: Boolean) -> None:
-    _asm(
-        f"cp.async.bulk.prefetch.L2.global.L2::cache_hint [{{$r0}}], {size}, {{$r1}};",
-        [],
-        address,
-        Int64(EVICT_FIRST),
-        when=when,
-    )
 
 
 def mma(dtype: torch.dtype, a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32]) -> tuple[Float32, ...]:

@@ -1,11 +1,14 @@
 """The order in which a persistent matmul visits its output tiles."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32
 
+from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.integers import ceil_div, divide
 
 # The CTAs in flight cover about this many rows, and as many columns, so that both operands stay in the L2.
@@ -98,3 +101,36 @@ class DenseTiles:
 
     def _each(self) -> Int32:
         return self.tiling.count_m(self.m) * self.tiling.count_n(self.n)
+
+
+@dataclass(frozen=True)
+class MergedTiles:
+    """Has the methods of `DenseTiles`, for weights that share `a`. A tile's group is the member that it belongs to."""
+
+    tiling: Tiling
+    m: Int32
+    widths: Sequence[Int32]
+    k: Int32
+
+    reads_memory = False
+
+    def start(self) -> Any:
+        return ()
+
+    def seek(self, cursor: Any, index: Int32) -> Any:
+        return cursor
+
+    def has(self, cursor: Any, index: Int32) -> Boolean:
+        return index < self.tiling.count_m(self.m) * self.tiling.count_n(self._starts()[-1])
+
+    def tile(self, cursor: Any, index: Int32) -> Tile:
+        *starts, end = self._starts()
+        m, n = self.tiling.origin(index, self.m, end)
+        member = sum((Int32(n >= start) for start in starts[1:]), Int32(0))
+        n_end = ptx.pick(member, self.widths)
+        return Tile(m, n - ptx.pick(member, starts), self.m, n_end, *self.tiling.k_range(self.k), member)
+
+    def _starts(self) -> list[Int32]:
+        """Where the members would lie if each were padded to whole tiles."""
+        step = self.tiling.tile_n * self.tiling.cluster_n
+        return list(accumulate((self.tiling.count_n(width) * step for width in self.widths), initial=Int32(0)))

@@ -21,12 +21,11 @@ from cutlass_ops.kernels.runtime.target import Target, target_of
 
 log = logging.getLogger("cutlass_ops")
 
-CUTE_KERNELS = {
-    ("scaled_mm", "sm90"): "cutlass_ops.kernels.sm90.scaled_mm",
-    ("grouped_mm", "sm90"): "cutlass_ops.kernels.sm90.grouped_mm",
-    ("grouped_mm_list", "sm90"): "cutlass_ops.kernels.sm90.grouped_mm_list",
-    ("decode_attention", "sm90"): "cutlass_ops.kernels.sm90.decode_attention",
-}
+_HOPPER_OPS = (
+    "scaled_mm", "mm", "dual_mm", "merged_mm", "mixed_mm", "grouped_mm", "grouped_mm_list", "quantize", "rms_norm",
+    "decode_attention",
+)  # fmt: skip
+CUTE_KERNELS = {(op, "sm90"): f"cutlass_ops.kernels.sm90.{op}" for op in _HOPPER_OPS}
 
 
 def why_no_kernel(op: str, target: Target | None) -> str | None:

@@ -12,8 +12,8 @@ from cutlass_ops.kernels.runtime import compiler
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import gpu_target
 from cutlass_ops.kernels.sm90.gemm import host
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose_grouped
-from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec, TableSpec
+from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose_grouped, specify
+from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmConfig, GemmSpec, TableSpec
 
 _CAPACITIES = (8, 32, 128)  # records a launch; parameters are limited to 32 KiB, and large ones are slow
 
@@ -29,8 +29,9 @@ def launch(
     gated: bool,
     fast_accum: bool,
     config: GemmConfig | None = None,
+    blockwise: bool = False,
 ) -> None:
-    """The scales and biases are 1D."""
+    """The scales and biases are 1D, or the scales are blocks."""
     groups = [i for i, out in enumerate(outs) if out.numel()]
     if not groups:
         return
@@ -45,15 +46,19 @@ def launch(
     results = [out if (out := outs[i]).stride(0) < host.MAX_SIZE else torch.empty_like(out) for i in groups]
 
     a, b, out = a_list[0], b_list[0], outs[0]
-    epilogue = Epilogue(out.dtype, scales_a is not None, biases[0].dtype if biases else None, activation, gated)
-    promote = a.itemsize == 1 and not fast_accum
+    scaled = scales_a is not None and not blockwise
+    epilogue = Epilogue(out.dtype, scaled, biases[0].dtype if biases else None, activation, gated)
+    promote = host.promotes(a.dtype, fast_accum)
     rows = ceil_div(sum(len(result) for result in results), len(results))
     problem = Problem(
         rows, largest_b.shape[1], len(largest_b) * b.itemsize, promote, len(groups), epilogue.sides, k_major
     )
     config = config or choose_grouped(problem)
-    aligned = config.store_buffers > 0 and all(map(host.is_aligned_output, results))
-    spec = GemmSpec(config, a.dtype, b.dtype, epilogue, promote, aligned, Form.LIST, k_major)
+    aligned = all(map(host.is_aligned_output, results))
+    blocks = Blockwise.of_one_weight(gated, (result.shape[1] for result in results)) if blockwise else None
+    spec = specify(
+        config, a.dtype, b.dtype, epilogue, promote, aligned, form=Form.LIST, k_major=k_major, blockwise=blocks
+    )
 
     device = out.get_device()
     table = torch.empty(len(groups) * RECORD_BYTES, dtype=torch.uint8, device=out.device)
@@ -90,7 +95,9 @@ def _readable(operand: Tensor, k_major: bool) -> Tensor:
 
 
 def _narrow_stride(vector: Tensor) -> Tensor:
-    return vector if vector.stride(0) < host.MAX_SIZE else vector.clone(memory_format=torch.contiguous_format)
+    if vector.numel() == 0:  # The blocks of an empty K, which is run as one step of zeros.
+        return vector.new_zeros(()).expand(2, 2)
+    return vector if max(vector.stride()) < host.MAX_SIZE else vector.clone(memory_format=torch.contiguous_format)
 
 
 def _record(k_major: tuple[bool, bool], out: Tensor, a: Tensor, b: Tensor, *vectors: Tensor | None) -> Record:
@@ -98,8 +105,11 @@ def _record(k_major: tuple[bool, bool], out: Tensor, a: Tensor, b: Tensor, *vect
     (m, n), k = out.shape, a.shape[1]
     host.check_sizes(m, n, k)
     a_stride, b_stride = (_outer_stride(operand, major) for operand, major in zip((a, b), k_major, strict=True))
-    strides = [0 if vector is None else vector.stride(0) for vector in vectors]
-    pairs = ((m, n), (k, a_stride), (b_stride, out.stride(0)), strides[:2], (strides[2], 0))
+    scale_a, scale_b = host.scale_views(*vectors[:2], blockwise=vectors[0] is not None and vectors[0].ndim == 2)
+    pairs = (
+        (m, n), (k, a_stride), (b_stride, out.stride(0)), (scale_a.row_stride, scale_b.column_stride),
+        (scale_a.column_stride, scale_b.row_stride), (host.by_column(vectors[2]).column_stride, 0),
+    )  # fmt: skip
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (a, b, out, *vectors))
     return Record(*(low | high << 32 for low, high in pairs), *addresses)
 

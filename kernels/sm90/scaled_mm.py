@@ -1,27 +1,35 @@
 """Launches `scaled_mm` on Hopper. An eager call spends its host time here, so the common path is kept short."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.runtime import compiler, layout
-from cutlass_ops.kernels.runtime.target import Target, gpu_target
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose
-from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
-from cutlass_ops.kernels.sm90.gemm.host import check_sizes
+from cutlass_ops.kernels.runtime.target import Target
+from cutlass_ops.kernels.sm90.gemm import dense, host
+from cutlass_ops.kernels.sm90.gemm.config import GemmConfig
 
 _ABSENT = (0, 0, 0, 0)
+_E4M3 = torch.float8_e4m3fn
 
 
-def describe(target: Target, m: int, n: int, k: int, fast_accum: bool) -> str:
-    return choose(target.sm_count, Problem(max(m, 1), max(n, 1), k, not fast_accum)).name
+def describe(
+    target: Target, m: int, n: int, k: int, fast_accum: bool, dtype: torch.dtype = _E4M3, blockwise: bool = False
+) -> str:
+    return dense.describe(target, m, n, k, dtype, fast_accum) + "_blockwise" * blockwise
 
 
-def loses_to_stock(target: Target, m: int, n: int, k: int, fast_accum: bool, rowwise: bool) -> str | None:
+def loses_to_stock(
+    target: Target,
+    m: int,
+    n: int,
+    k: int,
+    fast_accum: bool,
+    rowwise: bool,
+    dtype: torch.dtype = _E4M3,
+    blockwise: bool = False,
+) -> str | None:
     return None
 
 
@@ -29,30 +37,36 @@ def launch(
     out: Tensor,
     a: Tensor,
     b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
     bias: Tensor | None,
     activation: str | None,
     residual: Tensor | None,
     out_scale: Tensor | None,
     fast_accum: bool,
     config: GemmConfig | None = None,
+    azp: Tensor | None = None,
+    azp_adj: Tensor | None = None,
+    blockwise: bool = False,
 ) -> None:
-    """`out` is `[M, N]` with contiguous rows. `config` overrides the choice of one."""
+    """`out` is `[M, N]` with contiguous rows. 16-bit operands have no scales. `config` overrides the choice of one."""
     m, n = out.shape
     k = a.shape[1]
     if m == 0 or n == 0:
         return
-    if k == 0:  # A tensor map cannot be empty.
-        k, a, b = 16, a.new_zeros(m, 16), b.new_zeros(n, 16).t()
+    if k == 0:
+        k, (a, b) = 16, host.with_some_k(a, b)
+        scale_a, scale_b, blockwise = (None, None, False) if blockwise else (scale_a, scale_b, False)
+    a_dtype, a_k_major, b_k_major = a.dtype, True, True
+    size = a_dtype.itemsize
     a_address, (a_stride, a_step) = a.data_ptr(), a.stride()
-    if (a_address | a_stride) & 15 or a_step != 1 or a_stride < k:
-        a = layout.copy_with_aligned_rows(a)
-        a_address, a_stride = a.data_ptr(), a.stride(0)
+    if (a_address | a_stride * size) & 15 or a_step != 1 or a_stride < k:
+        a, a_k_major = host.in_best_layout(a)
+        a_address, (a_stride, a_step) = a.data_ptr(), a.stride()
     b_address, (b_step, b_stride) = b.data_ptr(), b.stride()
-    if (b_address | b_stride) & 15 or b_step != 1 or b_stride < k:
-        b = layout.copy_with_aligned_rows(b.t())
-        b_address, b_stride = b.data_ptr(), b.stride(0)
+    if (b_address | b_stride * size) & 15 or b_step != 1 or b_stride < k:
+        b, b_k_major = host.in_best_layout(b.mT)
+        b_address, (b_stride, b_step) = b.data_ptr(), b.stride()
 
     out_dtype, out_address, out_stride = out.dtype, out.data_ptr(), out.stride(0)
     aligned = not (out_address | (out_stride | n) * out_dtype.itemsize) & 15
@@ -61,36 +75,25 @@ def launch(
     if residual is not None:
         residual_dtype, residual_view = residual.dtype, (residual.data_ptr(), residual.stride(0), residual.stride(1), 0)
         aligned = aligned and layout.has_aligned_rows(residual)
+    if scale_a is None or scale_b is None or blockwise:
+        scaled, scale_a_view, scale_b_view = False, (*host.matrix_view(scale_a),), (*host.matrix_view(scale_b),)
+    else:
+        scaled = True
+        scale_a_view = (scale_a.data_ptr(), 0 if scale_a.numel() == 1 else scale_a.stride(0), 0, 0)
+        scale_b_view = (scale_b.data_ptr(), 0, 0 if scale_b.numel() == 1 else scale_b.stride(1), 0)
+    zeros: tuple[Any, ...] = ()
+    if azp is not None and azp_adj is not None:
+        zeros = (azp.data_ptr(), 0 if azp.numel() == 1 else azp.stride(0), 0, 0), host.by_column(azp_adj)
 
     device = out.get_device()
-    terms = (out_dtype, True, bias_dtype, activation, False, residual_dtype, None, out_scale is not None)
-    function, clusters = _prepare(device, m, n, k, a.dtype, b.dtype, terms, not fast_accum, aligned, config)
-    scale_a_view = (scale_a.data_ptr(), 0 if scale_a.numel() == 1 else scale_a.stride(0), 0, 0)
-    scale_b_view = (scale_b.data_ptr(), 0, 0 if scale_b.numel() == 1 else scale_b.stride(1), 0)
+    terms = (out_dtype, scaled, bias_dtype, activation, False, residual_dtype, None, out_scale is not None, bool(zeros))
+    function, clusters = dense.prepare(
+        device, m, (n,), k, a_dtype, b.dtype, terms, fast_accum, aligned, config, (a_k_major, b_k_major), blockwise
+    )
     arguments = (  # as in GemmArguments
         m, n, k, 1, clusters,
-        (a_address, a_stride, 1, 0), scale_a_view,
-        (((b_address, 1, b_stride, 0), scale_b_view, bias_view),),
-        (out_address, out_stride, 1, 0), residual_view, 0 if out_scale is None else out_scale.data_ptr(), (),
+        (a_address, a_stride, a_step, 0), scale_a_view,
+        (((b_address, b_step, b_stride, 0), scale_b_view, bias_view),),
+        (out_address, out_stride, 1, 0), residual_view, 0 if out_scale is None else out_scale.data_ptr(), (), zeros,
     )  # fmt: skip
     compiler.run(function, device, arguments)
-
-
-@functools.lru_cache(maxsize=4096)
-def _prepare(
-    device: int,
-    m: int,
-    n: int,
-    k: int,
-    a: torch.dtype,
-    b: torch.dtype,
-    terms: tuple[Any, ...],
-    promote: bool,
-    aligned: bool,
-    config: GemmConfig | None,
-) -> tuple[Callable[..., None], int]:
-    check_sizes(m, n, k)
-    sm_count = gpu_target(device).sm_count
-    config = config or choose(sm_count, Problem(m, n, k, promote))
-    spec = GemmSpec(config, a, b, Epilogue(*terms), promote, aligned and config.store_buffers > 0)
-    return compiler.load(spec), spec.clusters(sm_count, spec.tiles(m, n))

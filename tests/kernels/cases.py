@@ -4,7 +4,7 @@ import torch
 
 from cutlass_ops.kernels.common.attention.arguments import Features
 from cutlass_ops.kernels.sm90.decode.config import all_specs
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, all_configs, choose_grouped
+from cutlass_ops.kernels.sm90.gemm.choice import Problem, all_configs, all_packed_configs, choose_grouped
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -15,14 +15,31 @@ DENSE = {
 }
 
 
+def _shapes(promote, sides=1):
+    """One config for each tile and split. A cluster or a cache hint does not touch what a variant changes."""
+    configs = {(each.tile_m, each.tile_n, each.split_k): each for each in all_configs(promote, sides)}
+    return configs.values()
+
+
+VARIANTS = {
+    f"{config.name}-{variant}": (config, variant)
+    for variant, promote, sides in (
+        ("int8", False, 1), ("blockwise", True, 1), ("merged", False, 1), ("dual", False, 2), ("blockwise dual", True, 2),
+    )
+    for config in _shapes(promote, sides)
+}  # fmt: skip
+
+PACKED = {f"{config.name}-int{bits}": (config, bits) for config in all_packed_configs() for bits in (4, 8)}
+
+
 def _grouped():
     cases = {}
     for mode, dtype, promote in (("fast", E4M3, False), ("exact", E4M3, True), ("bf16", BF16, False)):
         for fusion in ("plain", "up", "down"):  # Up gathers and gates; down weighs its rows.
-            for rows in (8, 16, 32, 512):
+            for rows in (2, 16, 512, 1024):
                 for k_bytes in (512, 8192):
                     problem = Problem(rows, 1024, k_bytes, promote, sides=1 + (fusion == "up"))
-                    config = choose_grouped(problem, fusion == "up", fusion == "down")
+                    config = choose_grouped(problem, fusion == "up")
                     cases[f"{config.name}-{mode}-{fusion}"] = (config, dtype, promote, fusion)
     return cases
 

@@ -12,10 +12,11 @@ from cutlass_ops.kernels.common.attention.arguments import Features
 from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.common.gemm_arguments import Form
 from cutlass_ops.kernels.runtime import compiler
-from cutlass_ops.kernels.sm90.decode.config import choose
-from cutlass_ops.kernels.sm90.gemm.choice import deepest
-from cutlass_ops.kernels.sm90.gemm.config import GemmSpec, TableSpec
-from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED
+from cutlass_ops.kernels.sm90.decode import config as decode
+from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose, deepest, specify
+from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmSpec, Packed, TableSpec
+from cutlass_ops.kernels.sm90.rows.config import RowSpec, Scales
+from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
@@ -42,7 +43,7 @@ def assert_registers_suffice(code, name, at_launch):
 
 
 def assert_is_a_hopper_matmul(code, spec):
-    multiplies = len(re.findall("QGMMA" if spec.a == E4M3 else "HGMMA", code))
+    multiplies = len(re.findall({E4M3: "QGMMA", torch.int8: "IGMMA", BF16: "HGMMA"}[spec.a], code))
     assert multiplies >= 4
     assert code.count("WARPGROUP.DEPBAR") < multiplies  # The assembler has not put a wait after each.
     assert "UTMALDG" in code
@@ -67,9 +68,47 @@ def test_every_grouped_config(machine_code, name):
     up, down = fusion == "up", fusion == "down"
     epilogue = Epilogue(BF16, dtype == E4M3, None, "silu" if up else None, up, None, BF16 if down else None)
     gather = torch.int64 if up else None
-    spec = GemmSpec(config, dtype, dtype, epilogue, promote, config.store_buffers > 0, Form.RAGGED_M, gather=gather)
+    spec = specify(config, dtype, dtype, epilogue, promote, True, form=Form.RAGGED_M, gather=gather)
 
     assert_is_a_hopper_matmul(machine_code(spec), spec)
+
+
+@pytest.mark.parametrize("m", [1, 4096])
+@pytest.mark.parametrize(
+    ("dtype", "epilogue", "variant"),
+    [
+        (torch.int8, Epilogue(BF16, scaled=True, zero_point=True), {}),
+        (E4M3, Epilogue(BF16), {"blockwise": Blockwise()}),
+        (BF16, Epilogue(BF16, bias=BF16), {"form": Form.MERGED, "members": 3}),
+        (BF16, Epilogue(BF16, activation="silu", gated=True), {"k_major": (True, True, False)}),
+    ],
+    ids=["int8", "blockwise", "merged", "dual"],
+)
+def test_the_variants(machine_code, dtype, epilogue, variant, m):
+    promote = "blockwise" in variant
+    problem = Problem(m, 4096, 4096, promote, sides=epilogue.sides, k_major=variant.get("k_major", (True, True)))
+    spec = specify(choose(132, problem), dtype, dtype, epilogue, promote, True, **variant)
+
+    assert_is_a_hopper_matmul(machine_code(spec), spec)
+
+
+@pytest.mark.parametrize("name", [name for name, (config, bits) in PACKED.items() if bits == 4 or config.tile_m == 8])
+def test_every_packed_config(machine_code, name):
+    config, bits = PACKED[name]
+    spec = specify(config, BF16, BF16, Epilogue(BF16), False, True, packed=Packed(bits, True, 128, BF16, torch.int16))
+
+    code = machine_code(spec)
+
+    assert_is_a_hopper_matmul(code, spec)
+    assert not re.search(r"\bSTL\b", code), "it spills registers"
+
+
+@pytest.mark.parametrize("scales", Scales, ids=lambda scales: scales.name)
+def test_the_row_kernels(machine_code, scales):
+    weight = None if scales in (Scales.MEASURE, Scales.TENSOR) else BF16
+    code = machine_code(RowSpec(BF16, BF16 if scales == Scales.NONE else E4M3, weight, scales, 2, True, True))
+
+    assert "LDG.E.128" in code and not re.search(r"\bSTL\b", code)
 
 
 @pytest.mark.parametrize("form", [Form.BATCHED, Form.RAGGED_K, Form.LIST], ids=lambda form: form.name)
@@ -97,7 +136,7 @@ def test_decode_with_every_feature(machine_code):
         torch.float16, torch.float8_e5m2, 72, torch.int64, torch.float32, torch.int64, BF16, softcap=True
     )
 
-    code = machine_code(choose(features, 4, 8))
+    code = machine_code(decode.choose(features, 4, 8))
 
     assert all(f"cutlass_ops_{name}" in code for name in ("mask_plan", "sm90_decode", "combine_splits"))
     assert_registers_suffice(code, "decode_", 128)

@@ -5,10 +5,12 @@ from functools import partial
 import pytest
 import torch
 
-from cutlass_ops.kernels.sm90 import grouped_mm, scaled_mm
+from cutlass_ops.kernels.sm90 import dual_mm, grouped_mm, merged_mm, mixed_mm, scaled_mm
 from tests.grouped import check_grouped, grouped_inputs
 from tests.helpers import attention_inputs, check_attention, check_scaled_mm, scaled_mm_inputs
-from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED
+from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED, VARIANTS
+from tests.layer import check_dual, check_merged, dual_inputs, dual_into, launching, merged_inputs, merged_into
+from tests.mixed import check_mixed, mixed_inputs
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +38,34 @@ def test_dense_with_the_whole_epilogue(cuda, name):
     inputs = scaled_mm_inputs(2 * config.tile_m + 9, 3 * config.tile_n + 24, 272, cuda, integers=True, **options)
 
     check_scaled_mm(inputs, run=partial(scaled_mm.launch, config=config))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants(cuda, name):
+    config, variant = VARIANTS[name]
+    m, n, k = 3 * config.tile_m - 3, 51 * config.tile_n - 8, 128 * (config.stages + 1) + 48
+    if variant == "merged":
+        inputs = merged_inputs(m, (n, 8, 200), k, cuda, biases=(BF16, None), integers=True)
+        check_merged(inputs, run=launching(merged_into, partial(merged_mm.launch, config=config)))
+    elif "dual" in variant:
+        options = {"a": E4M3, "scales": "block"} if "blockwise" in variant else {}
+        inputs = dual_inputs(m, n // 16 * 8, k, cuda, integers=True, **options)
+        check_dual(inputs, run=launching(dual_into, partial(dual_mm.launch, config=config)))
+    elif variant == "int8":
+        inputs = scaled_mm_inputs(m, n, k, cuda, a=torch.int8, b=torch.int8, azp="row", bias=BF16)
+        check_scaled_mm(inputs, run=partial(scaled_mm.launch, config=config))
+    else:
+        inputs = scaled_mm_inputs(m, n, k, cuda, scale_a="block", scale_b="block", integers=True)
+        check_scaled_mm(inputs, run=partial(scaled_mm.launch, config=config, blockwise=True))
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_packed(cuda, name):
+    config, bits = PACKED[name]
+    m, n, k = 3 * config.tile_m - 3, 51 * config.tile_n - 8, 128 * (config.stages + 1) + 64
+    inputs = mixed_inputs(m, n, k, cuda, bits=bits, group=64, zeros=torch.int8, bias=BF16, integers=True)
+
+    check_mixed(inputs, run=partial(mixed_mm.launch, config=config))
 
 
 @pytest.mark.parametrize("name", GROUPED)

@@ -12,6 +12,8 @@ import cutlass_ops
 from tests.grouped import grouped_inputs, list_inputs
 from tests.helpers import attention_inputs, scaled_mm_inputs
 from tests.kernels.cases import BF16, E4M3
+from tests.layer import dual_inputs, merged_inputs, quantize_inputs
+from tests.mixed import mixed_inputs, public_arguments
 
 pytestmark = pytest.mark.gpu
 
@@ -19,6 +21,17 @@ pytestmark = pytest.mark.gpu
 def run_matmuls():
     for m, n, k in [(3, 72, 1552), (33, 4100, 272), (129, 520, 2064), (1100, 4104, 144), (131, 67, 40)]:
         cutlass_ops.scaled_mm(**scaled_mm_inputs(m, n, k, "cuda", bias=BF16, residual=BF16))
+
+
+def run_variants():
+    for m in (3, 131):
+        cutlass_ops.scaled_mm(**scaled_mm_inputs(m, 200, 272, "cuda", scale_a="block", scale_b="block"))
+        cutlass_ops.merged_mm(**merged_inputs(m, (72, 8, 200), 136, "cuda", biases=(BF16, None)))
+        cutlass_ops.mixed_mm(**public_arguments(mixed_inputs(m, 200, 192, "cuda", group=64, zeros=torch.int8)))
+    cutlass_ops.scaled_mm(**scaled_mm_inputs(3, 72, 272, "cuda", a=torch.int8, b=torch.int8, azp="row"))
+    cutlass_ops.dual_mm(**dual_inputs(33, 72, 136, "cuda", widths=(72, 1)))
+    cutlass_ops.quantize(**quantize_inputs((3, 1000), "cuda", norm_weight=BF16, granularity="block"))
+    cutlass_ops.quantize(**quantize_inputs((3, 77), "cuda", granularity="tensor"))
 
 
 def run_grouped():
@@ -43,7 +56,7 @@ def run_attention():
     cutlass_ops.decode_attention(**attention_inputs("cuda", capacity=333), num_splits=5)
 
 
-@pytest.mark.parametrize("calls", [run_matmuls, run_grouped, run_attention])
+@pytest.mark.parametrize("calls", [run_matmuls, run_variants, run_grouped, run_attention])
 def test_no_access_is_out_of_bounds(cuda, calls):
     sanitizer = shutil.which("compute-sanitizer") or pytest.skip("needs compute-sanitizer")
     code = f"import torch, tests.kernels.test_memcheck as test; test.{calls.__name__}(); torch.cuda.synchronize()"

@@ -8,7 +8,7 @@ With a fixed number of splits, it is each unit's splits that are laid end to end
 unit is cut then depends on its own length alone.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass
@@ -44,8 +44,7 @@ class Record(NamedTuple):
     next_slot: Int32
 
 
-@dataclass(frozen=True)
-class Stretch:
+class Stretch(NamedTuple):
     """One CTA's share. Its walk begins at `offset` into `unit`."""
 
     start: Int32
@@ -79,6 +78,7 @@ class Schedule:
     arguments: AttentionArguments
     tile_keys: int
     min_share: int
+    seen: Int32 | None = None  # the lane's own sequence's length, as it was at some earlier time
 
     @property
     def masking(self) -> Masking:
@@ -94,6 +94,16 @@ class Schedule:
 
     def units(self) -> Int32:
         return self._lists() * self._units_per_list()
+
+    def guess(self) -> "Schedule":
+        """A schedule from the lengths as they are now, while the kernel before this one may still be writing them."""
+        return self if self.features.seqlens is None else replace(self, seen=self._lane_length())
+
+    def was_right(self) -> Boolean:
+        """Whether a guess holds. A warp remembers the lengths of 32 sequences; of more it cannot tell."""
+        if self.seen is None:
+            return Boolean(True)
+        return (self._lists() <= 32) & (warp.count(self.seen != self._lane_length()) == 0)
 
     def first_key(self, segment: Segment, tile: Int32) -> Int32:
         """Without a mask. Tiles begin at the window's edge, so a window costs what a cache of its size does."""
@@ -176,8 +186,14 @@ class Schedule:
         """A unit with no key still has one tile, so that somebody writes its zeros."""
         if self.features.mask is not None:
             return self.plan.count(list_index)
-        span = self.masking.whole_span(self.masking.length(list_index))
+        length = self.masking.length(list_index)
+        if self.seen is not None:
+            length = ptx.select(self._lists() <= 32, warp.from_lane(self.seen, list_index), length)
+        span = self.masking.whole_span(length)
         return cutlass.max(ceil_div(span.end - span.first, self.tile_keys), 1)
+
+    def _lane_length(self) -> Int32:
+        return self.masking.length(cutlass.min(cute.arch.lane_idx(), self._lists() - 1))
 
     def _tiles_or_none(self, list_index: Int32) -> Int32:
         return ptx.select(list_index < self._lists(), self._tiles(cutlass.min(list_index, self._lists() - 1)), 0)

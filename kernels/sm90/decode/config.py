@@ -21,8 +21,6 @@ class DecodeSpec:
     rows: int  # of a unit
     stages: int
     copy_bytes: int = 16  # The rows of an FP8 cache may be aligned to 8 bytes only.
-    lead: int = 2
-    hint: int = 0
 
     arch = "sm_90a"
 

@@ -24,6 +24,7 @@ from cutlass_ops.kernels.sm90.decode.rows import Rows, begin_row
 from cutlass_ops.kernels.sm90.decode.stage import stage_at
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 72, 184  # of half an SM
+_PREFETCHED_TILES = 3
 
 
 class Decode:
@@ -65,32 +66,28 @@ class Decode:
         if warp < PRODUCER_WARPS:
             if cutlass.const_expr(spec.ctas_per_sm > 1):
                 cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
-            loader = Loader(spec, schedule, warp)
-            if cutlass.const_expr(spec.features.mask is None and spec.lead > 0):
-                self._prefetch(schedule, loader)
-            self._produce(schedule, ring, loader)
+            self._produce(schedule, ring, Loader(spec, schedule, warp))
         else:
             if cutlass.const_expr(spec.ctas_per_sm > 1):
                 cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
             self._consume(schedule, ring, warp - PRODUCER_WARPS)
 
     @cute.jit
-    def _prefetch(self, schedule: Schedule, loader: Loader) -> None:
+    def _prefetch(self, schedule: Schedule, loader: Loader, stretch: Stretch) -> None:
         """Brings the first tiles to the L2 while the kernel before this one ends.
 
         That kernel may still be writing the lengths, the pages or the cache. A wrong guess only wastes a read.
         """
-        stretch = schedule.stretch()
         if stretch.start < stretch.end:
             unit = cutlass.min(stretch.unit, schedule.units() - 1)
             segment = schedule.segment(stretch, stretch.start, unit, stretch.offset)
-            end = cutlass.min(segment.end_tile, segment.first_tile + self.spec.lead)
+            end = cutlass.min(segment.end_tile, segment.first_tile + _PREFETCHED_TILES)
             for tile in cutlass.range(segment.first_tile, end, unroll=1):
                 loader.prefetch(stage_at(self.spec, Int32(0)), segment, loader.look_up(segment, tile))
 
     @cute.jit
     def _produce(self, schedule: Schedule, ring: Ring, loader: Loader) -> None:
-        stretch = self._stretch_once_ready(schedule)
+        stretch = self._stretch_once_ready(schedule, loader)
         position, unit, offset, step = stretch.start, stretch.unit, stretch.offset, Int32(0)
         while position < stretch.end:
             segment = schedule.segment(stretch, position, unit, offset)
@@ -104,8 +101,7 @@ class Decode:
                 cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(step))
                 step += 1
             position, unit, offset = schedule.after(segment, position, offset)
-        cute.arch.cp_async_commit_group()
-        cute.arch.cp_async_wait_group(0)
+        ptx.finish_copies()
 
     @cute.jit
     def _consume(self, schedule: Schedule, ring: Ring, warp: Int32) -> None:
@@ -114,7 +110,7 @@ class Decode:
         output = Output(spec.features, schedule.arguments, spec.rows)
         finisher = Finisher(spec, output, ptx.shared_base() + spec.stats_offset, row_group, key_group)
         records = (warp == 0) & (cute.arch.lane_idx() == 0) & (work.record_count > 0)
-        stretch = self._stretch_once_ready(schedule)
+        stretch = self._stretch_once_ready(schedule, None)
         own_record = output.record_address(cute.arch.block_idx()[0])
         ptx.store_global(own_record, [Int32(0)] * 4, when=records & (work.splits == 0))
 
@@ -152,9 +148,18 @@ class Decode:
         masking = schedule.masking
         return Rows(self.spec, masking, [begin_row(self.spec, masking, row, segment.length) for row in rows])
 
-    @staticmethod
-    def _stretch_once_ready(schedule: Schedule) -> Stretch:
-        """Waits for the kernel before this one, as late as possible."""
-        stretch = None if schedule.reads_memory else schedule.stretch()
-        cute.arch.griddepcontrol_wait()
-        return stretch or schedule.stretch()
+    @cute.jit
+    def _stretch_once_ready(self, schedule: Schedule, loader: Loader | None) -> Stretch:
+        """Waits for the kernel before this one, as late as possible. Lengths seldom change, so they are guessed."""
+        if cutlass.const_expr(self.spec.features.mask is not None):
+            cute.arch.griddepcontrol_wait()
+            start, end, share, unit, offset = schedule.stretch()
+        else:
+            guess = schedule.guess()
+            start, end, share, unit, offset = guess.stretch()
+            if cutlass.const_expr(loader is not None):
+                self._prefetch(guess, loader, Stretch(start, end, share, unit, offset))
+            cute.arch.griddepcontrol_wait()
+            if not guess.was_right():
+                start, end, share, unit, offset = schedule.stretch()
+        return Stretch(start, end, share, unit, offset)

@@ -49,26 +49,6 @@ class Loader:
             self._copy_entry(stage, self.schedule.plan.entry_address(segment.list_index, tile))
 
     def prefetch(self, stage: Stage, segment: Segment, lookup: Lookup) -> None:
-        if self.spec.hint:
-            f = self.spec.features
-            for place, page in zip(self._places(), lookup.pages, strict=True):
-                key = lookup.first_key + place
-                row = cache_row(f, self.schedule.arguments, page, segment.unit.kv_head, key)
-                own = cute.arch.lane_idx() & lanes_per_key(self.spec) - 1
-                size = f.head_size * f.cache.itemsize
-                if self.spec.hint == 1:
-                    ptx.prefetch_l2_run(
-                        ptx.select(own == 0, row.k, row.v), size, (own < 2) & (key < segment.length) & row.exists
-                    )
-                else:
-                    n = self.spec.tile_keys // 4
-                    ptx.prefetch_l2_run(
-                        ptx.select(own == 0, row.k, row.v),
-                        size * n,
-                        (cute.arch.lane_idx() < 2) & (key + n <= segment.length) & row.exists,
-                    )
-                    return
-            return
         for _, source, valid in self._pieces(stage, segment, lookup):
             ptx.prefetch_l2(source, when=valid)
 

@@ -1,17 +1,21 @@
 """Picks a config for a problem. These are pure functions; their constants were measured on an H100."""
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
+from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.sm90 import hardware
-from cutlass_ops.kernels.sm90.gemm.config import STAGE_K_BYTES, WGMMA_ROWS, GemmConfig
+from cutlass_ops.kernels.sm90.gemm.config import PACKED_TILE_K, STAGE_K_BYTES, WGMMA_ROWS, GemmConfig, GemmSpec, Room
 
 TOKEN_TILES = (8, 16, 32, 64)
 _MIN_SPLIT_STEPS = 3
 _MAX_STAGES = 22
 _MANY_TILES = 8  # along M; with more, the last round of tiles matters little
-_FEW_ROWS_A_GROUP = 48
+_FEW_ROWS_A_GROUP, _MANY_ROWS_A_GROUP = 48, 768
 _SHORT_K_BYTES = 2048  # Up to here the epilogue is a large part of a tile, and worth hiding.
 
 
@@ -22,7 +26,7 @@ class Problem(NamedTuple):
     promote: bool
     groups: int = 1
     sides: int = 1
-    k_major: tuple[bool, bool] = (True, True)
+    k_major: tuple[bool, ...] = (True, True)
 
 
 def choose(sm_count: int, problem: Problem) -> GemmConfig:
@@ -30,49 +34,87 @@ def choose(sm_count: int, problem: Problem) -> GemmConfig:
     if problem.m <= TOKEN_TILES[-1] and problem.k_major[0]:
         return _few_tokens(sm_count, problem)
     candidates = _wide_candidates(min(ceil_div(problem.m, 128), _MANY_TILES + 1), problem.promote)
-    run = 8 if problem.k_major[1] else 64
+    run = 8 if all(problem.k_major[1:]) else 64
     usable = (config for config in candidates if config.tile_n % (run * problem.sides) == 0)
     return min(usable, key=lambda config: _microseconds(config, sm_count, problem))
 
 
-def choose_grouped(problem: Problem, gathers: bool = False, row_weights: bool = False) -> GemmConfig:
+def choose_grouped(problem: Problem, gathers: bool = False) -> GemmConfig:
     """For groups of sizes that the host does not know, so they cannot be fitted to the chip."""
-    fields: dict[str, Any] = {"row_weights": row_weights}
     if problem.m <= _FEW_ROWS_A_GROUP and problem.k_major[0]:
-        # Twice the mean, so that few groups need a second tile and a second read of their weights.
-        tile_m = next((size for size in TOKEN_TILES[1:] if size >= 2 * problem.m), TOKEN_TILES[-1])
-        return deepest(tile_m, WGMMA_ROWS * problem.sides, consumers=1, swap=True, read_once=True, **fields)
+        # Tiles of four times the mean, so that few groups need a second tile and a second read of their weights.
+        if problem.m <= 4 or problem.k_bytes > 2 * _SHORT_K_BYTES:
+            return deepest(
+                16 if problem.m <= 4 else 64, WGMMA_ROWS * problem.sides, consumers=1, swap=True, read_once=True
+            )
+        return deepest(64, 128, pingpong=True, store_buffers=1, read_once=True)
     # CTAs that share `a` work on the same rows, so a group's last, partial tile wastes no second CTA.
-    fields |= {"cluster_n": 1 if gathers else 2, "store_buffers": 1 if row_weights else 2}
+    cluster: dict[str, Any] = {"cluster_n": 1 if gathers else 2}
     if problem.promote:
-        return deepest(128 if gathers else 256, 128, **fields)
+        wide = problem.k_bytes >= _SHORT_K_BYTES and not gathers
+        return deepest(128, 192 if wide else 128, store_buffers=1, **cluster)
     if problem.k_bytes <= _SHORT_K_BYTES or problem.n <= 128:
-        return deepest(128, 128, pingpong=True, **fields | {"store_buffers": 1})
-    return deepest(128, 256, **fields)
+        return deepest(128, 128, pingpong=True, store_buffers=1, **cluster)
+    if problem.m >= _MANY_ROWS_A_GROUP and problem.k_bytes >= 4 * _SHORT_K_BYTES:
+        cluster = {"cluster_m": 2}
+    return deepest(128, 256, store_buffers=2, **cluster)
 
 
-def all_configs(promote: bool) -> list[GemmConfig]:
-    """Every config that `choose` can return for a matmul with one side."""
-    skinny = [_skinny(tile_m, split_k, sides=1) for tile_m in TOKEN_TILES for split_k in (1, 2, 4)]
+def choose_packed(sm_count: int, m: int, n: int, k: int) -> GemmConfig:
+    """For weights that are widened in registers, and so always take WGMMA's rows."""
+    if m > 128:
+        return _packed(256, 1, cluster_n=2) if ceil_div(m, 256) * ceil_div(n, 128) > sm_count // 2 else _packed(128, 1)
+    tile_m = next(size for size in (*TOKEN_TILES, 128) if size >= m)
+    split_k = _split_to_fill(sm_count, ceil_div(n, 128), ceil_div(k, PACKED_TILE_K))
+    return _packed(tile_m, min(split_k, 2 if tile_m > 32 else 4), read_once=True)
+
+
+def all_packed_configs() -> list[GemmConfig]:
+    shapes = ((m, n) for m in (*TOKEN_TILES, 128, 256) for n in (128, 8192, 2**20))
+    return list(dict.fromkeys(choose_packed(132, m, n, 4096) for m, n in shapes))
+
+
+def specify(
+    config: GemmConfig, a: torch.dtype, b: torch.dtype, epilogue: Epilogue, promote: bool, aligned: bool, **variant: Any
+) -> GemmSpec:
+    """The spec, with the config's stages refitted to the room that this variant needs. `variant` are its fields."""
+    room = Room.needed(epilogue, variant.get("blockwise"), variant.get("packed"))
+    if room != config.room:
+        shallow = replace(config, stages=2, room=room, store_buffers=min(config.store_buffers, 1))
+        config = _deepened(shallow, min(2, *(hardware.ctas_that_fit(each.shared.end) for each in (config, shallow))))
+    return GemmSpec(config, a, b, epilogue, promote, aligned and config.store_buffers > 0, **variant)
+
+
+def all_configs(promote: bool, sides: int = 1) -> list[GemmConfig]:
+    """Every config that `choose` can return."""
+    skinny = [_skinny(tile_m, split_k, sides) for tile_m in TOKEN_TILES for split_k in (1, 2, 4)]
     wide = [config for m_tiles in range(1, _MANY_TILES + 2) for config in _wide_candidates(m_tiles, promote)]
     return list(dict.fromkeys(skinny + wide))
 
 
 def deepest(tile_m: int, tile_n: int, ctas_per_sm: int = 1, **fields: Any) -> GemmConfig:
     """The config with as many stages as shared memory holds."""
-    shallow = GemmConfig(tile_m, tile_n, 2, **fields)
-    room = hardware.SHARED_PER_SM // ctas_per_sm - hardware.SHARED_RESERVED - shallow.shared.end
-    stages = 2 + room // ((tile_m + tile_n) * STAGE_K_BYTES + 16)
-    return GemmConfig(tile_m, tile_n, min(stages, _MAX_STAGES), **fields)
+    return _deepened(GemmConfig(tile_m, tile_n, 2, **fields), ctas_per_sm)
+
+
+def _deepened(config: GemmConfig, ctas_per_sm: int) -> GemmConfig:
+    free = hardware.SHARED_PER_SM // ctas_per_sm - hardware.SHARED_RESERVED - config.shared.end
+    return replace(config, stages=min(config.stages + free // (config.stage_bytes + 16), _MAX_STAGES))
+
+
+def _packed(tile_m: int, split_k: int, **fields: Any) -> GemmConfig:
+    return deepest(tile_m, 128, 1 + (split_k > 2), swap=True, split_k=split_k, store_buffers=int(tile_m > 32), **fields)
 
 
 def _few_tokens(sm_count: int, problem: Problem) -> GemmConfig:
-    """The time is that of reading the weights, so K is split only until the chip is full."""
     tile_m = next(size for size in TOKEN_TILES if size >= problem.m)
     tiles = problem.groups * ceil_div(problem.n, WGMMA_ROWS * problem.sides)
-    steps = ceil_div(problem.k_bytes, STAGE_K_BYTES)
-    splits = (split for split in (4, 2) if tiles * split <= sm_count and steps >= split * _MIN_SPLIT_STEPS)
-    return _skinny(tile_m, next(splits, 1), problem.sides)
+    return _skinny(tile_m, _split_to_fill(sm_count, tiles, ceil_div(problem.k_bytes, STAGE_K_BYTES)), problem.sides)
+
+
+def _split_to_fill(sm_count: int, tiles: int, steps: int) -> int:
+    """The time is that of reading the weights, so K is split only until the chip is full."""
+    return next((split for split in (4, 2) if tiles * split <= sm_count and steps >= split * _MIN_SPLIT_STEPS), 1)
 
 
 def _skinny(tile_m: int, split_k: int, sides: int) -> GemmConfig:

@@ -1,6 +1,7 @@
 """The shape of a matmul kernel, and its plan of shared memory."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -16,8 +17,11 @@ from cutlass_ops.kernels.sm90 import hardware
 WGMMA_ROWS = 64
 WARP_ROWS = 16
 STAGE_K_BYTES = 128  # the widest swizzle; for FP8 also the span between promotions
+PACKED_TILE_K = 128
+SCALE_BLOCK = 128
 STORE_BUFFER_BYTES = WARP_ROWS * 128
 MAX_ACCUMULATORS = 208  # registers a thread, out of 232
+_KNOWN_SIZES = (Form.DENSE, Form.BATCHED, Form.MERGED)
 
 
 def _check(subject: object, rules: dict[str, bool]) -> None:
@@ -26,12 +30,60 @@ def _check(subject: object, rules: dict[str, bool]) -> None:
             raise ValueError(f"{subject} cannot run: {reason}")
 
 
+class Packed(NamedTuple):
+    """Integer weights that are widened in registers."""
+
+    bits: int
+    signed: bool
+    group: int  # of K that shares a scale; 0 is all of it, and then the epilogue scales
+    scales: torch.dtype
+    zeros: torch.dtype | None = None
+
+    @property
+    def stage_groups(self) -> int:
+        return PACKED_TILE_K // (self.group or PACKED_TILE_K)
+
+    @property
+    def tables(self) -> dict[str, torch.dtype]:
+        """What comes with each stage: `stage_groups` values for each column."""
+        return ({"scales": self.scales} if self.group else {}) | ({"zeros": self.zeros} if self.zeros else {})
+
+
+class Blockwise(NamedTuple):
+    """Scales for every 128 of K, applied as the sums are promoted."""
+
+    continued: bool = False  # a second side's columns follow the first's, in one tensor of scales
+    aligned: bool = True  # and begin where a block does
+
+    @staticmethod
+    def of_one_weight(gated: bool, widths: Iterable[int]) -> "Blockwise":
+        """`widths` are those of a side."""
+        return Blockwise(gated, not gated or all(width % SCALE_BLOCK == 0 for width in widths))
+
+
+class Room(NamedTuple):
+    """What a variant of the matmul keeps in shared memory for each row of a, and for each column of b."""
+
+    vectors: tuple[int, int] = (1, 2)  # of the epilogue
+    operand_bytes: tuple[int, int] = (STAGE_K_BYTES, STAGE_K_BYTES)  # in each stage
+    scale_bytes: tuple[int, int] = (0, 0)  # in each stage
+
+    @staticmethod
+    def needed(epilogue: Epilogue, blockwise: Blockwise | None, packed: Packed | None) -> "Room":
+        room = Room((max(len(epilogue.row_vectors), 1), max(len(epilogue.column_vectors), 2)))
+        if packed:
+            tables = packed.stage_groups * sum(dtype.itemsize for dtype in packed.tables.values())
+            return Room(room.vectors, (2 * PACKED_TILE_K, PACKED_TILE_K * packed.bits // 8), (0, tables))
+        return room._replace(scale_bytes=(4, 4)) if blockwise else room
+
+
 class SharedPlan(NamedTuple):
     """Byte offsets into shared memory."""
 
     a: int
     b: int
     store: int
+    scales: int
     inbox: int
     vectors: int
     barriers: int
@@ -53,7 +105,7 @@ class GemmConfig:
     split_k: int = 1  # CTAs that share an output tile
     store_buffers: int = 0  # for each warp; with none, registers go straight to global memory
     read_once: bool = False  # no other cluster wants a tile of b, so the L2 may drop it first
-    row_weights: bool = False  # whether there is room for them
+    room: Room = Room()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         rules = {
@@ -64,7 +116,6 @@ class GemmConfig:
             or (self.consumers, self.split_k) == (2, 1),
             "a cluster either multicasts or splits K": self.split_k == 1 or self.multicast == 1,
             "a cluster has at most 8 CTAs": self.cluster <= 8,
-            "a swapped tile is stored from registers": not (self.swap and self.store_buffers),
             "a ring needs two stages": self.stages >= 2,
             f"it needs {self.shared.end} bytes of shared memory, and a CTA has {hardware.SHARED_PER_CTA}": (
                 self.shared.end <= hardware.SHARED_PER_CTA
@@ -116,8 +167,16 @@ class GemmConfig:
 
     @property
     def vector_bytes(self) -> int:
-        """A tile's scale_a, scale_b, bias and row weights, in fp32."""
-        return 4 * ((1 + self.row_weights) * self.tile_m + 2 * self.tile_n)
+        return 4 * self._of_tile(self.room.vectors)
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of one stage."""
+        return self._of_tile(self.room.scale_bytes)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self._of_tile(self.room.operand_bytes) + self.scale_bytes
 
     @property
     def inboxes(self) -> int:
@@ -136,14 +195,18 @@ class GemmConfig:
     @cached_property
     def shared(self) -> SharedPlan:
         sizes = (
-            self.stages * self.tile_m * STAGE_K_BYTES,
-            self.stages * self.tile_n * STAGE_K_BYTES,
+            self.stages * self.tile_m * self.room.operand_bytes[0],
+            self.stages * self.tile_n * self.room.operand_bytes[1],
             4 * self.consumers * self.store_buffers * STORE_BUFFER_BYTES,
+            self.stages * self.scale_bytes,
             self.inboxes * (self.split_k - 1) * self.partial_bytes,
             self.vector_slots * self.vector_bytes,
             8 * (2 * self.stages + 2 * self.vector_slots + self.inboxes),
         )
         return SharedPlan(*accumulate(sizes, initial=0))
+
+    def _of_tile(self, each: tuple[int, int]) -> int:
+        return self.tile_m * each[0] + self.tile_n * each[1]
 
 
 @dataclass(frozen=True)
@@ -157,14 +220,17 @@ class GemmSpec:
     promote: bool  # add the tensor cores' sum to fp32 registers after every stage
     aligned_out: bool  # the rows of the output, and of a residual, are contiguous runs of aligned 16 bytes
     form: Form = Form.DENSE
-    k_major: tuple[bool, bool] = (True, True)  # whether K is the contiguous dimension, of a and of b
+    k_major: tuple[bool, ...] = (True, True)  # whether K is contiguous: in a, in b, and in a second side if it differs
     gather: torch.dtype | None = None
+    blockwise: Blockwise | None = None
+    packed: Packed | None = None  # `b` is then the dtype that it is widened to
+    members: int = 1  # of a merged matmul
 
     arch = "sm_90a"
 
     def __post_init__(self) -> None:
         config, sides = self.config, self.epilogue.sides
-        parts = zip((config.tile_m, config.tile_n // sides), self.k_major, strict=True)
+        parts = zip((config.tile_m, self.out_tile_n, self.out_tile_n), self.k_major, strict=False)
         rules = {
             "with promotion, the accumulators exceed the registers": config.accumulators(self.promote)
             <= MAX_ACCUMULATORS,
@@ -172,24 +238,45 @@ class GemmSpec:
                 k_major or (rows % 64 == 0 and self.a.itemsize == 2) for rows, k_major in parts
             ),
             "a thread must hold both sides": (config.blocks if config.swap else config.columns // 8) % sides == 0,
-            "K is split only in a plain batch": config.split_k == 1 or self.form in (Form.DENSE, Form.BATCHED),
+            "K is split only if the host knows the sizes": config.split_k == 1 or self.form in _KNOWN_SIZES,
             "gathered rows are K-major, at most 128, and not shared": self.gather is None
             or (self.k_major[0] and config.tile_m <= 128 and config.cluster_n == 1),
-            "it has no room for row weights": config.row_weights or self.epilogue.row_weight is None,
+            "its room is that of another variant": config.room
+            == Room.needed(self.epilogue, self.blockwise, self.packed),
+            "blockwise scales need promotion": self.promote or not self.blockwise,
+            "packed weights take WGMMA's rows, and are not shared": not self.packed
+            or (config.swap and config.cluster_m == 1 and self.form == Form.DENSE),
         }
         _check(self, rules)
 
     @property
     def name(self) -> str:
-        return self.config.name if self.form == Form.DENSE else f"{self.config.name}_{self.form.name.lower()}"
+        marks = {
+            self.form.name.lower(): self.form != Form.DENSE,
+            "gated": self.epilogue.gated,
+            "blockwise": self.blockwise,
+            f"int{self.packed.bits if self.packed else 8}": self.packed or self.a == torch.int8,
+        }
+        return "_".join([self.config.name, *filter(marks.get, marks)])
 
     @property
     def tile_k(self) -> int:
-        return STAGE_K_BYTES // self.a.itemsize
+        return self.config.room.operand_bytes[0] // self.a.itemsize
 
     @property
     def out_tile_n(self) -> int:
         return self.config.tile_n // self.epilogue.sides
+
+    @property
+    def weights(self) -> int:
+        """How many tensors stand for b."""
+        return self.members * self.epilogue.sides
+
+    @property
+    def scale_span(self) -> int:
+        """How many adjacent columns of a tile are sure to share a blockwise scale."""
+        span = math.gcd(self.out_tile_n, SCALE_BLOCK)
+        return span if self.blockwise and self.blockwise.aligned else 1
 
     @property
     def ctas_per_sm(self) -> int:
@@ -215,12 +302,14 @@ class GemmSpec:
         """Whether the output passes through shared memory. A residual then takes the same way in."""
         out, residual = self.epilogue.out, self.epilogue.residual
         fits = residual is None or (residual == out and out.itemsize == 2)
+        if self.config.swap:  # It is transposed on the way, in squares of 16.
+            fits = residual is None and out.itemsize == 2 and self.form == Form.DENSE and self.config.tile_m % 16 == 0
         return self.config.store_buffers > 0 and self.aligned_out and fits and self.store_row_bytes >= 32
 
     @property
     def store_row_bytes(self) -> int:
         """The width of one staged chunk: the widest swizzle that divides the tile."""
-        width = self.out_tile_n * self.epilogue.out.itemsize
+        width = (WARP_ROWS if self.config.swap else self.out_tile_n) * self.epilogue.out.itemsize
         return min(width & -width, 128)
 
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:

@@ -17,7 +17,8 @@ def check_sizes(m: int, n: int, k: int) -> None:
 def is_readable(matrix: Tensor) -> bool:
     """Whether TMA can read it with its last dimension contiguous."""
     rows, columns = matrix.shape[-2:]
-    return layout.has_aligned_rows(matrix) and (rows == 1 or columns <= matrix.stride(-2) < MAX_SIZE // matrix.itemsize)
+    stride = 0 if rows == 1 else matrix.stride(-2)
+    return layout.has_aligned_rows(matrix) and (stride == 0 or columns <= stride < MAX_SIZE // matrix.itemsize)
 
 
 def is_k_major(operand: Tensor) -> bool:
@@ -32,6 +33,14 @@ def readable(operand: Tensor, k_major: bool) -> Tensor:
         return operand
     matrix = layout.copy_with_aligned_rows(matrix)
     return matrix if k_major else matrix.mT
+
+
+def in_best_layout(operand: Tensor) -> tuple[Tensor, bool]:
+    """`[..., rows, K]` as TMA can read it, and whether that is K-major."""
+    if is_readable(operand):
+        return operand, True
+    k_major = is_k_major(operand)
+    return readable(operand, k_major), k_major
 
 
 def is_aligned_output(out: Tensor) -> bool:
@@ -53,6 +62,20 @@ def by_row(vector: Tensor | None) -> View:
 def by_column(vector: Tensor | None) -> View:
     """Of `[N]` or `[groups, N]`."""
     return ABSENT if vector is None else View(vector.data_ptr(), 0, vector.stride(-1), _group_stride(vector, 2))
+
+
+def scale_views(scale_a: Tensor | None, scale_b: Tensor | None, blockwise: bool) -> tuple[View, View]:
+    return (matrix_view(scale_a), matrix_view(scale_b)) if blockwise else (by_row(scale_a), by_column(scale_b))
+
+
+def promotes(dtype: torch.dtype, fast_accum: bool) -> bool:
+    """Only the FP8 tensor cores lose terms of a running sum."""
+    return dtype.itemsize == 1 and dtype.is_floating_point and not fast_accum
+
+
+def with_some_k(a: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    """Operands of zeros to stand for those of an empty K. A tensor map cannot be empty."""
+    return a.new_zeros(*a.shape[:-1], 16), *(b.new_zeros(*b.shape[:-2], b.shape[-1], 16).mT for b in weights)
 
 
 def dtype_of(tensor: Tensor | None) -> torch.dtype | None:

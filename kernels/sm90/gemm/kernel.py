@@ -3,37 +3,43 @@
 A CTA has three roles, which walk the same tiles and meet only at rings of barriers:
 
 - one warp loads the operands' stages, by TMA, and two more help if the rows of `a` are gathered;
-- one warp fetches each tile's scales and bias;
+- one warp fetches each tile's scales and bias, and each stage's scales if they are blockwise;
 - one or two consumer warpgroups multiply, apply the epilogue and store.
 
 In CuTe's names a prefix says where a tensor is: `g` global memory, `s` shared memory, and `tCr` a thread's
 share, in registers, under the MMA's partition.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
-from cutlass_ops.kernels.common.gemm_arguments import Form, GemmArguments, Grouping, Side
+from cutlass_ops.kernels.common.gemm_arguments import ABSENT, Form, GemmArguments, Grouping, Side
 from cutlass_ops.kernels.common.group_records import read_record, record_arguments, tensor_map_address
 from cutlass_ops.kernels.common.grouped_tiles import GroupedTiles
 from cutlass_ops.kernels.common.ring import BARRIER_BYTES, Ring
-from cutlass_ops.kernels.common.tiles import DenseTiles, Tile, Tiling
-from cutlass_ops.kernels.sm90.gemm.config import STORE_BUFFER_BYTES, WARP_ROWS, GemmSpec
+from cutlass_ops.kernels.common.tiles import DenseTiles, MergedTiles, Tile, Tiling
+from cutlass_ops.kernels.sm90.gemm.block_scales import BlockScales
+from cutlass_ops.kernels.sm90.gemm.config import STORE_BUFFER_BYTES, GemmSpec
 from cutlass_ops.kernels.sm90.gemm.gather import GATHER_THREADS, Gatherer
 from cutlass_ops.kernels.sm90.gemm.mainloop import Mainloop
-from cutlass_ops.kernels.sm90.gemm.operands import OperandLoader, TensorMap, operand_layouts, transposed
+from cutlass_ops.kernels.sm90.gemm.operands import MemberLoader, OperandLoader, TensorMap, operand_layouts, transposed
+from cutlass_ops.kernels.sm90.gemm.packed import PackedLoader, packed_tensor_maps
 from cutlass_ops.kernels.sm90.gemm.results import Results
 from cutlass_ops.kernels.sm90.gemm.split_k import SplitK
 from cutlass_ops.kernels.sm90.gemm.stores import DirectStore, StagedStore
 from cutlass_ops.kernels.sm90.gemm.vectors import Vectors
+from cutlass_ops.kernels.sm90.gemm.widen import Widener
+
+Tiles = DenseTiles | MergedTiles | GroupedTiles
 
 
 class TensorMaps(NamedTuple):
@@ -51,7 +57,7 @@ class Parts:
     shared: Int32
     rank: Int32
     cluster: Int32
-    tiles: DenseTiles | GroupedTiles
+    tiles: Tiles
     ring: Ring
     vectors: Vectors
     split: SplitK
@@ -64,7 +70,8 @@ class Gemm:
         self.a, self.b = operand_layouts(spec)
         gathers = spec.gather is not None
         self.tma_bytes = self.b.stage_bytes + (0 if gathers else self.a.stage_bytes)
-        self.arrivals = 1 + gathers * GATHER_THREADS
+        self.tma_bytes += config.scale_bytes if spec.packed else 0
+        self.arrivals = 1 + gathers * GATHER_THREADS + 32 * bool(spec.blockwise)
         # The real loads queue behind the prefetches, so more than this is slower.
         self.prefetch_steps = 8 if config.stages > 12 else 4
         self.consumer_warps = 4 * config.consumers
@@ -74,8 +81,10 @@ class Gemm:
         self.warps = self.consumer_warps + (4 if self.moves_registers or gathers else 2)
 
     def example_arguments(self) -> GemmArguments:
-        grouping = () if self.spec.form in (Form.DENSE, Form.BATCHED) else Grouping()
-        return GemmArguments(sides=(Side(),) * self.spec.epilogue.sides, grouping=grouping)
+        spec = self.spec
+        grouping = {Form.DENSE: (), Form.BATCHED: (), Form.MERGED: (0,) * spec.members}.get(spec.form, Grouping())
+        zeros = (ABSENT,) * (1 if spec.packed else 2 * spec.epilogue.zero_point)
+        return GemmArguments(sides=(Side(),) * spec.weights, grouping=grouping, zeros=zeros)
 
     @cute.jit
     def __call__(self, arguments: GemmArguments, stream: CUstream) -> None:
@@ -121,6 +130,7 @@ class Gemm:
             elif warp == self.consumer_warps + 1:
                 cute.arch.griddepcontrol_wait()
                 self._walk(parts, partial(self._fetch_vectors, parts))
+                ptx.finish_copies()
             else:
                 self._gather(parts)
         else:
@@ -177,7 +187,10 @@ class Gemm:
             a.load(tile.m, k, tile.group, ring.stage(step), ring.full(step))
 
     def _fetch_vectors(self, parts: Parts, tile: Tile, first_step: Int32, turn: Int32) -> None:
-        parts.vectors.fetch(self._arguments(parts, tile), tile, turn)
+        arguments = self._arguments(parts, tile)
+        if self.spec.blockwise:  # These first: the vectors have to wait for the epilogue of the tile before.
+            BlockScales(self.spec, parts.ring, self._scales(parts)).load(arguments, tile, first_step)
+        parts.vectors.fetch(arguments, tile, turn)
 
     def _gather(self, parts: Parts) -> None:
         if self.spec.gather is not None:
@@ -185,8 +198,7 @@ class Gemm:
             self._walk(
                 parts, Gatherer(self.spec, parts.arguments, parts.ring, parts.shared + self.config.shared.a).load
             )
-            cute.arch.cp_async_commit_group()
-            cute.arch.cp_async_wait_group(0)
+            ptx.finish_copies()
 
     def _consume(self, parts: Parts, warp: Int32) -> None:
         self._mainloop(parts, warp).begin()
@@ -200,7 +212,7 @@ class Gemm:
         if (turn & 1 == mainloop.consumer) | (not self.config.pingpong):
             arguments, accumulators = self._arguments(parts, tile), mainloop.zeros()
             mainloop.run(accumulators, tile, first_step)
-            results = Results(self.spec, accumulators, self._first_rows(mainloop, warp), parts.vectors, turn, factor)
+            results = Results(self.spec, accumulators, self._first_rows(mainloop), parts.vectors, turn, factor)
             if cutlass.const_expr(self.config.split_k == 1):
                 self._write(parts, warp, arguments, tile, results)
             else:
@@ -222,13 +234,20 @@ class Gemm:
         return (self.config.cluster, 1, 1) if self.config.cluster > 1 else None
 
     def _tensor_maps(self, arguments: GemmArguments) -> TensorMaps:
-        m, n, k, groups = arguments[:4]
+        spec, (m, n, k, groups) = self.spec, arguments[:4]
+        widths = arguments.grouping if spec.form == Form.MERGED else [n] * spec.weights
+        if spec.packed:
+            weights = packed_tensor_maps(spec, arguments)
+        else:
+            weights = tuple(
+                self.b.tensor_map(transposed(side.b), (width, k, groups), index % self.b.parts)
+                for index, (side, width) in enumerate(zip(arguments.sides, widths, strict=True))
+            )
+        has_one_output = spec.form not in (Form.LIST, Form.MERGED)
         return TensorMaps(
-            () if self.spec.gather else (self.a.tensor_map(arguments.a, (m, k, groups)),),
-            tuple(self.b.tensor_map(transposed(side.b), (n, k, groups)) for side in arguments.sides),
-            StagedStore.make_tensor_map(self.spec, arguments)
-            if self.spec.staged and self.spec.form != Form.LIST
-            else None,
+            () if spec.gather else (self.a.tensor_map(arguments.a, (m, k, groups)),),
+            weights,
+            StagedStore.make_tensor_map(spec, arguments) if spec.staged and has_one_output else None,
         )
 
     def _parts(self, arguments: GemmArguments, maps: TensorMaps) -> Parts:
@@ -245,21 +264,29 @@ class Gemm:
         split = SplitK(config, shared + config.shared.inbox, split_barriers, rank)
         return Parts(arguments, maps, shared, rank, cluster, self._tiles(tiling, arguments), ring, vectors, split)
 
-    def _tiles(self, tiling: Tiling, arguments: GemmArguments) -> DenseTiles | GroupedTiles:
+    def _tiles(self, tiling: Tiling, arguments: GemmArguments) -> Tiles:
         spec = self.spec
+        m, n, k, groups = map(Int32, arguments[:4])
+        if spec.form == Form.MERGED:
+            return MergedTiles(tiling, m, tuple(map(Int32, arguments.grouping)), k)
         if spec.form in (Form.DENSE, Form.BATCHED):
-            m, n, k, groups = map(Int32, arguments[:4])
             return DenseTiles(tiling, m, n, k, groups if spec.form == Form.BATCHED else None)
         contiguous = any(spec.k_major) if spec.form == Form.RAGGED_K else not spec.k_major[0]
         return GroupedTiles(tiling, spec.form, arguments, 16 // spec.a.itemsize if contiguous else 1)
 
     def _arguments(self, parts: Parts, tile: Tile) -> GemmArguments:
+        """Those of the matmul that the tile belongs to."""
+        arguments = parts.arguments
+        if self.spec.form == Form.MERGED:
+            start = ptx.pick(tile.group, list(accumulate(arguments.grouping[:-1], initial=Int64(0))))
+            out = arguments.out._replace(address=arguments.out.address + start * self.spec.epilogue.out.itemsize)
+            return arguments._replace(sides=(ptx.pick(tile.group, arguments.sides),), out=out)
         if self.spec.form != Form.LIST:
-            return parts.arguments
-        record = read_record(parts.arguments.grouping.table, tile.group)
+            return arguments
+        record = read_record(arguments.grouping.table, tile.group)
         return record_arguments(record, self.spec.b, self.spec.k_major, self.spec.epilogue)
 
-    def _loaders(self, parts: Parts, tile: Tile | None = None) -> tuple[OperandLoader, OperandLoader]:
+    def _loaders(self, parts: Parts, tile: Tile | None = None) -> tuple[OperandLoader, Any]:
         config, arguments = self.config, parts.arguments
         place_m, place_n = parts.rank % config.cluster_m, parts.rank // config.cluster_m
         same_m = Int32(sum(1 << (n * config.cluster_m) for n in range(config.cluster_n))) << place_m
@@ -268,6 +295,11 @@ class Gemm:
         weights = tuple(side.b for side in arguments.sides)
         a = OperandLoader(self.a, parts.maps.a, (arguments.a,), a, place_n, same_m, read_once=False)
         b = OperandLoader(self.b, parts.maps.b, weights, b, place_m, same_n, read_once=config.read_once)
+        if self.spec.packed:
+            return a, PackedLoader(self.spec, b, self._scales(parts))
+        if self.spec.form == Form.MERGED:
+            members = zip(parts.maps.b, weights, strict=True)
+            return a, MemberLoader(tuple(replace(b, maps=(each,), views=(view,)) for each, view in members))
         if tile is None or self.spec.form != Form.LIST:
             return a, b
         own = [tensor_map_address(arguments.grouping.table, tile.group, i) for i in range(1 + len(weights))]
@@ -277,7 +309,12 @@ class Gemm:
         config = self.config
         operands = [(self.a, parts.shared + config.shared.a), (self.b, parts.shared + config.shared.b)]
         (rows, row_address), (columns, column_address) = reversed(operands) if config.swap else operands
-        return Mainloop(self.spec, parts.ring, rows, columns, row_address, column_address, warp >> 2)
+        scales = BlockScales(self.spec, parts.ring, self._scales(parts)) if self.spec.blockwise else None
+        widener = Widener(self.spec, row_address, self._scales(parts)) if self.spec.packed else None
+        return Mainloop(self.spec, parts.ring, rows, columns, row_address, column_address, warp, scales, widener)
+
+    def _scales(self, parts: Parts) -> Int32:
+        return parts.shared + self.config.shared.scales
 
     def _store(self, parts: Parts, warp: Int32) -> DirectStore | StagedStore:
         if not self.spec.staged:
@@ -285,8 +322,8 @@ class Gemm:
         buffers = parts.shared + self.config.shared.store + warp * self.config.store_buffers * STORE_BUFFER_BYTES
         return StagedStore(self.spec, parts.maps.out, buffers)
 
-    def _first_rows(self, mainloop: Mainloop, warp: Int32) -> list[Int32]:
-        return [mainloop.first_row(block) + (warp & 3) * WARP_ROWS for block in range(self.config.blocks)]
+    def _first_rows(self, mainloop: Mainloop) -> list[Int32]:
+        return [mainloop.warp_row(block) for block in range(self.config.blocks)]
 
     def _output_factor(self, arguments: GemmArguments) -> Any:
         return Float32(1) / ptx.load(torch.float32, arguments.out_scale) if self.spec.epilogue.out_scale else None

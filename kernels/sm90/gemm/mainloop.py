@@ -1,6 +1,7 @@
 """The consumers' loop over K: WGMMA on the stages that the producer fills."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -12,12 +13,15 @@ from cutlass_ops.kernels.common.dtypes import dsl_type
 from cutlass_ops.kernels.common.gemm_arguments import Form
 from cutlass_ops.kernels.common.ring import Ring
 from cutlass_ops.kernels.common.tiles import Tile
-from cutlass_ops.kernels.sm90.gemm.config import STAGE_K_BYTES, WGMMA_ROWS, GemmSpec
+from cutlass_ops.kernels.sm90.gemm.block_scales import BlockScales
+from cutlass_ops.kernels.sm90.gemm.config import STAGE_K_BYTES, WARP_ROWS, WGMMA_ROWS, GemmSpec
 from cutlass_ops.kernels.sm90.gemm.operands import OperandLayout
 from cutlass_ops.kernels.sm90.gemm.trim import trim
+from cutlass_ops.kernels.sm90.gemm.widen import Widener
 
 # Named barriers, one for each consumer. Ping-pong consumers wait on the first for their turn at the tensor cores.
 _TURN_BARRIER, _TRIM_BARRIER = 1, 3
+_WIDENED_AT_ONCE = 4  # fragments of four registers; twice as many are alive
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,13 @@ class Mainloop:
     column_operand: OperandLayout
     row_address: Int32
     column_address: Int32
-    consumer: Int32
+    warp: Int32
+    scales: BlockScales | None
+    widener: Widener | None
+
+    @property
+    def consumer(self) -> Int32:
+        return self.warp >> 2
 
     @property
     def member(self) -> Int32:
@@ -41,11 +51,14 @@ class Mainloop:
         # The warpgroups alternate, so that each holds the same rows of both sides of a swapped, gated tile.
         return (block * self.spec.config.team + self.member) * WGMMA_ROWS
 
+    def warp_row(self, block: int) -> Int32:
+        return self.first_row(block) + (self.warp & 3) * WARP_ROWS
+
     def zeros(self) -> list[cute.Tensor]:
         """The accumulators, one for each block."""
         accumulators = [self._fragment() for _ in range(self.spec.config.blocks)]
         for accumulator in accumulators:
-            accumulator.fill(0.0)
+            accumulator.fill(accumulator.element_type(0))
         return accumulators
 
     def begin(self) -> None:
@@ -71,7 +84,9 @@ class Mainloop:
         overlaps = self._overlaps(accumulators)
         for step in cutlass.range(first, first + tile.k_steps, unroll=1):
             self._wait(tile, first, step)
-            if cutlass.const_expr(overlaps):
+            if cutlass.const_expr(self.widener is not None):
+                self._widened_stage(self.widener, accumulators, step, step > first)
+            elif cutlass.const_expr(overlaps):
                 self._stage(accumulators, step)
                 warpgroup.wait_group(1)
                 self._release(step - 1, step > first)
@@ -136,21 +151,62 @@ class Mainloop:
             warpgroup.fence()
             self._multiply(partial, block, step, overwrite=True)
             warpgroup.commit_group()
+            factors = self.scales.factors(step, self.warp_row(block)) if self.scales else None
             warpgroup.wait_group(0)
             if block == len(accumulators) - 1:
                 self._release(step, Boolean(True))
-            accumulator.store(accumulator.load() + partial.load())
+            if factors is None:
+                accumulator.store(accumulator.load() + partial.load())
+            else:
+                for i, factor in enumerate(factors):
+                    accumulator[i] += partial[i] * factor
+
+    def _widened_stage(self, widener: Widener, accumulators: list[cute.Tensor], step: Int32, follows: Boolean) -> None:
+        """The weights are WGMMA's register operand. One run of K is widened while the run before is multiplied."""
+        mma, stage = self._mma(self.spec.config.columns), self.ring.stage(step)
+        tCrB = self._column_fragments(mma, 0, self.spec.config.columns)
+        streams = [widener.fragments(stage, self.warp_row(block)) for block in range(len(accumulators))]
+        run = _WIDENED_AT_ONCE // len(accumulators)
+        mma.set(warpgroup.Field.ACCUMULATE, True)
+        for first in range(0, cute.size(tCrB, mode=[2]), run):
+            widened = [[self._register_operand(mma, next(stream)) for stream in streams] for _ in range(run)]
+            warpgroup.fence()
+            for k, fragments in enumerate(widened, first):
+                for accumulator, tCrA in zip(accumulators, fragments, strict=True):
+                    cute.gemm(mma, accumulator, tCrA[None, None, 0], tCrB[None, None, k, stage], accumulator)
+            warpgroup.commit_group()
+            warpgroup.wait_group(1)
+            if first == 0:
+                self._release(step - 1, follows)
+
+    def _register_operand(self, mma: cute.TiledMma, words: list[Int32]) -> cute.Tensor:
+        tCrA = cute.make_rmem_tensor(mma.partition_shape_A((WGMMA_ROWS, 16)), dsl_type(self.spec.b))
+        for i, word in enumerate(words):
+            cute.recast_tensor(tCrA, Int32)[i] = word
+        return tCrA
 
     def _multiply(self, accumulator: cute.Tensor, block: int, step: Int32, overwrite: bool) -> None:
-        mma, stage, stages = self._mma(), self.ring.stage(step), self.ring.stages
-        thread_mma = mma.get_slice(0)
-        sA = self.row_operand.tensor(self.row_address + self.first_row(block) * STAGE_K_BYTES, WGMMA_ROWS, stages)
-        sB = self.column_operand.tensor(self.column_address, self.spec.config.columns, stages)
-        tCrA = mma.make_fragment_A(thread_mma.partition_A(sA))
-        tCrB = mma.make_fragment_B(thread_mma.partition_B(sB))
-        for k in range(cute.size(tCrA, mode=[2])):
-            mma.set(warpgroup.Field.ACCUMULATE, k > 0 or not overwrite)
-            cute.gemm(mma, accumulator, tCrA[None, None, k, stage], tCrB[None, None, k, stage], accumulator)
+        config, stage = self.spec.config, self.ring.stage(step)
+        row_part = block * self.row_operand.parts // config.blocks
+        address = self.row_address + self.first_row(block) * STAGE_K_BYTES
+        sA = self.row_operand.tensor(address, WGMMA_ROWS, config.stages, row_part)
+        # One instruction takes all the columns, unless their two halves differ in layout.
+        pieces = len(set(self.column_operand.majors))
+        columns = config.columns // pieces
+        for part in range(pieces):
+            mma = self._mma(columns, row_part, part)
+            tCrA = mma.make_fragment_A(mma.get_slice(0).partition_A(sA))
+            tCrB = self._column_fragments(mma, part, columns)
+            layout = cute.make_layout(mma.partition_shape_C((WGMMA_ROWS, columns)))
+            tCrC = cute.make_tensor(accumulator.iterator + part * columns // 2, layout)
+            for k in range(cute.size(tCrA, mode=[2])):
+                mma.set(warpgroup.Field.ACCUMULATE, k > 0 or not overwrite)
+                cute.gemm(mma, tCrC, tCrA[None, None, k, stage], tCrB[None, None, k, stage], tCrC)
+
+    def _column_fragments(self, mma: cute.TiledMma, part: int, columns: int) -> cute.Tensor:
+        address = self.column_address + part * columns * STAGE_K_BYTES
+        sB = self.column_operand.tensor(address, columns, self.ring.stages, part)
+        return mma.make_fragment_B(mma.get_slice(0).partition_B(sB))
 
     @cute.jit
     def _release(self, step: Int32, wanted: Boolean) -> None:
@@ -163,14 +219,20 @@ class Mainloop:
         return rank if self.spec.config.multicast > 1 else None
 
     def _fragment(self) -> cute.Tensor:
-        return cute.make_rmem_tensor(self._mma().partition_shape_C((WGMMA_ROWS, self.spec.config.columns)), Float32)
+        columns = self.spec.config.columns
+        return cute.make_rmem_tensor(self._mma(columns).partition_shape_C((WGMMA_ROWS, columns)), self._sum_type())
 
-    def _mma(self) -> cute.TiledMma:
-        operands = (self.row_operand, self.column_operand)
+    def _sum_type(self) -> Any:
+        return Float32 if self.spec.a.is_floating_point else Int32
+
+    def _mma(self, columns: int, row_part: int = 0, column_part: int = 0) -> cute.TiledMma:
+        spec, sources = self.spec, warpgroup.OperandSource
+        majors = self.row_operand.majors[row_part], self.column_operand.majors[column_part]
         return hopper_helpers.make_trivial_tiled_mma(
-            *(dsl_type(operand.dtype) for operand in operands),
-            *(OperandMajorMode.K if operand.k_major else OperandMajorMode.MN for operand in operands),
-            Float32,
+            *map(dsl_type, (spec.b, spec.a) if spec.config.swap else (spec.a, spec.b)),
+            *(OperandMajorMode.K if k_major else OperandMajorMode.MN for k_major in majors),
+            self._sum_type(),
             (1, 1, 1),
-            (WGMMA_ROWS, self.spec.config.columns),
+            (WGMMA_ROWS, columns),
+            sources.RMEM if spec.packed else sources.SMEM,
         )

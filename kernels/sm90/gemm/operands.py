@@ -9,7 +9,7 @@ import cutlass.cute as cute
 import torch
 from cutlass import Int16, Int32, Int64
 from cutlass.cute.nvgpu import cpasync, warpgroup
-from cutlass.utils import TensorMapManager, TensorMapUpdateMode
+from cutlass.tensor_utils import TensorMapManager, TensorMapUpdateMode
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.dtypes import dsl_type
@@ -53,57 +53,62 @@ def group_coordinate(view: View, group: Int32) -> Int32:
 
 @dataclass(frozen=True)
 class OperandLayout:
-    """The stages of one operand in shared memory. Each holds `rows` × 128 bytes of K, from `parts` tensors."""
+    """The stages of one operand in shared memory. Each holds `rows` rows, from one tensor or from two in halves."""
 
     dtype: torch.dtype
     rows: int
     stages: int
-    parts: int = 1
     sharers: int = 1  # CTAs that each load a slice of a part, and multicast it to the others
-    k_major: bool = True
+    majors: tuple[bool, ...] = (True,)  # for each part, whether it is K-major
+    row_bytes: int = STAGE_K_BYTES
+
+    @property
+    def parts(self) -> int:
+        return len(self.majors)
 
     @property
     def tile_k(self) -> int:
-        return STAGE_K_BYTES // self.dtype.itemsize
+        return self.row_bytes // self.dtype.itemsize
 
     @property
     def stage_bytes(self) -> int:
-        return self.rows * STAGE_K_BYTES
+        return self.rows * self.row_bytes
 
     @property
     def part_shape(self) -> tuple[int, int]:
         return self.rows // self.parts, self.tile_k
 
-    def tensor(self, address: Int32, rows: int, stages: int = 1) -> cute.Tensor:
+    def tensor(self, address: Int32, rows: int, stages: int = 1, part: int = 0) -> cute.Tensor:
         """`rows` of the rows from `address` on, as (rows, K, stages)."""
-        layout = self._layout(rows)
+        layout = self._layout(rows, part)
         staged = cute.append(layout.outer, cute.make_layout(stages, stride=self.rows * self.tile_k))
         pointer = ptx.shared_pointer(dsl_type(self.dtype), address, 1024)
         return cute.make_tensor(cute.recast_ptr(pointer, layout.inner), staged)
 
-    def source(self, view: View, shape: tuple[Any, Any, Any]) -> cute.Tensor:
+    def source(self, view: View, shape: tuple[Any, Any, Any], part: int = 0) -> cute.Tensor:
         """For a view of (rows, K, groups)."""
-        return global_tensor(self.dtype, view, shape, inner=1 if self.k_major else 0)
+        return global_tensor(self.dtype, view, shape, inner=1 if self.majors[part] else 0)
 
-    def tensor_map(self, view: View, shape: tuple[Any, Any, Any]) -> TensorMap:
+    def tensor_map(self, view: View, shape: tuple[Any, Any, Any], part: int = 0) -> TensorMap:
         op = cpasync.CopyBulkTensorTileG2SMulticastOp() if self.sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
-        layout = self._layout(self.part_shape[0])
-        return TensorMap(
-            *cpasync.make_tiled_tma_atom(op, self.source(view, shape), layout, self.part_shape, self.sharers)
-        )
+        source, layout = self.source(view, shape, part), self._layout(self.part_shape[0], part)
+        return TensorMap(*cpasync.make_tiled_tma_atom(op, source, layout, self.part_shape, self.sharers))
 
-    def _layout(self, rows: int) -> cute.ComposedLayout:
+    def _layout(self, rows: int, part: int) -> cute.ComposedLayout:
         # In both orders a run of 64 rows is one piece of memory, so a part or a block of rows is an offset.
-        kinds = warpgroup.SmemLayoutAtomKind
-        atom = warpgroup.make_smem_layout_atom(kinds.K_SW128 if self.k_major else kinds.MN_SW128, dsl_type(self.dtype))
-        return cute.tile_to_shape(atom, (rows, self.tile_k), order=(0, 1) if self.k_major else (1, 0))
+        kinds, k_major = warpgroup.SmemLayoutAtomKind, self.majors[part]
+        atom = warpgroup.make_smem_layout_atom(kinds.K_SW128 if k_major else kinds.MN_SW128, dsl_type(self.dtype))
+        return cute.tile_to_shape(atom, (rows, self.tile_k), order=(0, 1) if k_major else (1, 0))
 
 
 def operand_layouts(spec: GemmSpec) -> tuple[OperandLayout, OperandLayout]:
-    config = spec.config
+    config, (a_bytes, b_bytes) = spec.config, spec.config.room.operand_bytes
+    majors = (spec.k_major[1], spec.k_major[-1])[: spec.epilogue.sides]
     return (
-        OperandLayout(spec.a, config.tile_m, config.stages, 1, config.cluster_n, spec.k_major[0]),
-        OperandLayout(spec.b, config.tile_n, config.stages, spec.epilogue.sides, config.cluster_m, spec.k_major[1]),
+        OperandLayout(spec.a, config.tile_m, config.stages, config.cluster_n, spec.k_major[:1], a_bytes),
+        OperandLayout(
+            torch.uint8 if spec.packed else spec.b, config.tile_n, config.stages, config.cluster_m, majors, b_bytes
+        ),
     )
 
 
@@ -151,7 +156,7 @@ class OperandLoader:
     ) -> tuple[cute.Tensor, cute.Tensor]:
         layout, tensor_map = self.layout, self.maps[part]
         address = self.address + stage * layout.stage_bytes + part * layout.stage_bytes // layout.parts
-        sTile = layout.tensor(address, layout.part_shape[0])[None, None, 0]
+        sTile = layout.tensor(address, layout.part_shape[0], part=part)[None, None, 0]
         gTile = box(tensor_map, layout.part_shape, row, k, group_coordinate(self.views[part], group))
         return cpasync.tma_partition(
             tensor_map.atom,
@@ -160,6 +165,29 @@ class OperandLoader:
             cute.group_modes(sTile, 0, 2),
             cute.group_modes(gTile, 0, 2),
         )
+
+
+@dataclass(frozen=True)
+class MemberLoader:
+    """Has the methods of `OperandLoader`, for a merged matmul: the group says which weight to load."""
+
+    loaders: tuple[OperandLoader, ...]
+
+    def prefetch_descriptors(self) -> None:
+        for loader in self.loaders:
+            loader.prefetch_descriptors()
+
+    @cute.jit
+    def load(self, row: Int32, k: Int32, group: Int32, stage: Int32, barrier: cute.Pointer) -> None:
+        for member in cutlass.range_constexpr(len(self.loaders)):
+            if group == member:
+                self.loaders[member].load(row, k, Int32(0), stage, barrier)
+
+    @cute.jit
+    def prefetch(self, row: Int32, k: Int32, group: Int32) -> None:
+        for member in cutlass.range_constexpr(len(self.loaders)):
+            if group == member:
+                self.loaders[member].prefetch(row, k, Int32(0))
 
 
 def box(tensor_map: TensorMap, shape: tuple[int, int], row: Int32, column: Int32, group: Int32) -> cute.Tensor:

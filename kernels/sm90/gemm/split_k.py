@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Int32
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.ring import BARRIER_BYTES, barrier_at
@@ -48,7 +48,8 @@ class SplitK:
         cute.arch.mbarrier_wait(self._barrier(warp), 0)
         for sender in range(senders):
             for quad, (accumulator, first) in enumerate(self._quads(accumulators)):
-                for i, value in enumerate(ptx.load_shared(Float32, 4, self._slot(warp, sender) + quad * _QUAD_BYTES)):
+                address = self._slot(warp, sender) + quad * _QUAD_BYTES
+                for i, value in enumerate(ptx.load_shared(accumulator.element_type, 4, address)):
                     accumulator[first + i] += value
 
     def _barrier(self, warp: Int32) -> cute.Pointer:

@@ -1,5 +1,6 @@
 """The two ways from a warp's results to the output. No warp waits for another."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,10 +49,10 @@ class DirectStore:
 
 @dataclass(frozen=True)
 class StagedStore:
-    """A warp writes chunks of 16 rows to swizzled buffers of its own, and TMA takes them from there."""
+    """A warp writes chunks of its 16 rows to swizzled buffers of its own, and TMA takes them from there."""
 
     spec: GemmSpec
-    tensor_map: TensorMap | None  # The groups of a list have none.
+    tensor_map: TensorMap | None  # The groups of a list have none, nor do merged members.
     buffers: Int32
 
     @staticmethod
@@ -63,10 +64,12 @@ class StagedStore:
         )
 
     def write(self, arguments: GemmArguments, tile: Tile, results: Results) -> None:
-        columns = _chunk_shape(self.spec)[1]
+        shape, swap = _chunk_shape(self.spec), self.spec.config.swap
+        columns = shape[0 if swap else 1]
         chunks = [(block, first) for block in range(results.blocks) for first in range(0, 8 * results.octets, columns)]
-        corners = [(tile.m + results.first_rows[block], tile.n + first) for block, first in chunks]
-        chunk_bytes = WARP_ROWS * self.spec.store_row_bytes
+        offsets = [(results.first_rows[block], first)[:: -1 if swap else 1] for block, first in chunks]
+        corners = [(tile.m + m, tile.n + n) for m, n in offsets]
+        chunk_bytes = shape[0] * self.spec.store_row_bytes
         buffers = self.spec.config.store_buffers * STORE_BUFFER_BYTES // chunk_bytes
         fetched = self._fetch_residual(arguments, tile, *corners[0])
         for index, (block, first) in enumerate(chunks):
@@ -91,7 +94,7 @@ class StagedStore:
         if dtype.itemsize == 2:
             for square in range(len(pairs) // 4):
                 words = [ptx.pack(dtype, *pair) for pair in pairs[4 * square : 4 * square + 4]]
-                ptx.store_matrices(self._square(buffer, square), words)
+                ptx.store_matrices(self._square(buffer, square), words, transpose=self.spec.config.swap)
         else:
             for index, pair in enumerate(pairs):
                 row, column = (lane >> 2) + 8 * (index % 2), 2 * (lane & 3) + 8 * (index // 2)
@@ -165,6 +168,8 @@ class StagedStore:
     def _square(self, buffer: Int32, square: int) -> Int32:
         """The address that this lane gives to move a 16×16 square as four matrices."""
         lane = cute.arch.lane_idx()
+        if self.spec.config.swap:
+            return self._swizzled(buffer, 16 * square + (lane & 7) + (lane >> 4) * 8, (lane & 8) * 2)
         return self._swizzled(buffer, lane & 15, 32 * square + (lane & 16))
 
     def _swizzled(self, buffer: Int32, row: Int32, byte: Int32) -> Int32:
@@ -173,7 +178,8 @@ class StagedStore:
 
 
 def _chunk_shape(spec: GemmSpec) -> tuple[int, int]:
-    return WARP_ROWS, spec.store_row_bytes // spec.epilogue.out.itemsize
+    rows = math.gcd(spec.config.tile_m, STORE_BUFFER_BYTES // spec.store_row_bytes) if spec.config.swap else WARP_ROWS
+    return rows, spec.store_row_bytes // spec.epilogue.out.itemsize
 
 
 def _chunk_layout(spec: GemmSpec) -> cute.ComposedLayout:

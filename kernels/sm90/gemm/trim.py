@@ -18,7 +18,7 @@ def trim(layout: OperandLayout, address: Int32, begin: Int32, end: Int32, thread
 
 def _trim_piece(layout: OperandLayout, address: Int32, piece: Int32, begin: Int32, end: Int32) -> None:
     line = piece >> 3
-    if not layout.k_major:  # A line of 128 bytes has one K.
+    if not layout.majors[0]:  # A line of 128 bytes has one K.
         k = line & layout.tile_k - 1
         ptx.store_shared(address, [Int32(0)] * 4, when=(k < begin) | (k >= end))
         return

@@ -1,0 +1,51 @@
+"""The launch of a matmul whose sizes the host knows. What depends only on sizes and dtypes is worked out once."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.common.gemm_arguments import Form
+from cutlass_ops.kernels.runtime import compiler
+from cutlass_ops.kernels.runtime.target import Target, gpu_target
+from cutlass_ops.kernels.sm90.gemm import host
+from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose, choose_packed, specify
+from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmConfig, Packed
+
+
+def describe(target: Target, m: int, n: int, k: int, dtype: torch.dtype, fast_accum: bool, sides: int = 1) -> str:
+    problem = Problem(max(m, 1), max(n, 1) * sides, k * dtype.itemsize, host.promotes(dtype, fast_accum), sides=sides)
+    return choose(target.sm_count, problem).name
+
+
+@functools.lru_cache(maxsize=4096)
+def prepare(
+    device: int,
+    m: int,
+    widths: tuple[int, ...],
+    k: int,
+    a: torch.dtype,
+    b: torch.dtype,
+    terms: tuple[Any, ...],
+    fast_accum: bool,
+    aligned: bool,
+    config: GemmConfig | None,
+    k_major: tuple[bool, ...] = (True, True),
+    blockwise: bool = False,
+    form: Form = Form.DENSE,
+    groups: int = 1,
+    packed: Packed | None = None,
+) -> tuple[Callable[..., None], int]:
+    """The kernel and its number of clusters. `widths` has each member's, and `terms` the fields of an `Epilogue`."""
+    n, epilogue, promote = sum(widths), Epilogue(*terms), host.promotes(a, fast_accum)
+    host.check_sizes(m, n, k)
+    sm_count = gpu_target(device).sm_count
+    problem = Problem(m, n * epilogue.sides, k * a.itemsize, promote, groups, epilogue.sides, k_major)
+    config = config or (choose_packed(sm_count, m, n, k) if packed else choose(sm_count, problem))
+    spec = specify(
+        config, a, b, epilogue, promote, aligned,
+        form=form, k_major=k_major, blockwise=Blockwise() if blockwise else None, packed=packed, members=len(widths),
+    )  # fmt: skip
+    return compiler.load(spec), spec.clusters(sm_count, groups * sum(spec.tiles(m, width) for width in widths))

@@ -1,0 +1,1 @@
+"""Kernels that normalize and quantize the rows of a matrix."""

@@ -1,0 +1,42 @@
+"""A thread's runs of eight elements, on their way from and to global memory."""
+
+from collections.abc import Sequence
+
+import cutlass
+import torch
+from cutlass import Float32, Int32, Int64
+
+from cutlass_ops.kernels.common import ptx
+from cutlass_ops.kernels.common.gemm_arguments import View
+from cutlass_ops.kernels.sm90.rows.config import RUN
+
+
+def load_run(view: View, dtype: torch.dtype, row: Int64, first: Int32, k: Int32, aligned: bool) -> list[Float32]:
+    """Elements past the row's end are zeros."""
+    if not aligned:
+        return [ptx.load_or_zero(dtype, view.at(dtype, row, first + i, 0), first + i < k) for i in range(RUN)]
+    address = view.at(dtype, row, 0, 0) + Int64(cutlass.min(first, k - RUN)) * dtype.itemsize
+    words = [word for byte in range(0, RUN * dtype.itemsize, 16) for word in ptx.load_global(Int32, 4, address + byte)]
+    words = [ptx.select(first < k, word, 0) for word in words]
+    if dtype == torch.float32:
+        return [word.bitcast(Float32) for word in words]
+    return [value for word in words for value in ptx.unpack(dtype, word)]
+
+
+def store_run(row: Int64, dtype: torch.dtype, first: Int32, k: Int32, aligned: bool, values: Sequence[Float32]) -> None:
+    """`row` is the address of a contiguous one."""
+    size, each = dtype.itemsize, 4 // dtype.itemsize
+    words = [_word(dtype, values[i : i + each]) for i in range(0, RUN, each)]
+    address = row + Int64(first) * size
+    if aligned:
+        for i in range(0, len(words), 4):
+            ptx.store_global(address + 4 * i, words[i : i + 4], when=first < k)
+    else:
+        for i in range(RUN):
+            ptx.store_global_bits(size, address + i * size, words[i // each] >> 8 * size * (i % each), first + i < k)
+
+
+def _word(dtype: torch.dtype, values: Sequence[Float32]) -> Int32:
+    if dtype.itemsize == 1:
+        return ptx.pack_bytes(dtype, values)
+    return ptx.pack(dtype, *values) if dtype.itemsize == 2 else values[0].bitcast(Int32)
