@@ -10,6 +10,7 @@ SWITCHES = (
     "grouped_mm",
     "decode_attention",
     "mm",
+    "mixed_mm",
     "dual_mm",
     "merged_mm",
     "quantize",

@@ -89,5 +89,5 @@ def _finish(call: Node, replaced: Sequence[Node], added: list[Node], folded: tup
     for node in added:
         node.meta.update({REPLACES: call.meta.get(REPLACES, op_name(call)), FOLDED: folded})
     # SDPA counts as impure because it could draw random numbers; this call does not.
-    erase_unused([*replaced, *call.users], pure=call)
+    erase_unused([*added, *replaced, *call.users], pure=call)
     assert call._erased, f"{call} was rewritten, but is still in use"

@@ -1,5 +1,6 @@
 """Reading an FX graph. Nothing here changes the graph or adds a guard."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -48,7 +49,14 @@ def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def is_claimed_int8_matmul(node: Node) -> bool:
+    """Before our pass, Inductor puts a function of its own in the place of `x @ weight.to(bf16).T * scales`."""
+    return isinstance(node.target, functools.partial) and getattr(node.target, "__name__", None) == "woq_int8"
+
+
 def op_name(node: Node) -> str:
+    if is_claimed_int8_matmul(node):
+        return "aten._weight_int8pack_mm"  # what that function calls
     return str(node.target).removesuffix(".default")
 
 
@@ -76,11 +84,14 @@ def views_of(node: Node) -> Iterator[Node]:
 
 def readers_of(node: Node) -> list[Node]:
     """The nodes that read its memory, directly or through views."""
-    return [user for view in views_of(node) for user in view.users if not is_view(user)]
+    users = (user for view in views_of(node) for user in view.users)
+    return [user for user in users if not is_view(user) and not is_call(user, aten.sym_size.int)]
 
 
 def arguments(node: Node) -> dict[str, Any]:
     """The arguments of a call by their names in the schema, defaults included."""
+    if is_claimed_int8_matmul(node):
+        return dict(node.kwargs)
     assert isinstance(node.target, torch._ops.OpOverload)
     return name_arguments(node.target, node.args, node.kwargs)
 
@@ -114,6 +125,12 @@ def is_mutated_between(first: Node, last: Node) -> bool:
             return True
         node = node.next
     return False
+
+
+def is_unchanged_at(place: Node, tensors: Sequence[Node]) -> bool:
+    """Whether tensors that `place` depends on, perhaps through other nodes, may be read as late as there."""
+    first = min(user for tensor in tensors for user in tensor.users)
+    return first is place or not is_mutated_between(first, place)
 
 
 def can_run_as_one(nodes: Sequence[Node]) -> bool:

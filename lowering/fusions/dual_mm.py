@@ -29,6 +29,7 @@ from cutlass_ops.lowering.patterns.activation import match_activation
 from cutlass_ops.lowering.patterns.product import Product, biases_agree, folded_in
 from cutlass_ops.lowering.patterns.steps import is_float_cast
 from cutlass_ops.ops import dual_mm
+from cutlass_ops.ops.scales import BLOCK
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ def fuse(node: Node) -> Fusion | Skip | None:
         return Skip("emulate_precision_casts keeps the rounding of each product")
     if product.scale_a is None and value(last).dtype != a.dtype:
         return Skip(f"the result is {value(last).dtype}, not the operands' dtype")
+    if product.blockwise and gate.columns and product.width % (2 * BLOCK):
+        return Skip("the halves of the weight meet inside a block of its scales")
     if not biases_agree(products):
         return Skip("the two biases differ in dtype")
     if not can_run_as_one([gate.product.node, up.product.node, last]):
@@ -162,6 +165,8 @@ def _build_operands(side: _Side, graph: Builder) -> tuple[Node, Node | None, Nod
     b, scale, bias = side.product.b, side.product.scale_b, side.product.build_bias(graph)
     if side.columns is None:
         return b, scale, bias
-    if scale is not None and not known(value(scale).numel() == 1):
+    if scale is not None and side.product.blockwise:
+        scale = graph.columns(scale, *(column // BLOCK for column in side.columns))
+    elif scale is not None and not known(value(scale).numel() == 1):
         scale = graph.columns(scale, *side.columns)
     return graph.columns(b, *side.columns), scale, bias and graph.columns(bias, *side.columns)

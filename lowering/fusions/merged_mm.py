@@ -47,6 +47,8 @@ def fuse(node: Node) -> Fusion | Skip | None:
     siblings = [other for other in first.siblings() if not other.node < node and not other.activation]
     if len(siblings) < 2:
         return None
+    if first.blockwise:
+        return Skip("merged_mm takes no blockwise scales")
     if reason := _why_not_a_slice(first):
         return Skip(reason)
     members, reasons = [first], []

@@ -56,7 +56,7 @@ def share_inputs(graph: Graph) -> None:
 def _inputs(matmul: Node) -> list[Node]:
     if is_half_matmul(matmul):
         return [half_operands(matmul)[0]]
-    return list(dict.fromkeys(x for name, x in arguments(matmul).items() if name in ("a", "scale_a")))
+    return list(dict.fromkeys(x for name, x in arguments(matmul).items() if x and name in ("a", "scale_a", "azp")))
 
 
 def _is_same(one: Any, other: Any, twins: dict[Node, Node]) -> bool:

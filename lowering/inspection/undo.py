@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from torch.utils._pytree import tree_leaves
 
 from cutlass_ops.lowering.nodes import aten, name_arguments
+from cutlass_ops.lowering.patterns.block_scales import are_in_blocks
 from cutlass_ops.ops import scaled_mm
 
 # Batch norm writes these, though its schemas do not say so.
@@ -76,10 +77,12 @@ class _WriteJournal(TorchDispatchMode):
 
 
 def _run(op: torch._ops.OpOverload, args: Any, kwargs: dict[str, Any], given: dict[str, Any]) -> Any:
-    # A model for a GPU must get through this run on a CPU, where torch 2.11 has no rowwise FP8 matmul.
+    # A model for a GPU must get through this run on a CPU, where torch 2.11 has no rowwise FP8 matmul,
+    # and no version a blockwise one.
     if op is aten._scaled_mm.default and given["self"].is_cpu and given["scale_result"] is None:
         a, b, scale_a, scale_b, bias = (given[name] for name in ("self", "mat2", "scale_a", "scale_b", "bias"))
-        if scale_a.shape == (len(a), 1) and scale_b.shape == (1, b.shape[1]):
+        is_rowwise = scale_a.shape == (len(a), 1) and scale_b.shape == (1, b.shape[1])
+        if is_rowwise or are_in_blocks(a, b, scale_a, scale_b):
             return scaled_mm.reference(a, b, scale_a, scale_b, bias, None, None, given["out_dtype"] or a.dtype, None)
     return op(*args, **kwargs)
 

@@ -6,6 +6,7 @@ import torch
 
 from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, dense_layout, with_innermost
 from cutlass_ops.lowering.nodes import hints
+from cutlass_ops.lowering.patterns.block_scales import has_block_scales
 from cutlass_ops.ops import scaled_mm
 
 _PASSED_ON = ("scale_a", "scale_b", "bias", "activation", "residual", "out_scale", "fast_accum", "azp", "azp_adj")
@@ -19,7 +20,8 @@ def _lower(given: dict[str, Any]) -> Any:
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:
     (m, k), (_, n) = hints(given["a"].shape), hints(given["b"].shape)
-    return {"m": m, "n": n, "k": k, "fast_accum": given["fast_accum"]}
+    dtype, blockwise = given["a"].dtype, has_block_scales(given["scale_b"], given["b"])
+    return {"m": m, "n": n, "k": k, "fast_accum": given["fast_accum"], "dtype": dtype, "blockwise": blockwise}
 
 
 LOWERING = Lowering(scaled_mm.OP, scaled_mm.run_into, _lower, _problem)

@@ -1,5 +1,6 @@
 """What follows a matmul and fits our epilogue: `activation(product * row * column + bias) + residual`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -49,6 +50,10 @@ class Epilogue:
     residual_extent: _Extent = _Extent.ALL
     folded: tuple[str, ...] = ()
 
+    @property
+    def has_scales(self) -> bool:
+        return bool(self.row_scales or self.column_scales)
+
     def build_row_scale(self, graph: Builder, scale: Node, m: int | Node) -> Node:
         return _build_product(graph, scale, self.row_scales, [m, 1])
 
@@ -71,29 +76,40 @@ class Epilogue:
         return graph.regroup(product, self.regroupings)
 
 
-def match_epilogue(product: Node, bias: Node | None) -> Epilogue:
+def match_epilogue(product: Node, bias: Node | None, takes_scales: bool = True) -> Epilogue:
     """Follows the result of a matmul, which has already added `bias`, for as long as its steps can be folded in."""
-    return _longest(Epilogue(product, bias=bias, folded=("bias",) if bias else ()), None)
+    start = Epilogue(product, bias=bias, folded=("bias",) if bias else ())
+    return extend(start, lambda longer: takes_scales or not longer.has_scales)
 
 
 def match_unscaled_epilogue(product: Node, addend: Node | None, dtype: torch.dtype) -> Epilogue | None:
     """The same for an op that has no scales and writes only `dtype`. None if it cannot, or cannot add `addend`."""
+    return match_limited_epilogue(product, addend, dtype, lambda longer: not longer.has_scales)
+
+
+def match_limited_epilogue(
+    product: Node, addend: Node | None, dtype: torch.dtype, fits: Callable[[Epilogue], bool]
+) -> Epilogue | None:
+    """The same for an op that writes only `dtype`, and takes what `fits`."""
     start = Epilogue(product) if addend is None else _fold_addend(Epilogue(product), addend)
-    longest = start and _longest(start, dtype)
+    longest = extend(start, fits, dtype) if start and fits(start) else None
     return longest if longest and value(longest.last).dtype == dtype else None
 
 
-def _longest(start: Epilogue, unscaled_dtype: torch.dtype | None) -> Epilogue:
+def extend(
+    start: Epilogue, fits: Callable[[Epilogue], bool] = lambda _: True, only_dtype: torch.dtype | None = None
+) -> Epilogue:
+    """The longest epilogue that begins with `start`."""
     product = start.last
     best = reached = start
     if config.emulate_precision_casts:  # The user wants every rounding kept.
         return best
-    while (longer := _step(reached, value(product).shape[1])) and _can_move(product, reached.last, longer.last):
-        if unscaled_dtype and (longer.row_scales or longer.column_scales):
+    while (longer := _step(reached, value(product).shape[-1])) and _can_move(product, reached.last, longer.last):
+        if not fits(longer):
             break
         # A reshape or a widening cast is free in whatever reads it, so it is taken only on the way to something else.
         narrows = value(longer.last).dtype.itemsize < value(best.last).dtype.itemsize
-        can_write = unscaled_dtype in (None, value(longer.last).dtype)
+        can_write = only_dtype in (None, value(longer.last).dtype)
         if can_write and (narrows or longer.folded != best.folded):
             best = longer
         reached = longer
@@ -131,6 +147,8 @@ def _step(epilogue: Epilogue, n: int) -> Epilogue | None:
 def _fold_scale(epilogue: Epilogue, scale: Node) -> Epilogue | None:
     if epilogue.bias or epilogue.activation or epilogue.residual:
         return None
+    if is_call(scale, aten.expand.default):
+        return _fold_scale(epilogue, first_input(scale))
     extent = _extent(scale, epilogue.last)
     # With one row, the other half of a gated MLP has the shape of a column scale. Folding it would cost a launch.
     if extent is _Extent.ALL and _is_one_row(epilogue.last) and _is_graph_input(scale):

@@ -16,6 +16,7 @@ _LIBRARY_CALLS = (
     aten.baddbmm.default,
     aten.convolution.default,
     aten._int_mm.default,
+    aten._weight_int8pack_mm.default,
     aten._scaled_mm.default,
     aten._scaled_mm_v2.default,
     aten._grouped_mm.default,

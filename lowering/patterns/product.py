@@ -19,6 +19,7 @@ from cutlass_ops.lowering.nodes import (
     same_shape,
     value,
 )
+from cutlass_ops.lowering.patterns.block_scales import has_block_scales
 from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_unscaled_epilogue
 from cutlass_ops.ops import mm, scaled_mm
 from cutlass_ops.ops.checks import FLOATS, FP8, HALF
@@ -61,6 +62,7 @@ class Product:
     scale_a: Node | None = None
     scale_b: Node | None = None
     fast_accum: bool = False
+    blockwise: bool = False
     regroupings: tuple[Node, ...] = ()
 
     @staticmethod
@@ -105,7 +107,7 @@ class Product:
         return None if self.bias is None else graph.reshape(self.bias, [graph.size(self.b, 1)])
 
     def _kind(self) -> tuple[object, ...]:
-        return self.a, self.scale_a, value(self.b).dtype, self.fast_accum
+        return self.a, self.scale_a, value(self.b).dtype, self.fast_accum, self.blockwise
 
 
 def biases_agree(products: Sequence[Product]) -> bool:
@@ -122,18 +124,13 @@ def _routed_product(node: Node) -> Product | None:
     product = Product(node, node, given["a"], given["b"], given["bias"], given["activation"])
     if node.target is mm.OP:
         return product
-    m, n = value(node).shape
-    has_plain_scales = is_plain_scale(value(given["scale_a"]), (m, 1)) and is_plain_scale(
-        value(given["scale_b"]), (1, n)
-    )
-    if (
-        value(product.a).dtype not in FP8
-        or value(node).dtype not in FLOATS
-        or given["out_scale"]
-        or not has_plain_scales
-    ):
+    if value(product.a).dtype not in FP8 or value(node).dtype not in FLOATS or given["out_scale"]:
         return None
-    return replace(product, scale_a=given["scale_a"], scale_b=given["scale_b"], fast_accum=given["fast_accum"])
+    scale_a, scale_b, (m, n) = given["scale_a"], given["scale_b"], value(node).shape
+    blockwise = not (is_plain_scale(value(scale_a), (m, 1)) and is_plain_scale(value(scale_b), (1, n)))
+    if blockwise and not has_block_scales(value(scale_b), value(product.b)):
+        return None
+    return replace(product, scale_a=scale_a, scale_b=scale_b, fast_accum=given["fast_accum"], blockwise=blockwise)
 
 
 def is_plain_scale(scale: torch.Tensor, vector: tuple[int, int]) -> bool:

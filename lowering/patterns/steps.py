@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from cutlass_ops.lowering.nodes import CAST, arguments, first_input, is_call, is_tensor, value
+from cutlass_ops.lowering.nodes import CAST, REGROUPINGS, arguments, first_input, is_call, is_tensor, value
 from cutlass_ops.ops.checks import FLOATS
 
 
@@ -36,6 +36,13 @@ class Steps:
         """Whether nothing outside the formula reads a step of it, apart from the `results`."""
         inside = set(self.nodes)
         return all(inside.issuperset(node.users) for node in inside.difference(results))
+
+
+def origin_of(node: Node) -> Node:
+    """The same elements in the same order, before any reshape and any cast to a float."""
+    while is_call(node, *REGROUPINGS) or (is_call(node, CAST) and value(node).dtype in FLOATS):
+        node = first_input(node)
+    return node
 
 
 def is_float_cast(node: Node) -> bool:

@@ -9,6 +9,7 @@ from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import hints, value
 from cutlass_ops.lowering.outcome import Rewrite, Skip
 from cutlass_ops.lowering.patterns.epilogue import Epilogue
+from cutlass_ops.lowering.patterns.integer_weight import match_integer_weight
 from cutlass_ops.lowering.patterns.product import half_epilogue, half_operands, is_half_matmul
 from cutlass_ops.ops import mm
 
@@ -28,6 +29,8 @@ def route_matmul(a: Node, b: Node, epilogue: Epilogue | Skip) -> Rewrite | Skip:
     dtype, device = value(a).dtype, value(a).device
     if value(b).dtype != dtype or value(b).device != device:
         return Skip("the operands differ in dtype or device")
+    if match_integer_weight(b):
+        return Skip("the weight is widened from integers, which Inductor may do inside its own kernel")
     (m, k), (_, n) = hints(value(a).shape), hints(value(b).shape)
     if reason := routing.why_stock_is_better("mm", device, m=m, n=n, k=k, dtype=dtype):
         return Skip(reason)

@@ -1,6 +1,6 @@
 """`_scaled_mm` and `_scaled_mm_v2`, with the scales, bias, activation and residual after them, become `scaled_mm`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch.fx import Node
@@ -10,12 +10,14 @@ from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import arguments, aten, hints, is_call, known, value
 from cutlass_ops.lowering.outcome import Rewrite, Skip
+from cutlass_ops.lowering.patterns.block_scales import are_in_blocks
 from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_epilogue
 from cutlass_ops.lowering.patterns.product import is_plain_scale
 from cutlass_ops.ops import scaled_mm
 from cutlass_ops.ops.checks import FLOATS, FP8
 
 _PLAIN_RECIPES = ([ScalingType.TensorWise.value], [ScalingType.RowWise.value])
+_BLOCK_RECIPES = [[ScalingType.BlockWise1x128.value], [ScalingType.BlockWise128x128.value]]
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,17 @@ class MatmulCall:
     fast_accum: bool
     has_scale_result: bool
     has_plain_recipes: bool
+    has_block_recipes: bool
+    may_pad_scale_b: bool
     contracts_inner_dims: bool
 
     @staticmethod
     def of(node: Node) -> "MatmulCall":
         given = arguments(node)
         is_v2 = node.target is aten._scaled_mm_v2.default
+        recipes = [list(given.get(f"recipe_{side}", ())) for side in "ab"]
+        swizzles = [swizzle for side in "ab" for swizzle in given.get(f"swizzle_{side}", ())]
+        is_unswizzled = all(swizzle == SwizzleType.NO_SWIZZLE.value for swizzle in swizzles)
         return MatmulCall(
             given["self"],
             given["mat2"],
@@ -44,12 +51,9 @@ class MatmulCall:
             given["bias"],
             given["use_fast_accum"],
             has_scale_result=given.get("scale_result") is not None,
-            has_plain_recipes=not is_v2
-            or all(
-                list(given[f"recipe_{side}"]) in _PLAIN_RECIPES
-                and all(swizzle == SwizzleType.NO_SWIZZLE.value for swizzle in given[f"swizzle_{side}"])
-                for side in "ab"
-            ),
+            has_plain_recipes=not is_v2 or (is_unswizzled and all(recipe in _PLAIN_RECIPES for recipe in recipes)),
+            has_block_recipes=not is_v2 or (is_unswizzled and recipes == _BLOCK_RECIPES),
+            may_pad_scale_b=is_v2,
             contracts_inner_dims=list(given.get("contraction_dim") or ()) in ([], [1, 0], [-1, -2]),
         )
 
@@ -70,12 +74,13 @@ def rewrite(node: Node) -> Rewrite | Skip:
         return Skip(f"the output is {result.dtype}, and PyTorch's kernels do not agree on what an overflow gives")
     if not call.contracts_inner_dims:
         return Skip("contraction_dim is not the columns of a and the rows of b")
-    if not (
+    blockwise = not (
         call.has_plain_recipes
         and is_plain_scale(scale_a, (result.shape[0], 1))
         and is_plain_scale(scale_b, (1, result.shape[1]))
-    ):
-        return Skip("the scales are not float32 with one value a tensor, a row or a column")
+    )
+    if blockwise and not (call.has_block_recipes and are_in_blocks(a, b, scale_a, scale_b, call.may_pad_scale_b)):
+        return Skip("the scales are not float32 by tensor, row or column, or in blocks of 1x128 and 128x128")
     if call.bias is not None and not (
         value(call.bias).dtype in FLOATS and known(value(call.bias).numel() == b.shape[1])
     ):
@@ -85,26 +90,45 @@ def rewrite(node: Node) -> Rewrite | Skip:
 
     (m, k), (_, n) = hints(a.shape), hints(b.shape)
     rowwise = not (known(scale_a.numel() == 1) and known(scale_b.numel() == 1))
+    if blockwise:  # Each block's sum is scaled in fp32, whatever was asked.
+        call = replace(call, fast_accum=False)
     if reason := routing.why_stock_is_better(
-        "scaled_mm", result.device, m=m, n=n, k=k, fast_accum=call.fast_accum, rowwise=rowwise
+        "scaled_mm",
+        result.device,
+        m=m,
+        n=n,
+        k=k,
+        fast_accum=call.fast_accum,
+        rowwise=rowwise and not blockwise,
+        dtype=a.dtype,
+        blockwise=blockwise,
     ):
         return Skip(reason)
-    epilogue = match_epilogue(node, call.bias)
-    return Rewrite(epilogue.last, partial(_build, call, epilogue), epilogue.folded)
+    epilogue = match_epilogue(node, call.bias, takes_scales=not blockwise)
+    return Rewrite(epilogue.last, partial(_build, call, blockwise, epilogue), epilogue.folded)
 
 
-def _build(call: MatmulCall, epilogue: Epilogue, graph: Builder) -> Node:
-    m, n = graph.size(call.a, 0), graph.size(call.b, 1)
+def _build(call: MatmulCall, blockwise: bool, epilogue: Epilogue, graph: Builder) -> Node:
+    scale_b = call.scale_b
+    if blockwise and call.may_pad_scale_b and not known(value(scale_b).shape[0] == value(call.scale_a).shape[1]):
+        scale_b = graph.call(aten.slice.Tensor, scale_b, 0, 0, graph.size(call.scale_a, 1))
+    return build_scaled_mm(graph, call.a, call.b, call.scale_a, scale_b, epilogue, fast_accum=call.fast_accum)
+
+
+def build_scaled_mm(
+    graph: Builder, a: Node, b: Node, scale_a: Node, scale_b: Node, epilogue: Epilogue, **options: object
+) -> Node:
+    m, n = graph.size(a, 0), graph.size(b, 1)
     product = graph.call(
         scaled_mm.OP,
-        call.a,
-        call.b,
-        epilogue.build_row_scale(graph, call.scale_a, m),
-        epilogue.build_column_scale(graph, call.scale_b, n),
+        a,
+        b,
+        epilogue.build_row_scale(graph, scale_a, m),
+        epilogue.build_column_scale(graph, scale_b, n),
         bias=epilogue.build_bias(graph, n),
         activation=epilogue.activation,
         residual=epilogue.build_residual(graph, m, n),
         out_dtype=value(epilogue.last).dtype,
-        fast_accum=call.fast_accum,
+        **options,
     )
     return epilogue.build_shape(graph, product)

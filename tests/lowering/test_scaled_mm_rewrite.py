@@ -105,9 +105,9 @@ def test_other_fp8_formats_stay():
     assert "not e4m3 or e5m2" in only_reason(cutlass_ops.explain(linear, x, w, one, one, target="sm90"))
 
 
-def test_block_scales_stay():
+def test_other_block_scales_stay():
     x, w = fp8(256, 512, device="meta"), fp8(256, 512, device="meta")
-    scale_x, scale_w = torch.ones(4, 256, device="meta").t(), torch.ones(2, 4, device="meta")
+    scale_x, scale_w = torch.ones(4, 256, device="meta").t(), torch.ones(4, 256, device="meta").t()
 
     report = cutlass_ops.explain(linear, x, w, scale_x, scale_w, BF16, target="sm90")
 
