@@ -24,7 +24,8 @@ def _shapes(promote, sides=1):
 VARIANTS = {
     f"{config.name}-{variant}": (config, variant)
     for variant, promote, sides in (
-        ("int8", False, 1), ("blockwise", True, 1), ("merged", False, 1), ("dual", False, 2), ("blockwise dual", True, 2),
+        ("int8", False, 1), ("blockwise", True, 1), ("merged", False, 1), ("dual", False, 2),
+        ("blockwise dual", True, 2),
     )
     for config in _shapes(promote, sides)
 }  # fmt: skip
