@@ -106,7 +106,7 @@ class GraphNotes:
 
 
 def _shapes(node: Node) -> Shapes:
-    given = {}
+    given: dict[str, object] = {}
     for name, argument in arguments(node).items():
         is_list = isinstance(argument, (list, tuple))
         given |= {f"{name}.{index}": item for index, item in enumerate(argument)} if is_list else {name: argument}

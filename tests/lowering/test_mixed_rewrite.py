@@ -64,7 +64,10 @@ FORMS = {
         lambda x, w, column, **_: F.linear(x.view(4, 16, 64) * 2, w.to(x.dtype)) * column,
         (COLUMN,),
     ),
-    "scale before": (lambda x, w, column, bias, **_: F.linear(x, w.to(x.dtype) * column[:, None], bias), (COLUMN, "bias")),
+    "scale before": (
+        lambda x, w, column, bias, **_: F.linear(x, w.to(x.dtype) * column[:, None], bias),
+        (COLUMN, "bias"),
+    ),
     "unsigned": (lambda x, w, column, **_: product(x, w.view(torch.uint8)) * column, (COLUMN,)),
     "no scale": (lambda x, w, **_: product(x, w).relu(), ("relu",)),
     "groups": (lambda x, w, groups, **_: F.linear(x, in_groups(x, w, groups)), ("group scales",)),
@@ -78,7 +81,7 @@ FORMS = {
     ),
     "residual left out": (lambda x, w, column, residual, **_: product(x, w) * column + residual, (COLUMN,)),
     "row scale left out": (lambda x, w, column, **_: product(x, w) * column * column[:, None], (COLUMN,)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)  # Inductor claims some of the bf16 ones before our pass.
