@@ -17,6 +17,7 @@ SWITCHES = (
     "norm",
     "shared_inputs",
     "small_kernels",
+    "unwrapping",
 )
 
 

@@ -8,6 +8,7 @@ from torch import fx
 from torch._inductor import config, custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from cutlass_ops.lowering import unwrapping
 from cutlass_ops.lowering.cache_key import cache_key
 from cutlass_ops.lowering.graph_pass import route_graph
 
@@ -46,7 +47,8 @@ class Backend:
         inductor.config[_HOOK] = _with_our_pass(inductor.config.get(_HOOK, getattr(config, _HOOK)))
         if inductor.config.get("triton.cudagraphs", config.triton.cudagraphs):
             self._used_cuda_graphs = inductor
-        return inductor(module, inputs)
+        with unwrapping.switched_on():
+            return inductor(module, inputs)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`, to free the CUDA graphs."""

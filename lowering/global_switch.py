@@ -9,6 +9,7 @@ from torch import fx
 from torch._inductor.codegen.common import custom_backend_passes, init_backend_registration
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 
+from cutlass_ops.lowering import unwrapping
 from cutlass_ops.lowering.cache_key import cache_key
 from cutlass_ops.lowering.graph_pass import route_graph
 
@@ -30,6 +31,7 @@ class _Pass(CustomGraphModulePass):
 
 def enable() -> None:
     init_backend_registration()  # Left for later, it would overwrite the table.
+    unwrapping.switch(True)
     for device in _DEVICES:
         installed = custom_backend_passes.get(device)
         if not isinstance(installed, _Pass):
@@ -37,6 +39,7 @@ def enable() -> None:
 
 
 def disable() -> None:
+    unwrapping.switch(False)
     for device in _DEVICES:
         installed = custom_backend_passes.get(device)
         if isinstance(installed, _Pass):
