@@ -2,6 +2,7 @@
 
 from cutlass_ops.compiler import disable, enable, explain, record
 from cutlass_ops.lowering.registration import register_backend
+from cutlass_ops.ops.attention import attention
 from cutlass_ops.ops.decode_attention import decode_attention
 from cutlass_ops.ops.dual_mm import dual_mm
 from cutlass_ops.ops.grouped_mm import grouped_mm
@@ -18,6 +19,7 @@ __all__ = [
     "MixedLinear",
     "PackedWeight",
     "Report",
+    "attention",
     "decode_attention",
     "disable",
     "dual_mm",

@@ -367,9 +367,9 @@ def attention_inputs(
 
 def attention_oracle(
     q, k, v, seqlens=None, mask=None, page_table=None, scale=None, window=None, causal=None, softcap=None, sinks=None,
-    k_scale=None, v_scale=None, num_splits=None, return_lse=False,
+    k_scale=None, v_scale=None, num_splits=None, return_lse=False, factors=None,
 ):  # fmt: skip
-    """The expected output and log-sum-exp, one sequence at a time."""
+    """The expected output and log-sum-exp, one sequence at a time. `factors` multiply the weights, as dropout does."""
     batch, heads, queries, head_size = q.shape
     kv_heads = k.shape[1]
     capacity = k.shape[2] * (1 if page_table is None else page_table.shape[1])
@@ -410,6 +410,8 @@ def attention_oracle(
         # A logit is summed in fp32, so its error grows with the size of its terms.
         terms = abs(scale) * q[i].double().abs() @ keys.abs().mT
         logit_error = 2.0**-20 * (4 + (weights * terms.masked_fill(~seen, 0)).sum(-1))
+        if factors is not None:
+            weights = weights * factors[i, :, :, :length]
         # The weights are rounded to q's dtype for the second matmul. Those errors add up as a random walk (4 is
         # seven standard deviations), or scale the result where the weights are equal.
         spread = (weights.square() @ values.square()).sqrt()
@@ -447,9 +449,9 @@ def run_attention(inputs, run=attention_into, out_strides=None):
     return out.tensor, wanted_lse
 
 
-def check_attention(inputs, **how):
+def check_attention(inputs, oracle=attention_oracle, **how):
     out, lse = run_attention(inputs, **how)
-    expected_out, expected_lse = attention_oracle(**inputs)
+    expected_out, expected_lse = oracle(**inputs)
     assert_matches(out, expected_out)
     if lse is not None:
         assert_matches(lse, expected_lse, "log-sum-exp")

@@ -7,19 +7,11 @@ from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops import library
-from cutlass_ops.ops.checks import (
-    FLOATS,
-    FP8,
-    HALF,
-    INDICES,
-    check_are_tensors,
-    check_tensor,
-    refuse_shape,
-    refuse_type,
-)
+from cutlass_ops.ops.attend import checks
+from cutlass_ops.ops.attend.reference import attend, dense_cache, keys_in_reach
+from cutlass_ops.ops.checks import FLOATS, FP8, check_are_tensors, check_tensor, refuse_shape, refuse_type
 
 MAX_QUERIES = 16
-MAX_HEAD_SIZE = 256
 MAX_SPLITS = 256
 
 
@@ -68,16 +60,13 @@ def decode_attention(
         {"q": q, "k": k, "v": v},
         dict(seqlens=seqlens, mask=mask, page_table=page_table, sinks=sinks, k_scale=k_scale, v_scale=v_scale),
     )
-    for name, number in (("scale", scale), ("softcap", softcap)):
-        if number is not None and not isinstance(number, (int, float)):
-            refuse_type(name, number, "a number or None")
-    for name, count in (("window", window), ("num_splits", num_splits)):
-        if count is not None and (isinstance(count, bool) or not isinstance(count, (int, torch.SymInt))):
-            refuse_type(name, count, "an integer or None")
+    checks.check_number("scale", scale)
+    checks.check_number("softcap", softcap)
+    checks.check_count("window", window)
+    checks.check_count("num_splits", num_splits)
     if causal is not None and not isinstance(causal, bool):
         refuse_type("causal", causal, "True, False or None")
-    if not isinstance(return_lse, bool):
-        refuse_type("return_lse", return_lse, "True or False")
+    checks.check_flag("return_lse", return_lse)
     out, lse = OP(
         q, k, v, seqlens, mask, page_table, scale, window, causal, softcap, sinks, k_scale, v_scale, num_splits,
         return_lse,
@@ -135,50 +124,9 @@ def reference(
     v_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp in plain PyTorch, in fp32. It is what runs on a CPU."""
-    keys, values = _dense_cache(k, page_table, k_scale), _dense_cache(v, page_table, v_scale)
-    batch, heads, queries, head_size = q.shape
-    kv_heads, capacity = keys.shape[1:3]
-    rows = (batch, kv_heads, heads // kv_heads * queries)
-    shape = (batch, heads, queries, capacity)
-
-    slot = torch.arange(capacity, device=q.device)
-    length = capacity if seqlens is None else seqlens.clamp(0, capacity).view(batch, 1, 1, 1)
-    position = length - queries + torch.arange(queries, device=q.device).view(queries, 1)
-    live = slot < length
-    if causal:
-        live = live & (slot <= position)
-    if window is not None:
-        live = live & (position - slot < window)
-    if mask is not None:
-        live = live & (mask if mask.dtype == torch.bool else mask != -math.inf)
-    live = live.expand(shape)
-
-    with torch.autocast(q.device.type, enabled=False):
-        logits = (q.float().reshape(*rows, head_size) @ keys.mT).view(shape) * scale
-        if softcap is not None:
-            logits = softcap * torch.tanh(logits / softcap)
-        if mask is not None and mask.dtype != torch.bool:
-            logits = logits + mask
-        sink = logits.new_full((heads,), -math.inf) if sinks is None else sinks.float()
-        logits = torch.cat([logits.where(live, -math.inf), sink.view(heads, 1, 1).expand(*shape[:3], 1)], dim=-1)
-        lse = logits.logsumexp(-1)
-        weights = logits.softmax(-1)[..., :-1].where(lse[..., None] != -math.inf, 0)
-        # An unused slot may hold NaN, and 0 × NaN is NaN.
-        values = values.where(live.reshape(*rows, capacity).any(2)[..., None], 0)
-        return (weights.reshape(*rows, capacity) @ values).view(q.shape), lse
-
-
-def _dense_cache(cache: Tensor, page_table: Tensor | None, scale: Tensor | None) -> Tensor:
-    """K or V as fp32 `[B, Hkv, S, D]`."""
-    if page_table is None:
-        dense = cache.float()
-    else:
-        in_pool = (page_table >= 0) & (page_table < len(cache))
-        pages = cache.new_zeros((*page_table.shape, *cache.shape[1:]), dtype=torch.float32)
-        if len(cache):
-            pages = cache[page_table.where(in_pool, 0)].float().where(in_pool[..., None, None, None], pages)
-        dense = pages.transpose(1, 2).flatten(2, 3)
-    return dense if scale is None else dense * scale.reshape(scale.numel(), 1, 1)
+    keys, values = dense_cache(k, page_table, k_scale), dense_cache(v, page_table, v_scale)
+    in_reach = keys_in_reach(q, keys.shape[2], seqlens, window, causal)
+    return attend(q, keys, values, in_reach, mask, scale, softcap, sinks)
 
 
 def _checked_outputs(
@@ -199,40 +147,12 @@ def _checked_outputs(
     return_lse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Checks the arguments and returns the outputs, unwritten. This is also the op's fake."""
-    device = q.device
-    check_tensor("q", q, HALF, device)
-    check_tensor("k", k, (q.dtype, *FP8), device)
-    check_tensor("v", v, (k.dtype,), device)
     if q.ndim != 4 or q.shape[2] > MAX_QUERIES:
         refuse_shape("q", q, f"[B, Hq, Q, D] with Q at most {MAX_QUERIES}")
-    batch, heads, queries, head_size = q.shape
-    if head_size % 8 != 0 or not 0 < head_size <= MAX_HEAD_SIZE:
-        refuse_shape("q", q, f"[B, Hq, Q, D] with D a multiple of 8 from 8 to {MAX_HEAD_SIZE}")
-    if k.ndim != 4 or k.shape[3] != head_size or (page_table is None and k.shape[0] != batch):
-        refuse_shape("k", k, f"[B, Hkv, S, D] with B = {batch} and D = {head_size}, or pages with a page_table")
-    _, kv_heads, capacity, _ = k.shape
-    if kv_heads == 0 or heads % kv_heads != 0:
-        refuse_shape("k", k, f"[B, Hkv, S, D] with Hkv a divisor of q's {heads} heads")
-    if v.shape != k.shape:
-        refuse_shape("v", v, f"{list(k.shape)}, as k")
-    if seqlens is not None:
-        check_tensor("seqlens", seqlens, INDICES, device)
-        if seqlens.shape != (batch,):
-            refuse_shape("seqlens", seqlens, f"[B] = [{batch}]")
-    if page_table is not None:
-        check_tensor("page_table", page_table, INDICES, device)
-        if seqlens is None:
-            raise ValueError("seqlens is None; it must be given with a page_table")
-        if page_table.ndim != 2 or page_table.shape[0] != batch:
-            refuse_shape("page_table", page_table, f"[B, pages] with B = {batch}")
-        if int(capacity).bit_count() != 1:
-            refuse_shape("k", k, "[P, Hkv, page, D] with the page size a power of two")
-        capacity = capacity * page_table.shape[1]
+    capacity = checks.checked_capacity(q, k, v, seqlens, page_table, (q.dtype, *FP8))
+    device, heads, kv_heads = q.device, q.shape[1], k.shape[1]
     if mask is not None:
-        check_tensor("mask", mask, (torch.bool, *FLOATS), device)
-        full = (batch, heads, queries, capacity)
-        if mask.ndim > 4 or any(size != 1 and size != to for size, to in zip(mask.shape[::-1], full[::-1])):  # noqa: B905
-            refuse_shape("mask", mask, f"broadcastable to [B, Hq, Q, S] = {list(full)}")
+        checks.check_mask("mask", mask, (torch.bool, *FLOATS), q, capacity)
     if sinks is not None:
         check_tensor("sinks", sinks, FLOATS, device)
         if sinks.shape != (heads,):
@@ -242,16 +162,12 @@ def _checked_outputs(
             check_tensor(name, factor, (torch.float32,), device)
             if factor.shape != (kv_heads,) and factor.numel() != 1:
                 refuse_shape(name, factor, f"one value or [Hkv] = [{kv_heads}]")
-    if scale is not None and not math.isfinite(scale):
-        raise ValueError(f"scale is {scale}; it must be finite")
+    checks.check_scale_and_window(scale, window)
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap is {softcap}; it must be positive and finite, or None")
-    if window is not None and window < 1:
-        raise ValueError(f"window is {window}; it must be at least 1 (the query's own token), or None")
     if num_splits is not None and not 1 <= num_splits <= MAX_SPLITS:
         raise ValueError(f"num_splits is {num_splits}; it must be from 1 to {MAX_SPLITS}, or None")
-    lse_shape = (batch, heads, queries) if return_lse else (0,)
-    return q.new_empty(q.shape), q.new_empty(lse_shape, dtype=torch.float32)
+    return checks.empty_outputs(q, return_lse)
 
 
 def _run(*args: object) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,9 @@ from cutlass_ops.lowering.outcome import Rewrite, Skip
 from cutlass_ops.lowering.patterns.masks import build_causal_from_first_key, recover_mask
 from cutlass_ops.lowering.patterns.repeat_kv import undo_repeat_kv
 from cutlass_ops.ops import decode_attention
+from cutlass_ops.ops.attend.checks import MAX_HEAD_SIZE
 from cutlass_ops.ops.checks import FLOATS, HALF
-from cutlass_ops.ops.decode_attention import MAX_HEAD_SIZE, MAX_QUERIES
+from cutlass_ops.ops.decode_attention import MAX_QUERIES
 
 _GPU_FLASH = aten._scaled_dot_product_flash_attention.default
 _FUSED_FORMS = (

@@ -1,0 +1,1 @@
+"""The parts of `attention` and `decode_attention` that are not their interface."""
