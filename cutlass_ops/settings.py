@@ -9,6 +9,7 @@ SWITCHES = (
     "scaled_mm",
     "grouped_mm",
     "decode_attention",
+    "attention",
     "mm",
     "mixed_mm",
     "dual_mm",

@@ -12,6 +12,7 @@ import cutlass_ops
 from cutlass_ops import settings
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.kernels.runtime.target import gpu_target
+from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.inspection import recording
 from cutlass_ops.lowering.lowerings import LOWERINGS
 
@@ -23,7 +24,8 @@ def cache_key(their_pass: Any) -> tuple[object, ...]:
     their_key = their_pass.uuid() if hasattr(their_pass, "uuid") else None
     if their_pass and not their_key:
         raise BypassFxGraphCache("the pass that runs before cutlass_ops has no uuid")
-    return _source_hash(), settings.route(), settings.kernels(), settings.disabled(), _kernels_at_hand(), their_key
+    chosen = settings.route(), settings.kernels(), settings.disabled()
+    return _source_hash(), *chosen, _kernels_at_hand(), routing.is_inside_autograd_function(), their_key
 
 
 def _kernels_at_hand() -> str:

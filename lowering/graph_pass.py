@@ -88,6 +88,6 @@ def _why_leave(node: Node) -> Skip | None:
 def _finish(call: Node, replaced: Sequence[Node], added: list[Node], folded: tuple[str, ...]) -> None:
     for node in added:
         node.meta.update({REPLACES: call.meta.get(REPLACES, op_name(call)), FOLDED: folded})
-    # SDPA counts as impure because it could draw random numbers; this call does not.
+    # SDPA counts as impure because it could draw random numbers; if this call does, so does its replacement.
     erase_unused([*added, *replaced, *call.users], pure=call)
     assert call._erased, f"{call} was rewritten, but is still in use"

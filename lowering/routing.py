@@ -29,6 +29,11 @@ def has_python_wrapper() -> bool:
     return not (config.cpp_wrapper or config.fx_wrapper or V.aot_compilation is True)
 
 
+def is_inside_autograd_function() -> bool:
+    """A reentrant checkpoint runs its forward there with no gradient, and later again with one, on stock's kernels."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def why_disabled(name: str) -> str | None:
     return f"CUTLASS_OPS_DISABLE names {name}" if name in settings.disabled() else None
 

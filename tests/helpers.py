@@ -318,7 +318,31 @@ def check_scaled_mm(inputs, **how):
     return out
 
 
-# decode_attention
+# Attention
+
+
+def as_mask(keep, kind):
+    return keep if kind == torch.bool else torch.where(keep, 0.0, -math.inf).to(kind)
+
+
+def tokens_before_heads(x):
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _padded(x, extra):
+    return restride(x, torch.empty(*x.shape[:-1], x.shape[-1] + extra, device="meta").stride())
+
+
+VIEWS = {
+    "tokens-before-heads": tokens_before_heads,
+    "heads-outermost": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+    "padded-rows": lambda x: _padded(x, 8),
+    "odd-row-stride": lambda x: _padded(x, 3),
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "misaligned": lambda x: restride(x, offset=1),
+    "broadcast-batch": lambda x: x[:1].expand_as(x),
+    "broadcast-heads": lambda x: x[:, :1].expand_as(x),
+}
 
 
 def attention_inputs(

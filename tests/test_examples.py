@@ -111,6 +111,13 @@ def test_the_snippets_of_the_ops_page(device):
         assert names["out"].isfinite().all()
 
 
+def test_the_snippets_of_the_attention_page(device):
+    blocks = snippets("docs/attention.md", "assert ")
+    assert len(blocks) == 2
+    for block in blocks:
+        exec(block, {"torch": torch, "cutlass_ops": cutlass_ops, "device": device})
+
+
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))])
 def test_links_lead_to_files(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text())

@@ -22,7 +22,7 @@ from cutlass_ops.bench.contest import Calls, Contest, KernelCase, run_contests
 from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.decode_attention import reference
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FP8_SCALE = 0.5  # A power of two, so that the rivals' cache holds the very same values.
 
 
@@ -46,7 +46,7 @@ class Decode(KernelCase):
         return 2 * self.batch * self.kv_heads * keys * self.head_size * (1 if self.fp8_cache else 2)
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
-        random = partial(torch.randn, device=device, dtype=_DTYPES[self.dtype])
+        random = partial(torch.randn, device=device, dtype=DTYPES[self.dtype])
         q = random(self.batch, self.heads, self.queries, self.head_size)
         k, v = (random(self.batch, self.kv_heads, self.length, self.head_size) for _ in "kv")
         stored = k, v
@@ -67,7 +67,7 @@ class Decode(KernelCase):
             options["window"] = self.window
         if self.page:
             table = torch.randperm(self.batch * self.length // self.page, device=device)
-            stored = _paged(stored[0], self.page, table), _paged(stored[1], self.page, table)
+            stored = paged(stored[0], self.page, table), paged(stored[1], self.page, table)
             options["page_table"] = table.view(self.batch, -1).int()
             options["seqlens"] = torch.full((self.batch,), self.length, dtype=torch.int32, device=device)
 
@@ -86,7 +86,7 @@ class Decode(KernelCase):
         has_baseline = self.page or self.window
         return Contest(
             ours=calls(cutlass_ops.decode_attention, dense if stored[0] is k else rotation(*stored), **options),
-            rivals={name: calls(_sdpa, dense, bias=bias, backend=backend) for name, backend in backends.items()},
+            rivals={name: calls(sdpa, dense, bias=bias, backend=backend) for name, backend in backends.items()},
             expected=lambda: reference(q, k, v, *plain)[0],
             tolerance=2**-7,  # The softmax's weights and the result are each rounded to 8 bits or more.
             floor_bytes=self.bytes_read,
@@ -94,14 +94,14 @@ class Decode(KernelCase):
         )
 
 
-def _paged(cache: Tensor, page: int, table: Tensor) -> Tensor:
+def paged(cache: Tensor, page: int, table: Tensor) -> Tensor:
     pages = cache.view(torch.uint8).unflatten(2, (-1, page)).transpose(1, 2).flatten(0, 1)
     return pages[table.argsort()].contiguous().view(cache.dtype)
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, backend: SDPBackend) -> Tensor:
+def sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, backend: SDPBackend, **options: Any) -> Tensor:
     with sdpa_kernel(backend):
-        return F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=q.shape[1] != k.shape[1])
+        return F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=q.shape[1] != k.shape[1], **options)
 
 
 def _vary(cases: list[Decode], *changes: dict[str, Any]) -> list[Decode]:

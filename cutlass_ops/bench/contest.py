@@ -37,6 +37,8 @@ class Contest:
     floor_bytes: int | None
     baselines: dict[str, Calls] = field(default_factory=dict)  # ours on an easier form of the problem
     comparable: Callable[[Any], Tensor] = lambda result: result  # gives any result the expected form, untimed
+    # Where the rivals' results are random, makes the same contest without that, on which they are checked.
+    judge_of_rivals: Callable[[], "Contest"] | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ def worst_row_error(actual: Tensor, expected: Tensor) -> float:
     """The largest relative error of any row. NaN counts as infinite."""
     if actual.shape != expected.shape:
         raise ValueError(f"the result has shape {list(actual.shape)}, not {list(expected.shape)}")
-    errors = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    distances = (actual.float() - expected).norm(dim=-1)
+    errors = (distances / expected.norm(dim=-1)).where(distances != 0, 0)  # Dropout may leave a row of zeros.
     return errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item()
 
 
@@ -61,9 +64,14 @@ def check(case: Case, contest: Contest) -> Result:
     errors = {name: worst_row_error(contest.comparable(calls[0]()), expected) for name, calls in ours.items()}
     worst = max(errors.values())
     left_out = {}
+    judge = None if contest.judge_of_rivals is None else contest.judge_of_rivals()
+    rivals_expected = expected if judge is None else judge.expected()
     for name, calls in contest.rivals.items():
         try:
-            errors[name] = worst_row_error(contest.comparable(calls[0]()), expected)
+            result = calls[0]()
+            if judge is not None:
+                result = judge.rivals[name][0]()
+            errors[name] = worst_row_error(contest.comparable(result), rivals_expected)
         except (RuntimeError, ValueError) as error:
             left_out[name] = str(error)
         else:

@@ -88,11 +88,28 @@ class Prefiller(Decoder):
 
     mode = None
     steps_a_round = 8
+    slots_a_token = 1
 
     def __init__(self, setup: Setup, variant: str) -> None:
-        super().__init__(setup, variant, queries=setup.capacity)
+        super().__init__(setup, variant, queries=setup.capacity // self.slots_a_token)
 
     def _step(self) -> Tensor:
         for layer in self._cache.layers:
             layer.cumulative_length.zero_()
         return super()._step()
+
+
+class PaddedPrefiller(Prefiller):
+    """The prompt takes a quarter of the cache. Its last `filled` tokens are real, and those before are padding."""
+
+    slots_a_token = 4
+
+    def outputs(self, filled: int) -> Tensor:
+        """What a padding token gets differs from one attention kernel to the next, and means nothing."""
+        return self.logits(filled).unflatten(0, self._tokens.shape)[:, -filled:].flatten(0, 1)
+
+    def _rewind(self, filled: int, steps: int) -> None:
+        width = self._tokens.shape[1]
+        positions = torch.arange(self._setup.capacity, device=self._setup.device) - (width - filled)
+        self._positions.copy_(positions[:width].clamp(min=0))
+        self._mask.copy_((positions >= 0) & (positions < filled))

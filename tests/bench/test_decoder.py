@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cutlass_ops.bench.contest import worst_row_error
-from cutlass_ops.bench.decoder import MODELS, Decoder, Prefiller
+from cutlass_ops.bench.decoder import MODELS, Decoder, PaddedPrefiller, Prefiller
 from cutlass_ops.bench.training import Trainer
 from cutlass_ops.bench.workload import Setup
 
@@ -63,6 +63,16 @@ def test_a_long_step_can_be_repeated_and_matches_float32(workload, weights, tole
     assert 0 < worst_row_error(compiled.outputs(128), workload(setup, "float32").outputs(128)) < tolerance
     (graph,) = graphs
     assert ("float8" in graph.print_readable(print_output=False)) == (weights == "fp8")
+
+
+def test_one_graph_prefills_with_and_without_padding(graphs):
+    compiled, exact = PaddedPrefiller(SETUP, "stock"), PaddedPrefiller(SETUP, "float32")
+    for real in (20, 32):
+        compiled.time_steps(real)
+        alone = exact._model(exact._tokens[:, -real:]).logits.flatten(0, 1)
+        assert worst_row_error(exact.outputs(real), alone) < 1e-4
+        assert worst_row_error(compiled.outputs(real), alone) < 2**-5
+    assert len(graphs) == 1
 
 
 def test_parking_reaches_inside_quantized_weights(graphs, monkeypatch):

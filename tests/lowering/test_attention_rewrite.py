@@ -1,11 +1,11 @@
-"""Which calls of SDPA are routed, what they then mean, and which stay."""
+"""Which calls of SDPA with a few queries are routed, what they then mean, and which stay."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cutlass_ops
 from tests.lowering.helpers import (
@@ -16,41 +16,23 @@ from tests.lowering.helpers import (
     kernel_calls,
     only_reason,
     worst_row_error,
-    wrapper_lines,
+)
+from tests.lowering.sdpa_helpers import (
+    as_bias,
+    aten,
+    check_routed,
+    cudnn,
+    efficient,
+    flash,
+    in_float64,
+    inputs,
+    masked,
+    random_mask,
+    repeat_kv,
+    sdpa,
 )
 
-aten = torch.ops.aten
-sdpa = F.scaled_dot_product_attention
-
-
-def inputs(batch=2, heads=6, kv_heads=6, queries=3, length=21, head_size=16, dtype=BF16, device="cpu"):
-    q = torch.randn(batch, heads, queries, head_size, dtype=dtype, device=device)
-    return q, *torch.randn(2, batch, kv_heads, length, head_size, dtype=dtype, device=device).unbind()
-
-
-def random_mask(*shape):
-    """Not a prefix, and with a live key in every row."""
-    return (torch.rand(shape) > 0.5).index_fill(-1, torch.tensor(0), True)
-
-
-def repeat_kv(x, group):
-    batch, heads, length, head_size = x.shape
-    return x[:, :, None].expand(batch, heads, group, length, head_size).reshape(batch, -1, length, head_size)
-
-
-def in_float64(fn, *args):
-    with sdpa_kernel(SDPBackend.MATH):
-        return fn(*(x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in args))
-
-
-def check(fn, args, folded, meaning=None, **compile_options):
-    result, report = compile_and_run(fn, *args, **compile_options)
-
-    (call,) = report.rewrites
-    assert (call.op, list(call.folded)) == ("decode_attention", folded)
-    assert not any("_scaled_dot_product" in line and "torch.ops" in line for line in wrapper_lines(report))
-    assert_rounded_once(result, in_float64(meaning or fn, *args))
-    return report
+check = partial(check_routed, "decode_attention")
 
 
 @pytest.mark.parametrize(("queries", "dtype"), [(1, BF16), (16, torch.float16)], ids=str)
@@ -145,29 +127,6 @@ def test_finfo_min_does_not_empty_a_row():
 @pytest.mark.parametrize(("queries", "length"), [(1, 21), (4, 21), (4, 4), (5, 2)])
 def test_is_causal_counts_from_the_first_key(queries, length):
     check(lambda *qkv: sdpa(*qkv, is_causal=True), inputs(queries=queries, length=length), ["is_causal"])
-
-
-# The GPU's forms. They are rewritten before anything runs, so CPU tensors can stand in.
-
-
-def cudnn(q, k, v, bias=None, is_causal=False):
-    return aten._scaled_dot_product_cudnn_attention(q, k, v, bias, False, 0.0, is_causal, scale=0.6)[0]
-
-
-def efficient(q, k, v, bias=None, is_causal=False):
-    return aten._scaled_dot_product_efficient_attention(q, k, v, bias, False, 0.0, is_causal, scale=0.6)[0]
-
-
-def flash(q, k, v, is_causal=False):
-    return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, is_causal, scale=0.6)[0]
-
-
-def as_bias(mask, fill, dtype):
-    return torch.where(mask, torch.scalar_tensor(0.0, dtype=dtype), torch.scalar_tensor(fill, dtype=dtype))
-
-
-def masked(q, k, v, mask):
-    return sdpa(q, k, v, mask, scale=0.6)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
@@ -338,15 +297,7 @@ def test_dynamic_query_count_with_a_known_bound():
     check(lambda *qkv: sdpa(*qkv, is_causal=True), (q, k, v), ["is_causal"])
 
 
-def test_dynamic_query_count_stays():
-    q, k, v = inputs()
-    torch._dynamo.mark_dynamic(q, 2)
-
-    assert "query tokens is dynamic" in only_reason(cutlass_ops.explain(sdpa, q, k, v))
-
-
 STAYS = {
-    "more than 16 query tokens": lambda: (sdpa, *inputs(queries=17)),
     "torch.float32, not bf16 or fp16": lambda: (sdpa, *inputs(dtype=torch.float32)),
     "head size is 12": lambda: (sdpa, *inputs(head_size=12)),
     "head size is 264": lambda: (sdpa, *inputs(head_size=264)),

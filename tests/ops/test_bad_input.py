@@ -18,6 +18,7 @@ from tests.helpers import (
     scaled_mm_inputs,
     to_device,
 )
+from tests.prefill import prefill_inputs
 
 INT32 = torch.int32
 
@@ -111,6 +112,62 @@ PAGED = dict(seqlens=blank(INT32, 3), page_table=blank(INT32, 3, 2))
 def test_decode_attention(device, error, change):
     inputs = attention_inputs(device, capacity=16, head_size=64) | to_device(change, device)
     assert_refused(cutlass_ops.decode_attention, inputs, next(iter(change)), error)
+
+
+@refusals(
+    (TypeError, dict(q=blank(FP32, 3, 4, 20, 64))),
+    (ValueError, dict(q=blank(BF16, 3, 4, 64))),
+    (ValueError, dict(q=blank(BF16, 3, 4, 20, 60))),
+    (ValueError, dict(q=blank(BF16, 3, 4, 20, 264))),
+    (TypeError, dict(k=blank(E4M3, 3, 2, 16, 64))),
+    (ValueError, dict(k=blank(BF16, 2, 2, 16, 64))),
+    (ValueError, dict(k=blank(BF16, 3, 3, 16, 64))),
+    (ValueError, dict(k=blank(BF16, 5, 2, 12, 64), v=blank(BF16, 5, 2, 12, 64), **PAGED)),
+    (TypeError, dict(v=None)),
+    (ValueError, dict(v=blank(BF16, 3, 2, 16, 32))),
+    (TypeError, dict(bias=0.5)),
+    (TypeError, dict(bias=blank(FP16, 20, 16))),
+    (ValueError, dict(bias=blank(BF16, 16, 20))),
+    (ValueError, dict(bias=blank(BF16, 2, 20, 16))),
+    (ValueError, dict(bias=blank(torch.bool, 1, 3, 4, 20, 16))),
+    (ValueError, dict(bias=blank(torch.bool, 16), **PAGED)),
+    (ValueError, dict(dropout_p=-0.1)),
+    (ValueError, dict(dropout_p=1.1)),
+    (ValueError, dict(dropout_p=math.nan)),
+    (TypeError, dict(dropout_p=None)),
+    (TypeError, dict(dropout_p=True)),
+    (TypeError, dict(causal=None)),
+    (TypeError, dict(window=(4, 0))),
+    (ValueError, dict(window=0)),
+    (TypeError, dict(scale=blank(FP32))),
+    (ValueError, dict(scale=math.inf)),
+    (TypeError, dict(seqlens=blank(FP32, 3))),
+    (ValueError, dict(seqlens=blank(INT32, 4))),
+    (ValueError, dict(seqlens=None, page_table=blank(INT32, 3, 2))),
+    (ValueError, dict(page_table=blank(INT32, 2, 2), seqlens=blank(INT32, 3))),
+    (TypeError, dict(return_lse=1)),
+)
+def test_attention(device, error, change):
+    inputs = prefill_inputs(device, batch=3, queries=20, capacity=16, head_size=64) | to_device(change, device)
+    assert_refused(cutlass_ops.attention, inputs, next(iter(change)), error)
+
+
+@refusals(
+    (ValueError, dict(seed=None)),
+    (ValueError, dict(dropout_p=0.0)),
+    (TypeError, dict(seed=blank(INT32, 1))),
+    (ValueError, dict(seed=blank(torch.int64, 2))),
+)
+def test_the_seed_of_the_pure_attention_op(device, error, change):
+    inputs = prefill_inputs(device, dropout_p=0.1) | to_device(change, device)
+    assert_refused(torch.ops.cutlass_ops.attention, inputs, "seed", error)
+
+
+@pytest.mark.parametrize("name", ["k", "v", "bias", "seqlens", "page_table"])
+def test_attention_with_a_tensor_on_another_device(device, name):
+    inputs = prefill_inputs(device, lengths=[5], page_size=16, bias=BF16)
+    inputs[name] = inputs[name].to("cpu" if device == "cuda" else "meta")
+    assert_refused(cutlass_ops.attention, inputs, name, ValueError)
 
 
 @pytest.mark.parametrize("name", ["b", "scale_a", "scale_b", "bias", "residual", "out_scale"])

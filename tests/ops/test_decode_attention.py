@@ -11,6 +11,8 @@ from tests.helpers import (
     E5M2,
     FP16,
     FP32,
+    VIEWS,
+    as_mask,
     assert_differs,
     assert_matches,
     attention_inputs,
@@ -21,6 +23,7 @@ from tests.helpers import (
     poison,
     restride,
     same_bits,
+    tokens_before_heads,
 )
 
 # Each new combination of dtypes, optional arguments and head size compiles a kernel, so most tests stay with
@@ -33,10 +36,6 @@ EVERYTHING = dict(
 dense_and_paged = pytest.mark.parametrize("page_size", [None, 16], ids="page_size={}".format)
 any_splits = pytest.mark.parametrize("num_splits", [None, 1, 7], ids="num_splits={}".format)
 both_kinds_of_mask = pytest.mark.parametrize("kind", [torch.bool, BF16], ids=case_name)
-
-
-def as_mask(keep, kind):
-    return keep if kind == torch.bool else torch.where(keep, 0.0, -math.inf).to(kind)
 
 
 def with_mask(inputs, keep, kind):
@@ -317,26 +316,6 @@ def test_sequences_may_share_pages(device):
     check_attention(inputs | {"page_table": inputs["page_table"][:1].expand(3, -1)})
 
 
-def _tokens_before_heads(x):
-    return x.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-def _padded(x, extra):
-    return restride(x, torch.empty(*x.shape[:-1], x.shape[-1] + extra, device="meta").stride())
-
-
-VIEWS = {
-    "tokens-before-heads": _tokens_before_heads,
-    "heads-outermost": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
-    "padded-rows": lambda x: _padded(x, 8),
-    "odd-row-stride": lambda x: _padded(x, 3),
-    "transposed": lambda x: x.mT.contiguous().mT,
-    "misaligned": lambda x: restride(x, offset=1),
-    "broadcast-batch": lambda x: x[:1].expand_as(x),
-    "broadcast-heads": lambda x: x[:, :1].expand_as(x),
-}
-
-
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("name", ["q", "k", "v", "mask"])
 def test_a_view_does_not_reuse_the_kernel_of_the_fast_layout_wrongly(device, name, view):
@@ -364,9 +343,9 @@ def test_a_dimension_of_size_one_may_have_any_stride(device):
     check_attention(inputs | {name: restride(inputs[name], new) for name, new in strides.items()})
 
 
-def test_output_with_tokens_before_heads(device):
+def test_output_withtokens_before_heads(device):
     inputs = attention_inputs(device, queries=4, lengths=LENGTHS)
-    check_attention(inputs, out_strides=_tokens_before_heads(inputs["q"]).stride())
+    check_attention(inputs, out_strides=tokens_before_heads(inputs["q"]).stride())
 
 
 def test_a_pool_past_2_to_the_31(device):
@@ -440,7 +419,7 @@ def test_waits_for_the_kernel_that_writes_its_input(cuda, name):
 def test_the_cache_is_not_copied(cuda, layout):
     options = {"paged": dict(page_size=16), "fp8": dict(cache=E4M3), "masked": dict(mask=torch.bool)}.get(layout, {})
     inputs = attention_inputs(cuda, lengths=[32768] * 4, capacity=32768, return_lse=True, **options)
-    view = {"tokens-before-heads": _tokens_before_heads, "sliced": lambda x: x[:, :, 5:-8]}.get(layout, lambda x: x)
+    view = {"tokens-before-heads": tokens_before_heads, "sliced": lambda x: x[:, :, 5:-8]}.get(layout, lambda x: x)
     inputs |= {name: view(inputs[name]) for name in "kv"}
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -29,6 +29,7 @@ from tests.helpers import (
     scaled_mm_inputs,
     scaled_mm_oracle,
 )
+from tests.prefill import prefill_inputs, prefill_oracle
 
 
 @dataclass
@@ -71,6 +72,14 @@ def attention(**options):
         return attention_inputs(device, lengths=lengths, capacity=2000, seed=seed, return_lse=True, **options)
 
     return Call("decode_attention", make, attention_oracle, "q")
+
+
+def prefill(**options):
+    def make(device, seed, growth):
+        lengths = [300 - 77 * seed, 1 + 90 * seed, 200] * growth
+        return prefill_inputs(device, lengths=lengths, queries=70 * growth, seed=seed, return_lse=True, **options)
+
+    return Call("attention", make, prefill_oracle, None)
 
 
 def plain_matmul(m, k):
@@ -127,6 +136,8 @@ CALLS = {
     "decode_attention-dense": attention(),
     "decode_attention-masked": attention(mask=torch.bool),
     "decode_attention-paged-split": attention(page_size=16, num_splits=5),
+    "attention-masked": prefill(bias=torch.bool),
+    "attention-paged": prefill(page_size=16, causal=True),
     "mm-few-rows": plain_matmul(7, 400),
     "mm-split-k": plain_matmul(7, 8192),
     "mm-many-rows": plain_matmul(300, 400),
@@ -147,6 +158,7 @@ CALLS = {
 ONE_OF_EACH = [
     "scaled_mm-few-rows",
     "decode_attention-masked",
+    "attention-masked",
     "mm-few-rows",
     "dual_mm-batched-blockwise",
     "merged_mm-few-rows",
@@ -178,6 +190,10 @@ def overwrite(inputs, new):
 
 def test_opcheck(device, one_call):
     assert_passes_opcheck(getattr(torch.ops.cutlass_ops, one_call.op).default, one_call.inputs(device))
+
+
+def test_opcheck_of_attention_with_dropout(device):
+    assert_passes_opcheck(torch.ops.cutlass_ops.attention.default, prefill_inputs(device, dropout_p=0.2))
 
 
 def test_the_fake_has_the_real_strides_whatever_the_inputs_have(device, one_call):
