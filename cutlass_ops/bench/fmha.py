@@ -56,7 +56,8 @@ class Fmha(KernelCase):
             caches = zip(rotated(keys, count), rotated(values, count), strict=True)
             return [partial(function, q, *cache, **keywords) for cache in caches]
 
-        stored, options = (k, v), dict(bias=bias, causal=self.causal, dropout_p=self.dropout, seed=seed)
+        stored = k, v
+        options: dict[str, Any] = dict(bias=bias, causal=self.causal, dropout_p=self.dropout, seed=seed)
         if self.page:
             table = torch.randperm(self.batch * self.length // self.page, device=device)
             stored = paged(k, self.page, table), paged(v, self.page, table)
