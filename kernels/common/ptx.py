@@ -94,6 +94,11 @@ def load_shared(kind: Any, count: int, address: Int32) -> tuple[Any, ...]:
     return _tuple(_asm(f"ld.shared{_width(count)} {_vector('w', count)}, [{{$r0}}];", [kind] * count, address))
 
 
+def load_global_bits(size: int, address: Int64) -> Int32:
+    """So many bytes, in the low bits of a word."""
+    return _asm(f"ld.global.u{8 * size} {{$w0}}, [{{$r0}}];", [Int32], address)
+
+
 def load_shared_bits(size: int, address: Int32) -> Int32:
     """So many bytes, in the low bits of a word."""
     return _asm(f"ld.shared.u{8 * size} {{$w0}}, [{{$r0}}];", [Int32], address)
@@ -164,6 +169,17 @@ def pack_bytes(dtype: torch.dtype, values: Sequence[Float32]) -> Int32:
 def fma(a: Float32, b: Float32, c: Float32) -> Float32:
     """`a * b + c`, rounded once."""
     return _asm("fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};", [Float32], a, b, c)
+
+
+def multiply_wide(word: Int32, factor: int) -> tuple[Int32, Int32]:
+    """The low and the high word of an unsigned product."""
+    code = f"{{ .reg .b64 x; mul.wide.u32 x, {{$r0}}, {factor}; mov.b64 {_vector('w', 2)}, x; }}"
+    return _asm(code, [Int32] * 2, word)
+
+
+def increment(address: Int64) -> Int32:
+    """Adds 1 to a word of global memory, atomically. Returns what it held."""
+    return _asm("atom.relaxed.gpu.global.add.u32 {$w0}, [{$r0}], 1;", [Int32], address)
 
 
 def permute_bytes(low: Int32, high: Int32 | int, selector: Int32 | int) -> Int32:

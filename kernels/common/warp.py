@@ -1,8 +1,10 @@
 """Sums and exchanges across the lanes of a warp. Every lane must call."""
 
+from collections.abc import Callable
+
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 
 from cutlass_ops.kernels.common import ptx
 
@@ -33,6 +35,13 @@ def from_lane(value: Int32, lane: Int32 | int) -> Int32:
 def from_below(value: Int32, distance: int, otherwise: Int32) -> Int32:
     lane = cute.arch.lane_idx()
     return ptx.select(lane >= distance, from_lane(value, lane - distance), otherwise)
+
+
+def across_quad(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
+    """Reduces over the four lanes that share a row of an MMA's result."""
+    for distance in (1, 2):
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
 
 
 def count(condition: object) -> Int32:

@@ -4,15 +4,18 @@ An entry of the table is a module that loads no compiler on import, with these f
 
 - `launch(out, ...)` runs the kernel on torch tensors;
 - `describe(target, **problem)` names the config that it would choose;
-- `loses_to_stock(target, **problem)` gives the reason where PyTorch's own kernel is faster, else None.
+- `loses_to_stock(target, **problem)` gives the reason where PyTorch's own kernel is faster, else None;
+- optionally, `repeater(out, ...)` returns a function that makes the same launch on other tensors of the same layout.
 """
 
 import functools
 import importlib
 import importlib.util
 import logging
+import sys
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -23,7 +26,7 @@ log = logging.getLogger("cutlass_ops")
 
 _HOPPER_OPS = (
     "scaled_mm", "mm", "dual_mm", "merged_mm", "mixed_mm", "grouped_mm", "grouped_mm_list", "quantize", "rms_norm",
-    "decode_attention",
+    "decode_attention", "attention",
 )  # fmt: skip
 CUTE_KERNELS = {(op, "sm90"): f"cutlass_ops.kernels.sm90.{op}" for op in _HOPPER_OPS}
 
@@ -51,6 +54,11 @@ def kernel_module(op: str, target: Target) -> ModuleType:
 def kernel_for(op: str, device: torch.device) -> Callable[..., None] | None:
     """The function that launches the op on this device, or None where the reference runs."""
     return _kernel_for(op, device, settings.kernels())
+
+
+def repeater_for(op: str, device: torch.device) -> Callable[..., Any] | None:
+    launch = kernel_for(op, device)
+    return getattr(sys.modules[launch.__module__], "repeater", None) if launch else None
 
 
 @functools.cache

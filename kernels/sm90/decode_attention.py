@@ -11,16 +11,17 @@ from cutlass_ops.kernels.common.attention.arguments import (
     RECORD_BYTES,
     Features,
 )
+from cutlass_ops.kernels.common.attention.views import ABSENT, MAX_KEYS, broadcast_view, view
 from cutlass_ops.kernels.runtime import compiler, layout
 from cutlass_ops.kernels.runtime.layout import ceil_div, round_up
 from cutlass_ops.kernels.runtime.target import Target, gpu_target
+from cutlass_ops.kernels.sm90 import hardware
 from cutlass_ops.kernels.sm90.decode import config
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 
-_ABSENT = (0, 0, 0, 0, 0)
-_MAX_KEYS = 2**31 - 2**20  # Positions are 32-bit, and run a few tiles past the end.
 _UNSPLIT_TILES = 2  # Reading this many takes less than combining would.
 _TILES_FOR_TWO_CTAS = 16  # an SM; with fewer, the added pieces cost more to combine than a second CTA hides
+_TILES_TO_BE_ALONE = 4  # an SM; with fewer, an early start is worth more than an even spread
 
 
 def describe(target: Target, heads: int, kv_heads: int, queries: int, head_size: int) -> str:
@@ -38,6 +39,12 @@ def loses_to_stock(
     masked: bool,
     saves_copy: bool,
 ) -> str | None:
+    if saves_copy:
+        return None
+    if masked and length <= 1024 and 16 <= 4 * batch * kv_heads * length * head_size / 2**20 <= 128:
+        return "with so short a cache, looking for the tiles that the mask drops costs more than it is likely to save"
+    if batch * kv_heads <= 2 and heads // kv_heads * queries >= 64 and length > 1024:
+        return "with so many rows on so few KV heads, combining the splits costs more than they save"
     return None
 
 
@@ -64,8 +71,8 @@ def launch(
     capacity = page_size if page_table is None else page_size * page_table.shape[1]
     if out.numel() == 0:
         return
-    if capacity > _MAX_KEYS:
-        raise ValueError(f"k holds {capacity} keys for each sequence; it must be at most {_MAX_KEYS}")
+    if capacity > MAX_KEYS:
+        raise ValueError(f"k holds {capacity} keys for each sequence; it must be at most {MAX_KEYS}")
     if capacity == 0:  # There is nothing of these to read.
         mask = page_table = None
     result = out if layout.has_aligned_rows(out, 8) else torch.empty_like(out, memory_format=torch.contiguous_format)
@@ -76,7 +83,7 @@ def launch(
 
     ratio = heads // kv_heads
     dtypes = [None if tensor is None else tensor.dtype for tensor in (seqlens, mask, page_table, sinks)]
-    mask_view = _ABSENT if mask is None else _broadcast(mask)
+    mask_view = ABSENT if mask is None else broadcast_view(mask)
     mask_by_key = dtypes[1] == torch.bool and not (mask_view[2] or mask_view[3])
     spec = _spec((q.dtype, k.dtype, head_size, *dtypes, softcap is not None, mask_by_key), ratio * queries, copy_bytes)
     row_blocks = ceil_div(ratio * queries, spec.rows)
@@ -100,8 +107,8 @@ def launch(
     scratch, work = _share_out(spec, out.device, batch, kv_heads * row_blocks, plan_heads, reach, num_splits)
     arguments = (  # as in AttentionArguments
         sizes, work, float(scale), float(softcap or 0),
-        _view(q), _view(k), _view(v), _view(result), _view(lse), _view(seqlens), mask_view, _view(page_table),
-        _view(sinks), _per_head(k_scale), _per_head(v_scale),
+        view(q), view(k), view(v), view(result), view(lse), view(seqlens), mask_view, view(page_table),
+        view(sinks), _per_head(k_scale), _per_head(v_scale),
     )  # fmt: skip
     compiler.launch(spec, out.get_device(), arguments)
     del scratch  # Only now may the allocator hand it to later work on this stream.
@@ -130,17 +137,11 @@ def _share_out(
     entries = round_up(counts + 4 * lists, PLAN_ENTRY_BYTES)
     scratch = torch.empty(entries + lists * tiles * PLAN_ENTRY_BYTES, dtype=torch.uint8, device=device)
     base = scratch.data_ptr()
-    return scratch, (ctas, splits, records, base, base + partials, plan_heads, base + counts, base + entries)
-
-
-def _view(tensor: Tensor | None) -> tuple[int, ...]:
-    return _ABSENT if tensor is None else (tensor.data_ptr(), *tensor.stride(), 0, 0, 0)[:5]
-
-
-def _broadcast(mask: Tensor) -> tuple[int, ...]:
-    strides = [0 if size == 1 else stride for size, stride in zip(mask.shape, mask.stride(), strict=True)]
-    return mask.data_ptr(), *[0] * (4 - len(strides)), *strides
+    # CTAs that start while the last kernel's are leaving may land two to an SM, unless two do not fit.
+    is_alone = ctas <= sm_count and units * tiles >= _TILES_TO_BE_ALONE * sm_count
+    shared = max(spec.shared_bytes, is_alone * hardware.SHARED_PER_SM // 2)
+    return scratch, (ctas, splits, records, base, base + partials, plan_heads, base + counts, base + entries, shared)
 
 
 def _per_head(scale: Tensor | None) -> tuple[int, ...]:
-    return _ABSENT if scale is None else (scale.data_ptr(), 0 if scale.numel() == 1 else scale.stride(0), 0, 0, 0)
+    return ABSENT if scale is None else (scale.data_ptr(), 0 if scale.numel() == 1 else scale.stride(0), 0, 0, 0)

@@ -68,6 +68,7 @@ class Work(NamedTuple):
     plan_heads: Any = 0  # 1, or every KV head if the mask tells them apart
     plan_counts: Any = 0
     plan_entries: Any = 0
+    shared_bytes: Any = 0  # that a CTA asks for
 
 
 class AttentionArguments(NamedTuple):
@@ -88,3 +89,19 @@ class AttentionArguments(NamedTuple):
     sinks: Strided = ABSENT
     k_scale: Strided = ABSENT
     v_scale: Strided = ABSENT
+
+
+class Dropping(NamedTuple):
+    seed: Any = 0  # an address
+    threshold: Any = 0  # Weights whose 16 random bits are below it are dropped.
+    factor: Any = 1.0  # of those that are kept
+
+
+class PrefillArguments(NamedTuple):
+    """An *item* is a block of one head's queries; `sizes.row_blocks` counts them for each head."""
+
+    attention: AttentionArguments = AttentionArguments()
+    group: Any = 0  # how many heads are worked on side by side, so that their keys stay in the L2
+    counter: Any = 0  # the address of a zero, to count the items taken; 0 if each CTA has only one
+    states: Strided = ABSENT  # a byte for each tile of the mask
+    dropping: Dropping = Dropping()

@@ -26,6 +26,16 @@ def weights(logits: Sequence[Float32], peak: Float32) -> list[Float32]:
     return [device_math.exp(logit - base) for logit in logits]
 
 
+def binary_weights(earlier: Float32, products: Sequence[Float32], scale: Float32, peak: Float32) -> list[Float32]:
+    """The same in powers of two, for an earlier peak and for logits that are `products * scale`.
+
+    It takes one instruction where `weights` takes three, and will do if nothing was added to the logits.
+    """
+    base = ptx.select(peak == NO_LOGIT, Float32(0), peak)
+    exponents = [earlier - base, *(ptx.fma(product, scale, -base) for product in products)]
+    return [cute.math.exp2(exponent, fastmath=True) for exponent in exponents]
+
+
 def close(peak: Float32, total: Float32, sink: Float32 | None) -> tuple[Float32, Float32]:
     """The factor that turns a whole row's weighted sum into its output, and the row's log-sum-exp."""
     kept = Float32(1)

@@ -41,7 +41,7 @@ class Decode:
         self.kernel(arguments).launch(
             grid=(Int32(arguments.work.ctas), 1, 1),
             block=(32 * (PRODUCER_WARPS + self.spec.consumer_warps), 1, 1),
-            smem=self.spec.shared_bytes,
+            smem=Int32(arguments.work.shared_bytes),
             min_blocks_per_mp=self.spec.ctas_per_sm,
             preferred_smem_carveout=100,
             use_pdl=True,

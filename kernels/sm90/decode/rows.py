@@ -4,7 +4,6 @@ With so few rows the tensor cores are never the limit, so this uses the warp-lev
 registers, where an FP8 cache can be widened, and no warp waits for another.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import cutlass
@@ -17,6 +16,7 @@ from cutlass_ops.kernels.common.attention import softmax
 from cutlass_ops.kernels.common.attention.arguments import PLAN_KEY_OFFSET
 from cutlass_ops.kernels.common.attention.masking import Masking, Span
 from cutlass_ops.kernels.common.attention.output import Row, head_scale
+from cutlass_ops.kernels.common.warp import across_quad
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 from cutlass_ops.kernels.sm90.decode.stage import Stage, pair_column
 
@@ -41,13 +41,6 @@ def chunks(spec: DecodeSpec) -> int:
     """The runs of 16 columns that are multiplied."""
     per_span = 2 // spec.features.cache.itemsize
     return -(-spec.features.head_size // (16 * per_span)) * per_span
-
-
-def across_quad(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
-    """Reduces over the four lanes that share a row."""
-    for distance in (1, 2):
-        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
-    return value
 
 
 def begin_row(spec: DecodeSpec, masking: Masking, row: Row, length: Int32) -> LaneRow:

@@ -1,0 +1,114 @@
+"""The shape of a prefill-attention kernel, and its plan of shared memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from cutlass_ops.kernels.common.attention.arguments import Features, PrefillArguments
+from cutlass_ops.kernels.sm90 import hardware
+
+CONSUMERS = 2  # warpgroups, with 64 queries each
+TILE_ROWS = 64 * CONSUMERS
+STAGES = 2
+HEAD_SIZES = (64, 96, 128, 192, 256)  # Others are padded with zeros to the next of these.
+ITEM_BYTES, NOTE_BYTES = 32, 8
+
+
+class SharedPlan(NamedTuple):
+    """Byte offsets into shared memory."""
+
+    q: int
+    k: int
+    v: int
+    bias: int
+    items: int  # what each stage of q holds
+    notes: int  # what each stage of k holds
+    tickets: int
+    barriers: int
+    end: int
+
+
+@dataclass(frozen=True)
+class PrefillSpec:
+    """Everything that a compiled kernel depends on. One that cannot run is refused here."""
+
+    features: Features
+    tile_keys: int
+    q_stages: int
+    staged_bias: bool = False  # it comes by TMA; otherwise each lane reads its own entries, with any strides
+    planned: bool = False  # the mask's tiles are sorted first
+    dropout: bool = False
+    any_scale: bool = False  # the scale may be 0 or negative
+    lab: int = 0
+
+    arch = "sm_90a"
+
+    def __post_init__(self) -> None:
+        if self.shared.end > hardware.SHARED_PER_CTA:
+            raise ValueError(
+                f"{self} cannot run: it needs {self.shared.end} bytes of shared memory, "
+                f"and a CTA has {hardware.SHARED_PER_CTA}"
+            )
+
+    @property
+    def name(self) -> str:
+        return f"sm90_attention_{TILE_ROWS}x{self.tile_keys}x{self.width}"
+
+    @property
+    def width(self) -> int:
+        return _width(self.features)
+
+    @property
+    def copies_rows(self) -> bool:
+        """Whether K and V come row by row and not by TMA: pages can be small, and unused slots must become zeros."""
+        return self.features.seqlens is not None
+
+    @property
+    def producer_threads(self) -> int:
+        return 128 if self.copies_rows else 32
+
+    @property
+    def scales_first(self) -> bool:
+        """Otherwise the scale is left to the exponential, where it is free."""
+        return self.any_scale or self.features.mask not in (None, torch.bool)
+
+    @cached_property
+    def shared(self) -> SharedPlan:
+        return _plan(self.features, self.tile_keys, self.q_stages, self.staged_bias)
+
+    def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        from cutlass_ops.kernels.sm90.prefill.kernel import Prefill
+
+        return Prefill(self), PrefillArguments()
+
+
+def choose(features: Features, staged_bias: bool = False, *options: bool) -> PrefillSpec:
+    """The most keys that registers and shared memory allow, and then a second stage of q if there is room.
+
+    `options` are the spec's remaining fields.
+    """
+    shapes = ((keys, stages) for keys in (128, 64, 32)[features.head_size > 128 :] for stages in (2, 1))
+    shape = next(shape for shape in shapes if _plan(features, *shape, staged_bias).end <= hardware.SHARED_PER_CTA)
+    return PrefillSpec(features, *shape, staged_bias, *options)
+
+
+def _width(features: Features) -> int:
+    return next(size for size in HEAD_SIZES if size >= features.head_size)
+
+
+def _plan(features: Features, tile_keys: int, q_stages: int, staged_bias: bool) -> SharedPlan:
+    row = 2 * _width(features)
+    bias = TILE_ROWS * (features.mask.itemsize if features.mask and staged_bias else 0)
+    sizes = (
+        q_stages * TILE_ROWS * row,
+        *(STAGES * tile_keys * each for each in (row, row, bias)),
+        q_stages * ITEM_BYTES,
+        STAGES * NOTE_BYTES,
+        8,
+        16 * (q_stages + 2 * STAGES),
+    )
+    return SharedPlan(*accumulate(sizes, initial=0))

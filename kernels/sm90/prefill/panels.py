@@ -1,0 +1,143 @@
+"""The tiles of q, k, v and the bias in shared memory, and what else a CTA's producer and consumers share."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cutlass import Int32, Int64
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from cutlass_ops.kernels.common import ptx
+from cutlass_ops.kernels.common.attention.arguments import Strided
+from cutlass_ops.kernels.common.dtypes import dsl_type
+from cutlass_ops.kernels.common.ring import BARRIER_BYTES, Ring
+from cutlass_ops.kernels.sm90.gemm.operands import TensorMap
+from cutlass_ops.kernels.sm90.prefill.config import ITEM_BYTES, NOTE_BYTES, STAGES, TILE_ROWS, PrefillSpec
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The stages of one operand. A stage is cut into strips of columns, each as wide as a swizzle."""
+
+    dtype: torch.dtype
+    rows: int
+    columns: int
+    offset: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.columns * self.dtype.itemsize
+
+    @property
+    def strip_bytes(self) -> int:
+        return min(self.row_bytes & -self.row_bytes, 128)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def at(self, stage: Int32, row: Int32, byte: int, own: Int32) -> Int32:
+        """The address of byte `byte + own` of a row. The two share no bit, and `own` lies within a strip."""
+        strip, within = divmod(byte, self.strip_bytes)
+        line = row * self.strip_bytes
+        swizzled = own ^ (line >> 3 & self.strip_bytes - 16) ^ within
+        return self._start(stage) + line + swizzled + strip * self.rows * self.strip_bytes
+
+    def tensor(self, stage: Int32, transposed: bool = False) -> cute.Tensor:
+        layout = self._layout(transposed)
+        pointer = ptx.shared_pointer(dsl_type(self.dtype), self._start(stage), 1024)
+        return cute.make_tensor(cute.recast_ptr(pointer, layout.inner), layout.outer)
+
+    def tensor_map(self, view: Strided, batch: Any, heads: Any, rows: Any, columns: Any) -> TensorMap:
+        unit = 16 // self.dtype.itemsize
+        # The stride of a dimension of one entry may be anything, and a descriptor refuses most values.
+        outer = zip((batch, heads, rows), view[1:4], strict=True)
+        by_batch, by_head, by_row = (cute.assume(ptx.select(n == 1, Int64(unit), s), divby=unit) for n, s in outer)
+        shape = tuple(map(Int32, (rows, columns, heads, batch)))
+        layout = cute.make_layout(shape, stride=(by_row, 1, by_head, by_batch))
+        source = cute.make_tensor(ptx.global_pointer(dsl_type(self.dtype), view.address, 16), layout)
+        op = cpasync.CopyBulkTensorTileG2SOp()
+        return TensorMap(*cpasync.make_tiled_tma_atom(op, source, self._layout(), (self.rows, self.columns)))
+
+    def load(self, tensor_map: Any, corner: tuple[Int32, ...], stage: Int32, barrier: cute.Pointer) -> None:
+        """A whole warp calls this. `corner` is the sequence, head, row and column."""
+        batch, head, row, column = corner
+        shifted = cute.domain_offset((row, column), tensor_map.coordinates[None, None, head, batch])
+        box = cute.local_tile(shifted, (self.rows, self.columns), (0, 0))
+        modes = cute.group_modes(self.tensor(stage), 0, 2), cute.group_modes(box, 0, 2)
+        destination, source = cpasync.tma_partition(tensor_map.atom, 0, cute.make_layout(1), *modes)
+        cute.copy(tensor_map.atom, source, destination, tma_bar_ptr=barrier)
+
+    def _start(self, stage: Int32) -> Int32:
+        return ptx.shared_base() + self.offset + stage * self.stage_bytes
+
+    def _layout(self, transposed: bool = False) -> cute.ComposedLayout:
+        kind = warpgroup.SmemLayoutAtomKind[f"{'MN' if transposed else 'K'}_SW{self.strip_bytes}"]
+        atom, way = warpgroup.make_smem_layout_atom(kind, dsl_type(self.dtype)), -1 if transposed else 1
+        return cute.tile_to_shape(atom, (self.rows, self.columns)[::way], order=(0, 1)[::way])
+
+
+class Item(NamedTuple):
+    """A block of one head's queries."""
+
+    batch: Int32
+    head: Int32
+    first_row: Int32
+    length: Int32  # of the sequence
+    tiles: Int32  # of keys that it attends to; -1 says that no work is left
+
+
+class Shared:
+    """A stage of q comes with its item, and a stage of k with its bias and a note of which tile it is."""
+
+    def __init__(self, spec: PrefillSpec) -> None:
+        self.spec = spec
+        features, plan = spec.features, spec.shared
+        self.q = Panel(features.q, TILE_ROWS, spec.width, plan.q)
+        self.k, self.v = (Panel(features.q, spec.tile_keys, spec.width, offset) for offset in (plan.k, plan.v))
+        entry = features.mask if features.mask and features.mask.is_floating_point else torch.uint8
+        self.bias = Panel(entry, TILE_ROWS, spec.tile_keys, plan.bias)
+
+    @property
+    def k_ring(self) -> Ring:
+        return self._ring(0, STAGES)
+
+    @property
+    def v_ring(self) -> Ring:
+        return self._ring(1, STAGES)
+
+    @property
+    def q_ring(self) -> Ring:
+        return self._ring(2, self.spec.q_stages)
+
+    def write_item(self, turn: Int32, item: Item) -> None:
+        ptx.store_shared(self._item_address(turn), item[:4])
+        ptx.store_shared(self._item_address(turn) + 16, item[4:])
+
+    def read_item(self, turn: Int32) -> Item:
+        address = self._item_address(turn)
+        words = *ptx.load_shared(Int32, 4, address), *ptx.load_shared(Int32, 1, address + 16)
+        return Item(*map(cute.arch.make_warp_uniform, words))
+
+    def write_note(self, step: Int32, first_key: Int32, has_bias: Int32) -> None:
+        ptx.store_shared(self._note_address(step), [first_key, has_bias])
+
+    def read_note(self, step: Int32) -> tuple[Int32, ...]:
+        return ptx.load_shared(Int32, 2, self._note_address(step))
+
+    @cute.jit
+    def release(self, ring: Ring, step: Int32, wanted: Any = True) -> None:
+        cute.arch.sync_warp()
+        if (cute.arch.lane_idx() == 0) & cutlass.Boolean(wanted):
+            cute.arch.mbarrier_arrive(ring.empty(step))
+
+    def _ring(self, place: int, stages: int) -> Ring:
+        return Ring(ptx.shared_base() + self.spec.shared.barriers + place * 2 * STAGES * BARRIER_BYTES, stages)
+
+    def _item_address(self, turn: Int32) -> Int32:
+        return ptx.shared_base() + self.spec.shared.items + self.q_ring.stage(turn) * ITEM_BYTES
+
+    def _note_address(self, step: Int32) -> Int32:
+        return ptx.shared_base() + self.spec.shared.notes + self.k_ring.stage(step) * NOTE_BYTES
