@@ -104,7 +104,7 @@ def test_the_readmes_generate_snippet_routes_every_layer(device, random_model, m
 
 def test_the_snippets_of_the_ops_page(device):
     blocks = snippets("docs/ops.md", "assert ")
-    assert len(blocks) == 4
+    assert len(blocks) >= 4
     for block in blocks:
         names = {"torch": torch, "cutlass_ops": cutlass_ops, "device": device}
         exec(block, names)

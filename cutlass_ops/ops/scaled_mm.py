@@ -1,11 +1,13 @@
 """`scaled_mm`: an FP8 or int8 matmul with its scales, bias, activation and residual in the epilogue."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.common.activations import ACTIVATIONS
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library, scales
+from cutlass_ops.ops import library, scales, shortcut
 from cutlass_ops.ops.checks import (
     FLOATS,
     FP8,
@@ -22,6 +24,7 @@ OUT_DTYPES = (*FLOATS, *FP8)
 MAX_INT8_K = 131071  # One more product of -128 and -128 would overflow the int32 sum.
 _INT8 = (torch.int8,)
 _SCALE_DTYPES = (torch.float32,)
+_SHORTCUTS = shortcut.Shortcuts()
 
 
 def scaled_mm(
@@ -56,17 +59,41 @@ def scaled_mm(
         fast_accum: keep the running sum in the tensor cores, which lose small terms. By default it is
             promoted to fp32 after every 128 of K. Not for int8, whose sums are exact, nor with blockwise scales.
     """
-    check_are_tensors(
-        {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b},
-        {"bias": bias, "residual": residual, "azp": azp, "azp_adj": azp_adj, "out_scale": out_scale},
-    )
+    is_simple = residual is None and azp is None and azp_adj is None and out_scale is None
+    if not (is_simple and bias is None and type(a) is type(b) is type(scale_a) is type(scale_b) is Tensor):
+        check_are_tensors(
+            {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b},
+            {"bias": bias, "residual": residual, "azp": azp, "azp_adj": azp_adj, "out_scale": out_scale},
+        )
     if activation is not None and not isinstance(activation, str):
         refuse_type("activation", activation, f"None, {either(ACTIVATIONS)}")
     if not isinstance(out_dtype, torch.dtype):
         refuse_type("out_dtype", out_dtype, either(OUT_DTYPES))
     if not isinstance(fast_accum, bool):
         refuse_type("fast_accum", fast_accum, "True or False")
-    return OP(a, b, scale_a, scale_b, bias, activation, residual, azp, azp_adj, out_dtype, out_scale, fast_accum)
+    tensors = (a, b, scale_a, scale_b) if bias is None else (a, b, scale_a, scale_b, bias)
+    if not (is_simple and shortcut.is_open(tensors)):
+        return OP(a, b, scale_a, scale_b, bias, activation, residual, azp, azp_adj, out_dtype, out_scale, fast_accum)
+    options = activation, out_dtype, fast_accum
+    out = _SHORTCUTS.take(options, tensors)
+    if out is None:
+        out = OP(a, b, scale_a, scale_b, bias, activation, None, None, None, out_dtype, None, fast_accum)
+        _SHORTCUTS.learn(options, tensors, out, partial(_repeater, out, a, b, scale_a, scale_b, bias, *options[::2]))
+    return out
+
+
+def _repeater(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    fast_accum: bool,
+) -> shortcut.Repeat | None:
+    make = dispatch.repeater_for("scaled_mm", out.device)
+    return make and make(out, a, b, scale_a, scale_b, bias, activation, fast_accum, scales.has_blocks(scale_b, b))
 
 
 def run_into(

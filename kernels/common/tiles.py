@@ -61,6 +61,13 @@ class Tiling:
         column = across * self.cluster_n + self.rank // self.cluster_m % self.cluster_n
         return row * self.tile_m, column * self.tile_n
 
+    def within(self, first_row: Int32, m: Int32) -> Int32:
+        """Moves a last tile up until it is whole, as TMA is slow to fill in missing rows.
+
+        Some rows are then written twice, with the same bits.
+        """
+        return cutlass.min(first_row, cutlass.max(m - self.tile_m, 0))
+
     def k_range(self, k: Int32) -> tuple[Int32, Int32]:
         """Where this CTA starts in K, and how many steps it takes."""
         steps = ceil_div(k, self.tile_k)
@@ -82,6 +89,7 @@ class DenseTiles:
     n: Int32
     k: Int32
     groups: Int32 | None
+    any_row: bool  # whether a tile may start at any row
 
     reads_memory = False
 
@@ -97,6 +105,7 @@ class DenseTiles:
     def tile(self, cursor: Any, index: Int32) -> Tile:
         group, index = (Int32(0), index) if self.groups is None else divide(index, self._each())
         m, n = self.tiling.origin(index, self.m, self.n)
+        m = self.tiling.within(m, self.m) if self.any_row else m
         return Tile(m, n, self.m, self.n, *self.tiling.k_range(self.k), group)
 
     def _each(self) -> Int32:
@@ -111,6 +120,7 @@ class MergedTiles:
     m: Int32
     widths: Sequence[Int32]
     k: Int32
+    any_row: bool
 
     reads_memory = False
 
@@ -126,6 +136,7 @@ class MergedTiles:
     def tile(self, cursor: Any, index: Int32) -> Tile:
         *starts, end = self._starts()
         m, n = self.tiling.origin(index, self.m, end)
+        m = self.tiling.within(m, self.m) if self.any_row else m
         member = sum((Int32(n >= start) for start in starts[1:]), Int32(0))
         n_end = ptx.pick(member, self.widths)
         return Tile(m, n - ptx.pick(member, starts), self.m, n_end, *self.tiling.k_range(self.k), member)

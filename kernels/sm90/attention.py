@@ -36,6 +36,12 @@ def loses_to_stock(
     dropout: bool,
     saves_copy: bool,
 ) -> str | None:
+    if saves_copy or bias is not None:
+        return None
+    if not (causal or dropout) and (head_size <= 64 or length < 2048):
+        return "cuDNN is as fast with no mask, where the heads are narrow or the keys few"
+    if 2 * batch * heads * ceil_div(queries, TILE_ROWS) < target.sm_count and length >= 4 * queries:
+        return "so few queries do not fill the card, and our kernel does not split the keys"
     return None
 
 
@@ -63,7 +69,9 @@ def launch(
             lse.fill_(-math.inf)
         return
     if capacity + queries > MAX_KEYS // 2:
-        raise ValueError(f"q and k have {queries} and {capacity} tokens; together they must have at most {MAX_KEYS // 2}")
+        raise ValueError(
+            f"q and k have {queries} and {capacity} tokens; together they must have at most {MAX_KEYS // 2}"
+        )
     result = out if layout.has_aligned_rows(out, 8) else torch.empty_like(out, memory_format=torch.contiguous_format)
     q, k, v = map(layout.with_aligned_rows, (q, k, v))
     dtypes = [None if tensor is None else tensor.dtype for tensor in (seqlens, bias, page_table)]

@@ -16,7 +16,7 @@ def describe(target: Target, m: int, n: int, k: int, dtype: torch.dtype, fast_ac
 
 
 def loses_to_stock(target: Target, m: int, n: int, k: int, dtype: torch.dtype, fast_accum: bool) -> str | None:
-    return mm.loses_to_stock(target, m, 2 * n, k, dtype) if dtype.itemsize == 2 else None
+    return mm.has_too_many_rows(m) if dtype.itemsize == 2 else None
 
 
 def launch(

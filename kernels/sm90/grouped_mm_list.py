@@ -105,7 +105,7 @@ def _record(k_major: tuple[bool, bool], out: Tensor, a: Tensor, b: Tensor, *vect
     (m, n), k = out.shape, a.shape[1]
     host.check_sizes(m, n, k)
     a_stride, b_stride = (_outer_stride(operand, major) for operand, major in zip((a, b), k_major, strict=True))
-    scale_a, scale_b = host.scale_views(*vectors[:2], blockwise=vectors[0] is not None and vectors[0].ndim == 2)
+    scale_a, scale_b = host.scale_views(vectors[0], vectors[1], vectors[0] is not None and vectors[0].ndim == 2)
     pairs = (
         (m, n), (k, a_stride), (b_stride, out.stride(0)), (scale_a.row_stride, scale_b.column_stride),
         (scale_a.column_stride, scale_b.row_stride), (host.by_column(vectors[2]).column_stride, 0),

@@ -23,7 +23,7 @@ def describe(target: Target, m: int, ns: Sequence[int], k: int, dtype: torch.dty
 def loses_to_stock(
     target: Target, m: int, ns: Sequence[int], k: int, dtype: torch.dtype, fast_accum: bool
 ) -> str | None:
-    return mm.loses_to_stock(target, m, sum(ns), k, dtype) if dtype.itemsize == 2 else None
+    return mm.has_too_many_rows(m) if dtype.itemsize == 2 else None
 
 
 def launch(

@@ -10,12 +10,16 @@ from cutlass_ops.kernels.sm90.gemm import dense, host
 from cutlass_ops.kernels.sm90.gemm.choice import choose_packed
 from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, Packed
 
+_MAX_ROWS = 2048
+
 
 def describe(target: Target, m: int, n: int, k: int, bits: int) -> str:
     return f"{choose_packed(target.sm_count, m, n, k).name}_int{bits}"
 
 
 def loses_to_stock(target: Target, m: int, n: int, k: int, bits: int) -> str | None:
+    if m > _MAX_ROWS:
+        return f"with more than {_MAX_ROWS} rows, widening the weight once for cuBLAS is faster"
     return None
 
 
@@ -48,32 +52,13 @@ def launch(
     zeros = None if zeros is None else host.readable(zeros, True)
 
     device = out.get_device()
-    terms = (
-        out.dtype,
-        False,
-        host.dtype_of(bias),
-        activation,
-        False,
-        None,
-        None,
-        False,
-        False,
-        None if group else scales.dtype,
-    )
+    channel_scale = None if group else scales.dtype
+    terms = (out.dtype, False, host.dtype_of(bias), activation, False, None, None, False, False, channel_scale)
     function, clusters = dense.prepare(
         device, m, (n,), k, a.dtype, a.dtype, terms, False, host.is_aligned_output(out), config, (True, True), False,
         Form.DENSE, 1, Packed(bits, signed, group, scales.dtype, host.dtype_of(zeros)),
     )  # fmt: skip
     side = Side(weight, host.matrix_view(scales), host.by_column(bias))
-    arguments = GemmArguments(
-        m,
-        n,
-        k,
-        1,
-        clusters,
-        host.matrix_view(a),
-        sides=(side,),
-        out=host.matrix_view(out),
-        zeros=(host.matrix_view(zeros),),
-    )
+    a_view, out_view, zeros_view = map(host.matrix_view, (a, out, zeros))
+    arguments = GemmArguments(m, n, k, 1, clusters, a_view, sides=(side,), out=out_view, zeros=(zeros_view,))
     compiler.run(function, device, arguments)

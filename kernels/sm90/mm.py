@@ -8,7 +8,8 @@ from cutlass_ops.kernels.sm90 import scaled_mm
 from cutlass_ops.kernels.sm90.gemm import dense
 from cutlass_ops.kernels.sm90.gemm.config import GemmConfig
 
-_MAX_ROWS = 64
+_MAX_ROWS = 256
+_HUGE_WEIGHT_BYTES = 192 * 2**20
 
 
 def describe(target: Target, m: int, n: int, k: int, dtype: torch.dtype) -> str:
@@ -16,9 +17,13 @@ def describe(target: Target, m: int, n: int, k: int, dtype: torch.dtype) -> str:
 
 
 def loses_to_stock(target: Target, m: int, n: int, k: int, dtype: torch.dtype) -> str | None:
-    if m > _MAX_ROWS:
-        return f"cuBLAS is as fast with more than {_MAX_ROWS} rows"
-    return None
+    if m <= 16 and 2 * n * k > _HUGE_WEIGHT_BYTES:
+        return "cuBLAS reads so large a weight faster"
+    return has_too_many_rows(m)
+
+
+def has_too_many_rows(m: int) -> str | None:
+    return f"cuBLAS is as fast with more than {_MAX_ROWS} rows" if m > _MAX_ROWS else None
 
 
 def launch(

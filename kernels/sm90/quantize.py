@@ -13,6 +13,8 @@ def describe(target: Target, m: int, k: int, granularity: str, norm: bool) -> st
 
 
 def loses_to_stock(target: Target, m: int, k: int, granularity: str, norm: bool) -> str | None:
+    if granularity == "tensor" and m > 128:
+        return "Inductor's two passes over a whole tensor are as fast with more than 128 rows"
     return None
 
 

@@ -34,7 +34,7 @@ def join_small_kernels() -> None:
         with config.patch(combo_kernels=True), grouping:
             schedule()
 
-    graph._update_scheduler = schedule_with_groups
+    graph._update_scheduler = schedule_with_groups  # type: ignore[method-assign]
 
 
 def _groups(scheduler: Any) -> list[list[Any]]:

@@ -38,9 +38,8 @@ def rewrite(node: Node) -> Rewrite | Skip:
         return Skip("the scales are not float32 in blocks of 1x128 and 128x128")
     if any(value(operand).device != a.device for operand in operands):
         return Skip("the operands are on different devices")
-    if reason := routing.why_stock_is_better(
-        "scaled_mm", a.device, m=m, n=n, k=k, fast_accum=False, rowwise=False, dtype=a.dtype, blockwise=True
-    ):
+    kind = dict(fast_accum=False, rowwise=False, dtype=a.dtype, blockwise=True, stock_is_triton=True)
+    if reason := routing.why_stock_is_better("scaled_mm", a.device, m=m, n=n, k=k, **kind):
         return Skip(reason)
     epilogue = match_epilogue(node, None, takes_scales=False)
     return Rewrite(epilogue.last, partial(_build, operands, epilogue), epilogue.folded)

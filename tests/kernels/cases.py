@@ -5,6 +5,7 @@ import torch
 from cutlass_ops.kernels.common.attention.arguments import Features
 from cutlass_ops.kernels.sm90.decode.config import all_specs
 from cutlass_ops.kernels.sm90.gemm.choice import Problem, all_configs, all_packed_configs, choose_grouped
+from cutlass_ops.kernels.sm90.prefill import config as prefill
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -15,9 +16,9 @@ DENSE = {
 }
 
 
-def _shapes(promote, sides=1):
+def _shapes(promote, sides):
     """One config for each tile and split. A cluster or a cache hint does not touch what a variant changes."""
-    configs = {(each.tile_m, each.tile_n, each.split_k): each for each in all_configs(promote, sides)}
+    configs = {(each.tile_m, each.tile_n, each.split_k): each for each in all_configs(promote, sides, promote)}
     return configs.values()
 
 
@@ -52,4 +53,17 @@ DECODE = {
     for cache in (BF16, E4M3)
     for head_size in (64, 96, 128, 192, 256)
     for spec in all_specs(Features(BF16, cache, head_size, seqlens=torch.int32))
+}
+
+PREFILL = {  # The bias decides the tile and the stages, and lengths decide how K and V come.
+    f"{spec.name}-{variant}": (spec, variant)
+    for variant, features in (
+        ("plain", {}),
+        ("bool", {"mask": torch.bool}),
+        ("bf16", {"mask": BF16}),
+        ("fp32", {"mask": torch.float32}),
+        ("paged", {"seqlens": torch.int32, "page_table": torch.int32}),
+    )
+    for size in prefill.HEAD_SIZES
+    for spec in [prefill.choose(Features(BF16, BF16, size, **features), "mask" in features, variant == "bool")]
 }

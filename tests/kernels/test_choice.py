@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from cutlass_ops.kernels.common.attention.arguments import Features
 from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec, unit_rows
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, all_configs, choose
+from cutlass_ops.kernels.sm90.gemm.choice import Problem, all_configs, all_packed_configs, choose, choose_packed
 from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
 from tests.kernels.cases import BF16, E4M3
 
@@ -24,6 +26,14 @@ def test_few_tokens_split_k_until_the_chip_is_full(n, split_k):
     config = choose(132, Problem(5, n, 4096, False))
 
     assert (config.swap, config.tile_m, config.split_k) == (True, 8, split_k)
+
+
+@given(SIZES, SIZES, SIZES)
+def test_only_tested_configs_are_chosen_for_packed_weights(m, n, k):
+    """The hint for the L2 is no other code."""
+    known = {replace(config, read_once=False) for config in all_packed_configs()}
+
+    assert replace(choose_packed(132, m, n, k), read_once=False) in known
 
 
 def test_a_config_that_exceeds_shared_memory_is_refused_when_it_is_made():

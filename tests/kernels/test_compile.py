@@ -15,8 +15,9 @@ from cutlass_ops.kernels.runtime import compiler
 from cutlass_ops.kernels.sm90.decode import config as decode
 from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose, deepest, specify
 from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmSpec, Packed, TableSpec
+from cutlass_ops.kernels.sm90.prefill import config as prefill
 from cutlass_ops.kernels.sm90.rows.config import RowSpec, Scales
-from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED
+from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED, PREFILL
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
@@ -140,3 +141,21 @@ def test_decode_with_every_feature(machine_code):
 
     assert all(f"cutlass_ops_{name}" in code for name in ("mask_plan", "sm90_decode", "combine_splits"))
     assert_registers_suffice(code, "decode_", 128)
+
+
+@pytest.mark.parametrize("name", PREFILL)
+def test_every_prefill_config(machine_code, name):
+    code = machine_code(PREFILL[name][0])
+
+    assert code.count("WARPGROUP.DEPBAR") <= 5 < code.count("HGMMA")  # The assembler has not put a wait after each.
+    assert_registers_suffice(code, "attention_", 168)
+    assert not re.search(r"\bSTL\b", code), "it spills registers"
+
+
+def test_prefill_with_every_feature(machine_code):
+    features = Features(torch.float16, torch.float16, 72, torch.int64, torch.float16, torch.int64)
+
+    code = machine_code(prefill.choose(features, False, True, True, True))
+
+    assert "cutlass_ops_mask_plan" in code and code.count("WARPGROUP.DEPBAR") <= 5
+    assert_registers_suffice(code, "attention_", 168)

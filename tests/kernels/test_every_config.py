@@ -8,9 +8,10 @@ import torch
 from cutlass_ops.kernels.sm90 import dual_mm, grouped_mm, merged_mm, mixed_mm, scaled_mm
 from tests.grouped import check_grouped, grouped_inputs
 from tests.helpers import attention_inputs, check_attention, check_scaled_mm, scaled_mm_inputs
-from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED, VARIANTS
+from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED, PREFILL, VARIANTS
 from tests.layer import check_dual, check_merged, dual_inputs, dual_into, launching, merged_inputs, merged_into
 from tests.mixed import check_mixed, mixed_inputs
+from tests.prefill import check_prefill, prefill_inputs
 
 pytestmark = pytest.mark.gpu
 
@@ -97,6 +98,45 @@ def test_decode(cuda, name):
     )  # fmt: skip
 
     check_attention(inputs)
+
+
+@pytest.mark.parametrize("name", PREFILL)
+def test_prefill(cuda, name):
+    spec, variant = PREFILL[name]
+    options = {"lengths": [720, 0, 1, 385], "page_size": 16} if variant == "paged" else {"batch": 4}
+    inputs = prefill_inputs(
+        cuda, heads=30, kv_heads=6, queries=300, capacity=720, head_size=spec.width, bias=spec.features.mask,
+        causal=True, **options,
+    )  # fmt: skip
+
+    check_prefill(inputs)
+
+
+@pytest.mark.parametrize("capacity", [4608, 4611])
+@pytest.mark.parametrize("dtype", [torch.bool, BF16, torch.float32], ids=str)
+def test_prefill_skips_the_tiles_that_a_mask_drops(cuda, dtype, capacity):
+    """More than 32 tiles: dead ones full of NaN, plain ones, and ones that differ from those in a single entry."""
+    inputs = prefill_inputs(cuda, capacity=capacity, bias=dtype, bias_shape=(2, 1, 150, capacity))
+    keep, drop = (True, False) if dtype == torch.bool else (0.0, -torch.inf)
+    bias, clean = inputs["bias"].fill_(drop), inputs["v"].clone()
+    bias[..., 128:256], bias[1, ..., 4224:4480] = keep, keep
+    bias[0, 0, 149, 255], bias[1, 0, 127, 1023] = drop, keep
+    expected, _ = check_prefill(inputs)
+
+    inputs["v"].fill_(torch.nan)
+    for live in (slice(128, 256), slice(896, 1024), slice(4224, 4480), slice(4608, None)):
+        inputs["v"][:, :, live] = clean[:, :, live]
+
+    assert torch.equal(torch.ops.cutlass_ops.attention(**inputs)[0], expected)
+
+
+def test_prefill_with_peaks_that_rise_from_tile_to_tile(cuda):
+    """In steps below and above the slack that a row's peak is given."""
+    inputs = prefill_inputs(cuda, capacity=1024, bias=torch.float32, bias_shape=(1, 1, 150, 1024))
+    slopes = torch.linspace(0, 0.1, 150, device=cuda)[:, None]
+    inputs["bias"].copy_(slopes * torch.arange(1024, device=cuda))
+
+    check_prefill(inputs)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tests.helpers import attention_inputs, scaled_mm_inputs
 from tests.kernels.cases import BF16, E4M3
 from tests.layer import dual_inputs, merged_inputs, quantize_inputs
 from tests.mixed import mixed_inputs, public_arguments
+from tests.prefill import prefill_inputs
 
 pytestmark = pytest.mark.gpu
 
@@ -56,7 +57,16 @@ def run_attention():
     cutlass_ops.decode_attention(**attention_inputs("cuda", capacity=333), num_splits=5)
 
 
-@pytest.mark.parametrize("calls", [run_matmuls, run_variants, run_grouped, run_attention])
+def run_prefill():
+    inputs = prefill_inputs("cuda", lengths=[1, 300, 177], page_size=4, head_size=72, causal=True)
+    inputs["seqlens"][:2] = torch.tensor([-4, 10**6])
+    inputs["page_table"][:, ::3] = torch.tensor([[-1], [10**6], [2**31 - 1]])
+    cutlass_ops.attention(**inputs, dropout_p=0.1, return_lse=True)
+    for capacity in (333, 336):
+        cutlass_ops.attention(**prefill_inputs("cuda", heads=40, capacity=capacity, bias=torch.bool))
+
+
+@pytest.mark.parametrize("calls", [run_matmuls, run_variants, run_grouped, run_attention, run_prefill])
 def test_no_access_is_out_of_bounds(cuda, calls):
     sanitizer = shutil.which("compute-sanitizer") or pytest.skip("needs compute-sanitizer")
     code = f"import torch, tests.kernels.test_memcheck as test; test.{calls.__name__}(); torch.cuda.synchronize()"

@@ -10,8 +10,8 @@ from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention import softmax
 from cutlass_ops.kernels.common.attention.output import Output, Row
 from cutlass_ops.kernels.common.attention.schedule import Segment
-from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 from cutlass_ops.kernels.common.warp import across_quad
+from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 from cutlass_ops.kernels.sm90.decode.rows import LaneRow, chunks
 from cutlass_ops.kernels.sm90.decode.stage import pair_column
 

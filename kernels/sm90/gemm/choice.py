@@ -1,6 +1,7 @@
 """Picks a config for a problem. These are pure functions; their constants were measured on an H100."""
 
 import functools
+import itertools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from cutlass_ops.kernels.sm90 import hardware
 from cutlass_ops.kernels.sm90.gemm.config import PACKED_TILE_K, STAGE_K_BYTES, WGMMA_ROWS, GemmConfig, GemmSpec, Room
 
 TOKEN_TILES = (8, 16, 32, 64)
+_ODD_TOKEN_TILE = 96
 _MIN_SPLIT_STEPS = 3
 _MAX_STAGES = 22
 _MANY_TILES = 8  # along M; with more, the last round of tiles matters little
@@ -27,6 +29,7 @@ class Problem(NamedTuple):
     groups: int = 1
     sides: int = 1
     k_major: tuple[bool, ...] = (True, True)
+    blockwise: bool = False
 
 
 def choose(sm_count: int, problem: Problem) -> GemmConfig:
@@ -34,9 +37,13 @@ def choose(sm_count: int, problem: Problem) -> GemmConfig:
     if problem.m <= TOKEN_TILES[-1] and problem.k_major[0]:
         return _few_tokens(sm_count, problem)
     candidates = _wide_candidates(min(ceil_div(problem.m, 128), _MANY_TILES + 1), problem.promote)
-    run = 8 if all(problem.k_major[1:]) else 64
+    run = 64 if not all(problem.k_major[1:]) else 32 if problem.blockwise else 8
     usable = (config for config in candidates if config.tile_n % (run * problem.sides) == 0)
-    return min(usable, key=lambda config: _microseconds(config, sm_count, problem))
+    best = min(usable, key=lambda config: _microseconds(config, sm_count, problem))
+    # TMA is slow to fill in missing rows, and the stages of a narrow tile are too short to hide that.
+    if problem.m <= _ODD_TOKEN_TILE and best.tile_n <= 96 and problem.k_major[0] and problem.sides == 1:
+        return _few_tokens(sm_count, problem)
+    return replace(best, cluster_n=1) if problem.blockwise else best
 
 
 def choose_grouped(problem: Problem, gathers: bool = False) -> GemmConfig:
@@ -62,16 +69,22 @@ def choose_grouped(problem: Problem, gathers: bool = False) -> GemmConfig:
 
 def choose_packed(sm_count: int, m: int, n: int, k: int) -> GemmConfig:
     """For weights that are widened in registers, and so always take WGMMA's rows."""
-    if m > 128:
-        return _packed(256, 1, cluster_n=2) if ceil_div(m, 256) * ceil_div(n, 128) > sm_count // 2 else _packed(128, 1)
-    tile_m = next(size for size in (*TOKEN_TILES, 128) if size >= m)
-    split_k = _split_to_fill(sm_count, ceil_div(n, 128), ceil_div(k, PACKED_TILE_K))
-    return _packed(tile_m, min(split_k, 2 if tile_m > 32 else 4), read_once=True)
+    tile_m = next((size for size in TOKEN_TILES if size >= m), 128)
+    tiles, steps = ceil_div(m, tile_m) * ceil_div(n, 128), ceil_div(k, PACKED_TILE_K)
+    if m > 1024 and tiles > 8 * sm_count:
+        return deepest(192, 128, swap=True, store_buffers=1, cluster_n=2)
+    # With few tokens the time is that of widening, which two CTAs on an SM hide best. Clusters leave some SMs unused.
+    paired = tile_m <= 32
+    room = sm_count * (1 + paired) * 7 // 8
+    splits = [split for split in ((6, 4, 2) if paired else (3, 2)) if steps >= split * _MIN_SPLIT_STEPS]
+    split_k = next((split for split in splits if tiles * split <= room or (paired and split == 2)), 1)
+    fields: dict[str, Any] = {"split_k": split_k, "store_buffers": int(not paired), "read_once": m <= tile_m}
+    return deepest(tile_m, 128, 1 + (paired and split_k > 1), swap=True, **fields)
 
 
 def all_packed_configs() -> list[GemmConfig]:
-    shapes = ((m, n) for m in (*TOKEN_TILES, 128, 256) for n in (128, 8192, 2**20))
-    return list(dict.fromkeys(choose_packed(132, m, n, 4096) for m, n in shapes))
+    shapes = itertools.product((*TOKEN_TILES, 128, 256, 2048), (128, 3072, 6144, 2**20), (128, 4096))
+    return list(dict.fromkeys(choose_packed(132, *shape) for shape in shapes))
 
 
 def specify(
@@ -85,11 +98,12 @@ def specify(
     return GemmSpec(config, a, b, epilogue, promote, aligned and config.store_buffers > 0, **variant)
 
 
-def all_configs(promote: bool, sides: int = 1) -> list[GemmConfig]:
+def all_configs(promote: bool, sides: int = 1, blockwise: bool = False) -> list[GemmConfig]:
     """Every config that `choose` can return."""
-    skinny = [_skinny(tile_m, split_k, sides) for tile_m in TOKEN_TILES for split_k in (1, 2, 4)]
+    heights = (*TOKEN_TILES, _ODD_TOKEN_TILE) if sides == 1 else TOKEN_TILES
+    skinny = [_skinny(tile_m, split_k, sides) for tile_m in heights for split_k in (1, 2, 4)]
     wide = [config for m_tiles in range(1, _MANY_TILES + 2) for config in _wide_candidates(m_tiles, promote)]
-    return list(dict.fromkeys(skinny + wide))
+    return list(dict.fromkeys(skinny + [replace(config, cluster_n=1) if blockwise else config for config in wide]))
 
 
 def deepest(tile_m: int, tile_n: int, ctas_per_sm: int = 1, **fields: Any) -> GemmConfig:
@@ -102,12 +116,8 @@ def _deepened(config: GemmConfig, ctas_per_sm: int) -> GemmConfig:
     return replace(config, stages=min(config.stages + free // (config.stage_bytes + 16), _MAX_STAGES))
 
 
-def _packed(tile_m: int, split_k: int, **fields: Any) -> GemmConfig:
-    return deepest(tile_m, 128, 1 + (split_k > 2), swap=True, split_k=split_k, store_buffers=int(tile_m > 32), **fields)
-
-
 def _few_tokens(sm_count: int, problem: Problem) -> GemmConfig:
-    tile_m = next(size for size in TOKEN_TILES if size >= problem.m)
+    tile_m = next((size for size in TOKEN_TILES if size >= problem.m), _ODD_TOKEN_TILE)
     tiles = problem.groups * ceil_div(problem.n, WGMMA_ROWS * problem.sides)
     return _skinny(tile_m, _split_to_fill(sm_count, tiles, ceil_div(problem.k_bytes, STAGE_K_BYTES)), problem.sides)
 

@@ -15,9 +15,18 @@ from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose, choose_packed,
 from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmConfig, Packed
 
 
-def describe(target: Target, m: int, n: int, k: int, dtype: torch.dtype, fast_accum: bool, sides: int = 1) -> str:
+def describe(
+    target: Target,
+    m: int,
+    n: int,
+    k: int,
+    dtype: torch.dtype,
+    fast_accum: bool,
+    sides: int = 1,
+    blockwise: bool = False,
+) -> str:
     problem = Problem(max(m, 1), max(n, 1) * sides, k * dtype.itemsize, host.promotes(dtype, fast_accum), sides=sides)
-    return choose(target.sm_count, problem).name
+    return choose(target.sm_count, problem._replace(blockwise=blockwise)).name + "_blockwise" * blockwise
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,7 +51,7 @@ def prepare(
     n, epilogue, promote = sum(widths), Epilogue(*terms), host.promotes(a, fast_accum)
     host.check_sizes(m, n, k)
     sm_count = gpu_target(device).sm_count
-    problem = Problem(m, n * epilogue.sides, k * a.itemsize, promote, groups, epilogue.sides, k_major)
+    problem = Problem(m, n * epilogue.sides, k * a.itemsize, promote, groups, epilogue.sides, k_major, blockwise)
     config = config or (choose_packed(sm_count, m, n, k) if packed else choose(sm_count, problem))
     spec = specify(
         config, a, b, epilogue, promote, aligned,

@@ -268,9 +268,9 @@ class Gemm:
         spec = self.spec
         m, n, k, groups = map(Int32, arguments[:4])
         if spec.form == Form.MERGED:
-            return MergedTiles(tiling, m, tuple(map(Int32, arguments.grouping)), k)
+            return MergedTiles(tiling, m, tuple(map(Int32, arguments.grouping)), k, spec.k_major[0])
         if spec.form in (Form.DENSE, Form.BATCHED):
-            return DenseTiles(tiling, m, n, k, groups if spec.form == Form.BATCHED else None)
+            return DenseTiles(tiling, m, n, k, groups if spec.form == Form.BATCHED else None, spec.k_major[0])
         contiguous = any(spec.k_major) if spec.form == Form.RAGGED_K else not spec.k_major[0]
         return GroupedTiles(tiling, spec.form, arguments, 16 // spec.a.itemsize if contiguous else 1)
 

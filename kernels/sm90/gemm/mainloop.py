@@ -126,7 +126,8 @@ class Mainloop:
         return bool(accumulators) and not self.spec.promote
 
     def _blocks_in_use(self, tile: Tile) -> Int32:
-        return sum(Int32(self.first_row(block) < tile.m_end - tile.m) for block in range(self.spec.config.blocks))
+        used = (Int32(self.first_row(block) < tile.m_end - tile.m) for block in range(self.spec.config.blocks))
+        return sum(used, Int32(0))
 
     @cute.jit
     def _pass_turn(self, wanted: Boolean) -> None:

@@ -43,7 +43,6 @@ class PrefillSpec:
     planned: bool = False  # the mask's tiles are sorted first
     dropout: bool = False
     any_scale: bool = False  # the scale may be 0 or negative
-    lab: int = 0
 
     arch = "sm_90a"
 
@@ -75,6 +74,14 @@ class PrefillSpec:
     def scales_first(self) -> bool:
         """Otherwise the scale is left to the exponential, where it is free."""
         return self.any_scale or self.features.mask not in (None, torch.bool)
+
+    @property
+    def peak_slack(self) -> float:
+        """How far a logit may pass its row's peak before the peak is raised, and the row's sums have to shrink.
+
+        Most tiles then skip that work. Narrow heads have too little of it to pay for the branch.
+        """
+        return 4.0 if self.width >= 128 and not self.copies_rows else 0.0
 
     @cached_property
     def shared(self) -> SharedPlan:

@@ -84,30 +84,20 @@ class Consumer:
         self._pass_turn()
         warpgroup.wait_group(1)
         decays = self._soften(rows, note, turn, step, last)
-        if self.spec.lab & 4:
-            self._finish_sums(rows, decays)
-            self.shared.release(self.shared.v_ring, step - 1)
-            self._round(rows, weights)
-            return
-        if self.spec.lab & 2:
-            self._pin(rows)
+        if self.spec.peak_slack:
+            self._shrink_if_need_be(rows, decays)
         warpgroup.wait_group(0)
         self.shared.release(self.shared.v_ring, step - 1)
         self._round(rows, weights)
-        rows.shrink(decays)
+        if not self.spec.peak_slack:
+            rows.shrink(decays)
 
     @cute.jit
-    def _finish_sums(self, rows: Rows, decays: list[Float32]) -> None:
+    def _shrink_if_need_be(self, rows: Rows, decays: list[Float32]) -> None:
         """The branch also keeps ptxas from moving the wait up, above the exponentials."""
         if cute.arch.vote_any_sync((decays[0] != 1.0) | (decays[1] != 1.0)):
             warpgroup.wait_group(0)
             rows.shrink(decays)
-        warpgroup.wait_group(0)
-
-    @cute.jit
-    def _pin(self, rows: Rows) -> None:
-        if cute.arch.vote_any_sync(rows.totals[0] + rows.totals[1] < 0.0):
-            cute.arch.inline_ptx("nanosleep.u32 0;", write_only_types=[], read_only_args=[])
 
     def _soften(self, rows: Rows, note: tuple[Int32, ...], turn: Int32, step: Int32, last: Int32) -> list[Float32]:
         shared, (first_key, has_bias) = self.shared, note
@@ -127,7 +117,9 @@ class Consumer:
         shared, mma = self.shared, self._mma(False)
         self._wait(shared.k_ring, step)
         note = shared.read_note(step)
-        sQ = cute.local_tile(shared.q.tensor(shared.q_ring.stage(turn)), (WGMMA_ROWS, self.spec.width), (self.warp >> 2, 0))
+        sQ = cute.local_tile(
+            shared.q.tensor(shared.q_ring.stage(turn)), (WGMMA_ROWS, self.spec.width), (self.warp >> 2, 0)
+        )
         tCrQ = mma.make_fragment_A(mma.get_slice(0).partition_A(sQ))
         tCrK = mma.make_fragment_B(mma.get_slice(0).partition_B(shared.k.tensor(shared.k_ring.stage(step))))
         self._take_turn()
@@ -146,12 +138,10 @@ class Consumer:
             cute.arch.fence_proxy("async.shared", space="cta")  # The rows came by plain copies.
 
     def _take_turn(self) -> None:
-        if not self.spec.lab & 1:
-            cute.arch.barrier(barrier_id=_TURN_BARRIER + (self.warp >> 2), number_of_threads=256)
+        cute.arch.barrier(barrier_id=_TURN_BARRIER + (self.warp >> 2), number_of_threads=256)
 
     def _pass_turn(self) -> None:
-        if not self.spec.lab & 1:
-            cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER + 1 - (self.warp >> 2), number_of_threads=256)
+        cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER + 1 - (self.warp >> 2), number_of_threads=256)
 
     def _rows(self, item: Item) -> Rows:
         spec, warp_row = self.spec, self.warp * WARP_ROWS

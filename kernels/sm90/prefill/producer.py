@@ -128,7 +128,9 @@ class Producer:
             if self.spec.copies_rows:
                 for place, key, page in zip(self._places(), keys, pages, strict=True):
                     row = cache_row(self.spec.features, attention, page, kv_head, key)
-                    self._copy_row(panel, ring.stage(step), place, (row.k, row.v)[side], row.exists & (key < item.length))
+                    self._copy_row(
+                        panel, ring.stage(step), place, (row.k, row.v)[side], row.exists & (key < item.length)
+                    )
                 cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(step))
             else:
                 if side == 1:

@@ -52,7 +52,9 @@ class Rows:
         elif cutlass.const_expr(spec.features.mask is not None):
             self._add_bias(stage, first_key)
         # The second row's span begins and ends no earlier than the first's.
-        if cute.arch.vote_any_sync((first_key < self.spans[1].first) | (first_key + spec.tile_keys > self.spans[0].end)):
+        if cute.arch.vote_any_sync(
+            (first_key < self.spans[1].first) | (first_key + spec.tile_keys > self.spans[0].end)
+        ):
             self._cut_to_spans(first_key)
 
     def make_weights(self, first_key: Int32) -> list[Float32]:
@@ -77,8 +79,8 @@ class Rows:
         return decays
 
     def _raised(self, peak: Float32, top: Float32) -> Float32:
-        if self.spec.lab & 8:
-            return ptx.select(top > peak + 4.0, top, peak)
+        if self.spec.peak_slack:
+            return ptx.select(top > peak + self.spec.peak_slack, top, peak)
         return softmax.highest([peak, top])
 
     def shrink(self, decays: list[Float32]) -> None:
@@ -126,7 +128,9 @@ class Rows:
         if size == 2:
             for square in range(cute.size(scores) // 8):
                 words = ptx.load_matrices(panel.at(stage, self.warp_row + (lane & 15), 32 * square, lane & 16))
-                for i, bias in enumerate((bias for word in words for bias in ptx.unpack(panel.dtype, word)), 8 * square):
+                for i, bias in enumerate(
+                    (bias for word in words for bias in ptx.unpack(panel.dtype, word)), 8 * square
+                ):
                     scores[i] += bias
             return
         for pair in range(cute.size(scores) // 2):

@@ -19,7 +19,7 @@ MAX_THREADS = 1024
 MAX_PEAKS = 1024  # CTAs that measure a whole tensor
 _MAX_RUNS = 4
 _MAX_CTAS = 2**20
-_FEW_ROWS = 128
+_FEW_ROWS = 512
 
 
 class Scales(enum.Enum):
