@@ -10,11 +10,10 @@ from torch._inductor.codecache import BypassFxGraphCache
 
 import cutlass_ops
 from cutlass_ops import settings
-from cutlass_ops.kernels.runtime import dispatch
+from cutlass_ops.kernels.runtime import dispatch, table
 from cutlass_ops.kernels.runtime.target import gpu_target
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.inspection import recording
-from cutlass_ops.lowering.lowerings import LOWERINGS
 
 
 def cache_key(their_pass: Any) -> tuple[object, ...]:
@@ -29,11 +28,11 @@ def cache_key(their_pass: Any) -> tuple[object, ...]:
 
 
 def _kernels_at_hand() -> str:
-    """Installing the DSL, or moving to another card, changes what is routed."""
+    """Installing the DSL, verifying the card, or moving to another card, changes what is routed."""
     if not torch.cuda.is_initialized() or torch.version.cuda is None:
         return ""
     targets = sorted({gpu_target(index) for index in range(torch.cuda.device_count())}, key=repr)
-    return repr([(target, dispatch.why_no_kernel(op.name, target)) for target in targets for op in LOWERINGS.values()])
+    return repr([(target, dispatch.choose(op, target)) for target in targets for op in table.OPS])
 
 
 @functools.cache

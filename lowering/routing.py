@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch._inductor import config
@@ -11,6 +12,7 @@ from torch._inductor.virtualized import V
 from cutlass_ops import settings
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.kernels.runtime.target import Target, target_of
+from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 from cutlass_ops.lowering.nodes import has_aligned_lines
 
 _assumed_target: ContextVar[Target | None] = ContextVar("assumed_target", default=None)
@@ -52,16 +54,26 @@ def why_stock_is_better(op: str, device: torch.device, **problem: object) -> str
     if settings.route() == "always":
         return None
     target = _target(device)
-    if (reason := dispatch.why_no_kernel(op, target)) or target is None:
+    if target is None:
+        return dispatch.why_no_kernel(op, None) or "the tensors are not on an NVIDIA GPU"
+    if reason := dispatch.why_unverified(op, target) or dispatch.why_no_kernel(op, target):
         return reason
-    return dispatch.kernel_module(op, target).loses_to_stock(target, **problem)
+    try:
+        return _ask_kernel(op, target, "loses_to_stock", problem)
+    except UnsupportedError as error:
+        return str(error)
 
 
 def kernel_name(op: str, device: torch.device, **problem: object) -> str:
     target = _target(device)
-    if target is None or dispatch.why_no_kernel(op, target):
+    if dispatch.why_no_kernel(op, target):
         return "reference"
-    return dispatch.kernel_module(op, target).describe(target, **problem)
+    if target is None:
+        return "Triton's interpreter"
+    try:
+        return _ask_kernel(op, target, "describe", problem)
+    except UnsupportedError as error:
+        return f"none: {error}"
 
 
 @contextmanager
@@ -72,6 +84,16 @@ def assume_target(target: Target) -> Iterator[None]:
         yield
     finally:
         _assumed_target.reset(token)
+
+
+def _ask_kernel(op: str, target: Target, question: str, problem: dict[str, object]) -> Any:
+    """The answer of the module that would run the problem."""
+    try:
+        return getattr(dispatch.kernel_module(op, target), question)(target, **problem)
+    except UnsupportedError:
+        if (fallback := dispatch.fallback_module(op, target)) is None:
+            raise
+    return getattr(fallback, question)(target, **problem)
 
 
 def _target(device: torch.device) -> Target | None:

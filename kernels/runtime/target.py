@@ -13,7 +13,25 @@ class Target:
     name: str
 
 
-_NAMED = {"sm90": Target("sm90", 132, "NVIDIA H100")}
+_NAMED = {
+    target.arch: target
+    for target in (
+        Target("sm80", 108, "NVIDIA A100"),
+        Target("sm86", 72, "NVIDIA A10"),
+        Target("sm89", 142, "NVIDIA L40S"),
+        Target("sm90", 132, "NVIDIA H100"),
+        Target("sm100", 148, "NVIDIA B200"),
+        Target("sm103", 148, "NVIDIA B300"),
+        Target("sm110", 20, "NVIDIA Thor"),
+        Target("sm120", 170, "NVIDIA GeForce RTX 5090"),
+        Target("sm121", 48, "NVIDIA GB10"),
+    )
+}
+NAMED_ARCHS = tuple(_NAMED)
+
+
+def capability(arch: str) -> int:
+    return int(arch.removeprefix("sm"))
 
 
 def named_target(arch: str) -> Target:
