@@ -1,8 +1,10 @@
 """The command line: `cutlass-ops`, or `python -m cutlass_ops`."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated
+from unittest import mock
 
 import torch
 import typer
@@ -36,9 +38,14 @@ def bench(
     compile_timeout: Annotated[
         float, typer.Option(min=1, help="Seconds for a round of compiling. What is unfinished then fails, alone.")
     ] = Limits.compile_seconds,
+    kernels: Annotated[
+        str | None, typer.Option(help="The family to time: cute or triton. By default, the card's best.")
+    ] = None,
     list_only: Annotated[bool, typer.Option("--list", help="Print the cases and stop. Needs no GPU.")] = False,
 ) -> None:
     """Check our kernels, then time them against stock PyTorch. Exits with 1 if a case fails."""
+    if kernels not in (None, "cute", "triton"):
+        raise typer.BadParameter(f"{kernels!r} is no family of kernels; choose cute or triton")
     if unknown := [name for name in suites or () if name not in SUITES]:
         raise typer.BadParameter(f"{unknown[0]!r} is no suite; choose from {', '.join(SUITES)}")
     try:
@@ -54,7 +61,8 @@ def bench(
     if not torch.cuda.is_available():
         typer.echo("The benchmark needs an NVIDIA GPU, and PyTorch sees none. --list works without one.", err=True)
         raise typer.Exit(2)
-    results = session.run(chosen, jobs, json, compile_timeout)
+    with mock.patch.dict(os.environ, {"CUTLASS_OPS_KERNELS": kernels} if kernels else {}):
+        results = session.run(chosen, jobs, json, compile_timeout)
     raise typer.Exit(1 if any(result.failure for result in results.values()) else 0)
 
 

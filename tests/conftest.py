@@ -1,13 +1,36 @@
 import pytest
 import torch
 
+from cutlass_ops.kernels.runtime import table
+from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
+from tests.card import CARD, FAMILY, IS_SUPPORTED, RUNS_HOPPER_KERNELS
+
 
 def pytest_collection_modifyitems(items):
-    if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
-        return
     for item in items:
-        if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        if item.get_closest_marker("hopper") and not RUNS_HOPPER_KERNELS:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU and its CuTe kernels"))
+        elif item.get_closest_marker("gpu") and not IS_SUPPORTED:
+            item.add_marker(pytest.mark.skip(reason=f"needs a supported GPU ({table.OLDEST_ARCH} or newer)"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Forced on Blackwell, the CuTe family refuses the ops and the forms that it lacks."""
+    try:
+        return (yield)
+    except UnsupportedError as error:
+        if item.get_closest_marker("gpu") and FAMILY == "cute" and table.BLACKWELL.serves(CARD.arch):
+            pytest.skip(f"needs a Hopper GPU or the Triton kernels: {error}")
+        raise
+
+
+@pytest.fixture(scope="session", autouse=True)
+def family_is_for_the_gpu_alone():
+    """Inputs and oracles on the CPU run on the references, whichever family is under test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CUTLASS_OPS_KERNELS", raising=False)
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -21,8 +44,11 @@ def device(request, monkeypatch):
 
 @pytest.fixture
 def cuda(monkeypatch):
-    """The GPU, with our kernels forced so that no test passes on a reference. Mark its tests `gpu`."""
-    monkeypatch.setenv("CUTLASS_OPS_KERNELS", "cute")
+    """The GPU, with our kernels forced so that no test passes on a reference. Mark its tests `gpu`.
+
+    They are those that CUTLASS_OPS_KERNELS named at start-up, by default the card's best.
+    """
+    monkeypatch.setenv("CUTLASS_OPS_KERNELS", FAMILY)
     yield "cuda"
     torch.cuda.synchronize()
     if torch.cuda.memory_reserved() > 2**30:  # Many test processes share the card.

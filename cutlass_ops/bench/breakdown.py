@@ -11,8 +11,8 @@ MATMULS, ATTENTION, KV_COPIES, SMALL, GAPS = KINDS = ("matmuls", "attention", "K
 # The first that matches decides. Inductor names a kernel after its neighbours too, so its names say little.
 _PATTERNS = (
     (re.compile("^triton_(poi|per|red|for|spl)_"), SMALL),
-    (re.compile("cutlass_ops_(sm[0-9]+_)?(decode|attention|mask_plan|combine)"), ATTENTION),
-    (re.compile("cutlass_ops_(sm[0-9]+_)?(gemm|[a-z]*_?mm|list_table)"), MATMULS),
+    (re.compile("cutlass_ops_(sm[0-9]+_|triton_|portable_)?(decode|attention|mask_plan|combine)"), ATTENTION),
+    (re.compile("cutlass_ops_(sm[0-9]+_|triton_|portable_)?(gemm|[a-z]*_?mm|list_table)"), MATMULS),
     (re.compile("cutlass_ops_"), SMALL),
     (re.compile("sdpa|fmha|flash|attention|cudnn", re.IGNORECASE), ATTENTION),
     (re.compile("gemm|gemv|nvjet|cublas|splitk|^triton_tem_", re.IGNORECASE), MATMULS),

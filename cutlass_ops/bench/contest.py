@@ -15,14 +15,14 @@ from torch import Tensor
 
 from cutlass_ops.bench.cases import FLOOR, OURS, Case, Limits, Result
 from cutlass_ops.bench.timing import copies_needed, time_interleaved
-from cutlass_ops.bench.worker import FORCED, Worker, WorkerError
+from cutlass_ops.bench.worker import Worker, WorkerError, forced
 
 Calls = Sequence[functools.partial[Any]]
 
 # A rival is checked to show that it solves the same problem, not to grade its rounding.
 _RIVALS_LEEWAY = 4
 # A compiled rival is stock's own work, and the cores are shared out among the workers already.
-_ENVIRONMENT = FORCED | {"CUTLASS_OPS_ROUTE": "never", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+_ENVIRONMENT = {"CUTLASS_OPS_ROUTE": "never", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 _CASE_SECONDS = 90  # A case that compiles for longer has hung.
 
 
@@ -118,7 +118,8 @@ def _compile(case: KernelCase) -> None:
 
 def run_contests(cases: Sequence[KernelCase], limits: Limits, say: Callable[[str], None]) -> Iterator[Result]:
     with contextlib.ExitStack() as stack:
-        timer, *others = [stack.enter_context(Worker(_ENVIRONMENT)) for _ in range(min(limits.jobs, len(cases)))]
+        environment = forced() | _ENVIRONMENT
+        timer, *others = [stack.enter_context(Worker(environment)) for _ in range(min(limits.jobs, len(cases)))]
         failures = _compile_all(cases, [timer, *others], limits, say) if others else {}
         for worker in others:
             worker.close()

@@ -11,11 +11,12 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from cutlass_ops import settings
 from cutlass_ops.bench.attention import Decode
 from cutlass_ops.bench.cases import OURS, Case, Limits, Result, Suite, Target
 from cutlass_ops.bench.contest import Contest, check
 from cutlass_ops.bench.matmul import Matmul
-from cutlass_ops.bench.worker import FORCED, Worker, WorkerError
+from cutlass_ops.bench.worker import Worker, WorkerError, forced
 
 # Few enough for the launch queue, so that the host never waits for the GPU.
 _CALLS_A_ROUND = 100
@@ -68,14 +69,14 @@ def time_first_call(case: HostCost, device: str) -> Result:
     return result
 
 
-def _import_the_dsl() -> None:
-    for module in ("cutlass.cute", "tvm_ffi"):
+def _import_the_compiler() -> None:
+    for module in ("triton",) if settings.kernels() == "triton" else ("cutlass.cute", "tvm_ffi"):
         importlib.import_module(module)
 
 
 def run_host_costs(cases: Sequence[HostCost], limits: Limits, say: Callable[[str], None]) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as empty_cache:
-        environment = FORCED | {"CUTLASS_OPS_CACHE_DIR": empty_cache}
+        environment = forced() | {"CUTLASS_OPS_CACHE_DIR": empty_cache, "TRITON_CACHE_DIR": f"{empty_cache}/triton"}
         with Worker(environment) as first, Worker(environment) as second:
             for case in cases:
                 say(case.name)
@@ -83,9 +84,9 @@ def run_host_costs(cases: Sequence[HostCost], limits: Limits, say: Callable[[str
                     if case.cost == "call":
                         yield first.call(time_calls, case, "cuda")
                         continue
-                    first.call(_import_the_dsl)
+                    first.call(_import_the_compiler)
                     compiled = first.call(time_first_call, case, "cuda", timeout=min(limits.compile_seconds, 60))
-                    second.call(_import_the_dsl)
+                    second.call(_import_the_compiler)
                     loaded = second.call(time_first_call, case, "cuda")
                     loaded.microseconds["compile"] = compiled.microseconds[OURS]
                     yield loaded

@@ -1,6 +1,5 @@
 """Runs suites behind a progress bar, and keeps whatever was measured however the run ends."""
 
-import importlib.metadata
 import json
 import os
 import sys
@@ -13,6 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from cutlass_ops.bench import report
 from cutlass_ops.bench.cases import Case, Limits, Result, Runner, Suite
+from cutlass_ops.bench.worker import forced
+from cutlass_ops.kernels.runtime.machine import version_of
 
 # Each holds a CUDA context and a case's tensors, so the card's memory sets the limit.
 _MAX_DEFAULT_JOBS = 12
@@ -57,13 +58,7 @@ def run(
 def _machine() -> dict[str, str | None]:
     return {
         "GPU": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "kernels": forced()["CUTLASS_OPS_KERNELS"],
         "CUDA": torch.version.cuda,
-        **{name: _version(name) for name in ("torch", "nvidia-cutlass-dsl", "transformers", "torchao")},
+        **{name: version_of(name) for name in ("torch", "nvidia-cutlass-dsl", "triton", "transformers", "torchao")},
     }
-
-
-def _version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cutlass_ops.bench.cases import OURS
-from cutlass_ops.bench.worker import FORCED, Worker, WorkerError
+from cutlass_ops.bench.worker import Worker, WorkerError, forced
 from cutlass_ops.bench.workload import Setup, Workload, release_memory
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class Variant:
             return None
 
     def _environment(self) -> Mapping[str, str]:
-        return (FORCED if self.name == OURS else {"CUTLASS_OPS_ROUTE": "never"}) | {
+        return (forced() if self.name == OURS else {"CUTLASS_OPS_ROUTE": "never"}) | {
             "TORCHINDUCTOR_CACHE_DIR": str(self.caches / "inductor"),
             "TRITON_CACHE_DIR": str(self.caches / "triton"),
             "CUTLASS_OPS_CACHE_DIR": str(self.caches / "cutlass_ops"),
@@ -87,9 +87,11 @@ def _first_step(filled: int, caches: Path) -> dict[str, float]:
     from cutlass_ops.lowering.inspection.counts import compiler_counts
 
     def built() -> dict[str, set[Path]]:
+        by_triton = set((caches / "triton").rglob("*.cubin"))
+        portable = {path for path in by_triton if path.name.startswith("cutlass_ops")}
         return {
-            "our_kernels_built": set((caches / "cutlass_ops").rglob("*.o")),
-            "triton_kernels_built": set((caches / "triton").rglob("*.cubin")),
+            "our_kernels_built": set((caches / "cutlass_ops").rglob("*.o")) | portable,
+            "triton_kernels_built": by_triton - portable,
         }
 
     before = built()

@@ -148,6 +148,7 @@ def test_the_dsl_is_not_imported_to_choose_a_config():
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_a_new_batch_size_compiles_nothing(cuda):
     from cutlass_ops import scaled_mm
     from tests.helpers import scaled_mm_inputs

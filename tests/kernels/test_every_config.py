@@ -13,7 +13,7 @@ from tests.layer import check_dual, check_merged, dual_inputs, dual_into, launch
 from tests.mixed import check_mixed, mixed_inputs
 from tests.prefill import check_prefill, prefill_inputs
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
 
 @pytest.mark.parametrize("name", DENSE)

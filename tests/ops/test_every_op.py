@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cutlass_ops
 from tests import layer, mixed
+from tests.card import FAMILY
 from tests.grouped import FEW, FUSED, MANY, grouped_inputs, grouped_oracle
 from tests.helpers import (
     BF16,
@@ -276,7 +277,7 @@ def test_importing_and_running_on_the_cpu_loads_no_compiler():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family, runs_ours", [("auto", True), ("cute", True), ("reference", False)])
+@pytest.mark.parametrize("family, runs_ours", [("auto", True), (FAMILY, True), ("reference", False)])
 def test_the_family_decides_which_kernels_run(cuda, one_call, family, runs_ours, monkeypatch):
     monkeypatch.setenv("CUTLASS_OPS_KERNELS", family)
     inputs = one_call.inputs(cuda)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import cutlass_ops
+from tests.card import FAMILY
 from tests.grouped import (
     FEW,
     FORMS,
@@ -329,7 +330,7 @@ def test_output_past_2_to_the_31(cuda):
 
 @pytest.mark.gpu
 @few_and_many_rows
-@pytest.mark.parametrize("family", ["cute", "reference"])
+@pytest.mark.parametrize("family", [FAMILY, "reference"])
 @pytest.mark.parametrize(
     "form, options",
     [("2Dx3D", dict(a=E4M3)), ("2Dx3D", FUSED), ("3Dx2D", {}), ("2Dx2D", dict(layout="column-row"))],

@@ -71,6 +71,7 @@ def test_a_forced_family_raises_where_it_cannot_run(make, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("call, launches", [("fused", 1), ("fp8-list", 2)])
 def test_all_groups_take_one_matmul(cuda, call, launches):
     """A list first has its table of groups written."""

@@ -5,6 +5,7 @@ import torch
 
 import cutlass_ops
 from cutlass_ops.ops.mixed_mm import run_into
+from tests.card import FAMILY
 from tests.grouped import scratch_bytes
 from tests.helpers import (
     BF16,
@@ -194,7 +195,7 @@ def test_autocast_changes_nothing_and_a_gradient_is_refused(device):
 @pytest.mark.gpu
 @few_and_many_rows
 @both_widths
-@pytest.mark.parametrize("family", ["cute", "reference"])
+@pytest.mark.parametrize("family", [FAMILY, "reference"])
 def test_a_graph_sees_new_activations_and_a_loaded_weight(cuda, m, options, family, monkeypatch):
     monkeypatch.setenv("CUTLASS_OPS_KERNELS", family)
     assert_replays_follow(

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cutlass_ops
+from tests.card import FAMILY
 from tests.helpers import (
     BF16,
     E4M3,
@@ -122,7 +123,7 @@ def test_opcheck(device):
 
 @pytest.mark.gpu
 @few_and_many_rows
-@pytest.mark.parametrize("family", ["cute", "reference"])
+@pytest.mark.parametrize("family", [FAMILY, "reference"])
 def test_a_graph_sees_new_values(cuda, m, family, monkeypatch):
     monkeypatch.setenv("CUTLASS_OPS_KERNELS", family)
     check_scaled_mm(int8_inputs(m, N, K, cuda, **ASYMMETRIC))

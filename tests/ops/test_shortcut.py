@@ -11,7 +11,7 @@ from cutlass_ops import scaled_mm
 from cutlass_ops.kernels.runtime import dispatch
 from tests.helpers import scaled_mm_inputs
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 OP = torch.ops.cutlass_ops.scaled_mm
 
 
