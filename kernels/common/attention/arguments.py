@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+PRODUCER_WARPS = 4  # of a decode kernel
 RECORD_BYTES = 16
 PLAN_ENTRY_BYTES = 32
 PLAN_KEY_OFFSET = 16  # after a bit for each of up to 128 keys

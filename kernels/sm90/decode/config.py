@@ -8,7 +8,6 @@ from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES, Att
 from cutlass_ops.kernels.runtime.layout import round_up
 from cutlass_ops.kernels.sm90 import hardware
 
-PRODUCER_WARPS = 4
 UNIT_ROWS = (8, 16, 32, 64, 128)
 _STATS_BYTES = 4 * 16 * 8  # a peak and a total for each row of four warps
 

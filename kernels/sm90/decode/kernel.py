@@ -10,16 +10,16 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32
 
 from cutlass_ops.kernels.common import ptx
-from cutlass_ops.kernels.common.attention.arguments import AttentionArguments
+from cutlass_ops.kernels.common.attention.arguments import PRODUCER_WARPS, AttentionArguments
 from cutlass_ops.kernels.common.attention.combine import Combiner
+from cutlass_ops.kernels.common.attention.loader import Loader
 from cutlass_ops.kernels.common.attention.output import Output
 from cutlass_ops.kernels.common.attention.plan import Planner
 from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment, Stretch
 from cutlass_ops.kernels.common.integers import divide
 from cutlass_ops.kernels.common.ring import Ring
-from cutlass_ops.kernels.sm90.decode.config import PRODUCER_WARPS, DecodeSpec
+from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 from cutlass_ops.kernels.sm90.decode.finish import Finisher
-from cutlass_ops.kernels.sm90.decode.loader import Loader
 from cutlass_ops.kernels.sm90.decode.rows import Rows, begin_row
 from cutlass_ops.kernels.sm90.decode.stage import stage_at
 

@@ -11,9 +11,10 @@ import cutlass.cute as cute
 import torch
 from cutlass import Float32, Int32, Int64
 
-from cutlass_ops.kernels.common import device_math, ptx
+from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention import softmax
 from cutlass_ops.kernels.common.attention.arguments import PLAN_KEY_OFFSET
+from cutlass_ops.kernels.common.attention.logits import as_fp16, logits_of, mma_dtype
 from cutlass_ops.kernels.common.attention.masking import Masking, Span
 from cutlass_ops.kernels.common.attention.output import Row, head_scale
 from cutlass_ops.kernels.common.warp import across_quad
@@ -58,8 +59,8 @@ def begin_row(spec: DecodeSpec, masking: Masking, row: Row, length: Int32) -> La
         for chunk in range(chunks(spec))
     ]
     scale = arguments.scale * head_scale(arguments.k_scale, row.unit.kv_head)
-    if _mma_dtype(spec) != features.q:
-        q, undo = _as_fp16(q)
+    if mma_dtype(features) != features.q:
+        q, undo = as_fp16(q, across_quad)
         scale *= undo
     sums, peak, total = (cute.make_rmem_tensor(shape, Float32) for shape in ((4, chunks(spec)), 1, 1))
     sums.fill(0.0)
@@ -107,7 +108,7 @@ class Rows:
         self._add_values(stage, offset, weights)
 
     def _products(self, stage: Stage, offset: Int32) -> list[list[Float32]]:
-        dtype, per_span = _mma_dtype(self.spec), 2 // self.spec.features.cache.itemsize
+        dtype, per_span = mma_dtype(self.spec.features), 2 // self.spec.features.cache.itemsize
         octets = [(Float32(0),) * 4 for _ in range(self.keys_at_once // 8)]
         for span in range(chunks(self.spec) // per_span):
             for group in range(self.keys_at_once // 16):
@@ -119,21 +120,16 @@ class Rows:
 
     def _soften(self, row: LaneRow, products: list[Float32], biases: list[Float32]) -> list[Int32]:
         """Moves the row's state on, and returns its weights in pairs."""
-        logits = [product * row.scale for product in products]
-        if self.spec.features.softcap:
-            cap = self.masking.arguments.softcap
-            logits = [cap * device_math.tanh(logit * cute.arch.rcp_approx(cap)) for logit in logits]
-        # A choice and not only a sum: the logit of a dropped key may be NaN.
-        logits = [ptx.select(bias == softmax.NO_LOGIT, bias, x + bias) for x, bias in zip(logits, biases, strict=True)]
+        logits = logits_of(self.masking, products, row.scale, biases)
         peak = across_quad(cute.arch.fmax, softmax.highest([row.peak[0], *logits]))
         decay, *weights = softmax.weights([row.peak[0], *logits], peak)
         row.peak[0] = peak
         row.total[0] = row.total[0] * decay + sum(weights[1:], weights[0])
         row.sums.store(row.sums.load() * decay)
-        return [ptx.pack(_mma_dtype(self.spec), *weights[i : i + 2]) for i in range(0, len(weights), 2)]
+        return [ptx.pack(mma_dtype(self.spec.features), *weights[i : i + 2]) for i in range(0, len(weights), 2)]
 
     def _add_values(self, stage: Stage, offset: Int32, weights: list[list[Int32]]) -> None:
-        dtype, per_span = _mma_dtype(self.spec), 2 // self.spec.features.cache.itemsize
+        dtype, per_span = mma_dtype(self.spec.features), 2 // self.spec.features.cache.itemsize
         columns = ((0, 2), (1, 3)) if per_span == 2 else ((0, 1), (2, 3))
         for group in range(self.keys_at_once // 16):
             p = _interleave([pairs[2 * group : 2 * group + 2] for pairs in weights], Int32(0))
@@ -150,20 +146,3 @@ def _interleave(pairs: list[list[Int32]], padding: Int32) -> list[Int32]:
     """The 16×16 operand of an MMA, from two pairs of each row."""
     upper, lower = pairs if len(pairs) == 2 else (pairs[0], [padding, padding])
     return [upper[0], lower[0], upper[1], lower[1]]
-
-
-def _mma_dtype(spec: DecodeSpec) -> torch.dtype:
-    """FP8 widens to fp16 in one instruction, and to bf16 in several."""
-    return torch.float16 if spec.features.cache.itemsize == 1 else spec.features.q
-
-
-def _as_fp16(q: list[list[Int32]]) -> tuple[list[list[Int32]], Float32]:
-    """A bf16 row times the power of two that puts its largest value near 2^14, and the inverse of that power.
-
-    Every value within 2^-30 of the largest is kept exactly.
-    """
-    values = [[ptx.unpack(torch.bfloat16, word) for word in pairs] for pairs in q]
-    sizes = [cute.math.absf(value) for pairs in values for pair in pairs for value in pair]
-    exponent = cutlass.max(across_quad(cute.arch.fmax, softmax.highest(sizes)).bitcast(Int32) >> 23, 15)
-    power, inverse = ((268 - exponent) << 23).bitcast(Float32), ((exponent - 14) << 23).bitcast(Float32)
-    return [[ptx.pack(torch.float16, low * power, high * power) for low, high in pairs] for pairs in values], inverse

@@ -8,19 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Int32
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES
+from cutlass_ops.kernels.common.attention.loader import Piece, own_bytes
 from cutlass_ops.kernels.common.attention.paging import CacheRow
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 
 Fragment = tuple[Int32, Int32]  # the 16×8 operand of an MMA
-
-
-def lanes_per_key(spec: DecodeSpec) -> int:
-    """How many lanes copy one row."""
-    return (128 if spec.side_bytes % 128 == 0 else 64) // spec.copy_bytes
 
 
 def pair_column(spec: DecodeSpec, chunk: int | Int32, pair: int) -> Int32:
@@ -43,17 +39,11 @@ class Stage:
     address: Int32
     entry: Int32  # the address of the tile's entry of the plan, if there is a mask
 
-    def pieces(self, key: Int32, row: CacheRow, wanted: Boolean) -> Iterator[tuple[Int32, Int64, Boolean]]:
+    def pieces(self, key: Int32, row: CacheRow, wanted: Boolean) -> Iterator[Piece]:
         """This lane's part in copying a row: destinations, sources, and whether to read them."""
-        spec, lanes = self.spec, lanes_per_key(self.spec)
-        used = spec.features.head_size * spec.features.cache.itemsize
-        own = (cute.arch.lane_idx() & lanes - 1) * spec.copy_bytes
         for side, source in enumerate((row.k, row.v)):
-            for first in range(0, spec.side_bytes, lanes * spec.copy_bytes):
-                valid = wanted & row.exists
-                if first + lanes * spec.copy_bytes > used:
-                    valid = valid & (first + own < used)
-                yield self._at(key, side * spec.side_bytes + first, own), source + own + first, valid
+            for first, own, valid in own_bytes(self.spec, wanted & row.exists):
+                yield self._at(key, side * self.spec.side_bytes + first, own), source + own + first, valid
 
     def keys(self, first_key: Int32, span: int) -> list[list[Fragment]]:
         """K's fragments for 16 keys and the 32 bytes of `span`: for each 16 columns, one for each 8 keys."""

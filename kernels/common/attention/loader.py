@@ -2,19 +2,56 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cutlass.cute as cute
 import torch
 from cutlass import Boolean, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
-from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES, PLAN_KEY_OFFSET
-from cutlass_ops.kernels.common.attention.paging import cache_row, page_of
+from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES, PLAN_KEY_OFFSET, PRODUCER_WARPS, Features
+from cutlass_ops.kernels.common.attention.paging import CacheRow, cache_row, page_of
 from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment
 from cutlass_ops.kernels.common.integers import divide
-from cutlass_ops.kernels.sm90.decode.config import PRODUCER_WARPS, DecodeSpec
-from cutlass_ops.kernels.sm90.decode.stage import Stage, lanes_per_key
+
+Piece = tuple[Int32, Int64, Boolean]  # a destination, a source, and whether to read it or write zeros
+
+
+class TileShape(Protocol):
+    @property
+    def features(self) -> Features: ...
+
+    @property
+    def tile_keys(self) -> int: ...
+
+    @property
+    def side_bytes(self) -> int:
+        """What one key's K, or its V, is padded to: a multiple of 64."""
+
+    @property
+    def copy_bytes(self) -> int: ...
+
+
+class Stage(Protocol):
+    @property
+    def entry(self) -> Int32:
+        """Where the tile's entry of the plan goes, if there is a mask."""
+
+    def pieces(self, key: Int32, row: CacheRow, wanted: Boolean) -> Iterator[Piece]:
+        """This lane's part in copying a row."""
+
+
+def lanes_per_key(spec: TileShape) -> int:
+    """How many lanes copy one row."""
+    return (128 if spec.side_bytes % 128 == 0 else 64) // spec.copy_bytes
+
+
+def own_bytes(spec: TileShape, readable: Boolean) -> Iterator[tuple[int, Int32, Boolean]]:
+    """Where this lane's copies begin in one key's K or V, as two terms that share no bit, and whether they read."""
+    lanes, used = lanes_per_key(spec), spec.features.head_size * spec.features.cache.itemsize
+    own = (cute.arch.lane_idx() & lanes - 1) * spec.copy_bytes
+    for first in range(0, spec.side_bytes, lanes * spec.copy_bytes):
+        yield first, own, readable & (first + own < used) if first + lanes * spec.copy_bytes > used else readable
 
 
 class Lookup(NamedTuple):
@@ -27,7 +64,7 @@ class Lookup(NamedTuple):
 
 @dataclass(frozen=True)
 class Loader:
-    spec: DecodeSpec
+    spec: TileShape
     schedule: Schedule
     warp: Int32
 
@@ -58,7 +95,7 @@ class Loader:
         if byte < PLAN_ENTRY_BYTES:
             ptx.copy_async(stage.entry + byte, entry + byte, 16, Int32(16), ptx.EVICT_NORMAL)
 
-    def _pieces(self, stage: Stage, segment: Segment, lookup: Lookup) -> Iterator[tuple[Int32, Int64, Boolean]]:
+    def _pieces(self, stage: Stage, segment: Segment, lookup: Lookup) -> Iterator[Piece]:
         features = self.spec.features
         for place, page in zip(self._places(), lookup.pages, strict=True):
             key = lookup.first_key + place
