@@ -39,7 +39,8 @@ def loses_to_stock(
     blockwise: bool = False,
     stock_is_triton: bool = False,
 ) -> str | None:
-    return forms.why_unsupported(dtype, blockwise)
+    forms.check_supported(dtype, blockwise)
+    return None
 
 
 def specs(arch: str) -> list[KernelSpec]:

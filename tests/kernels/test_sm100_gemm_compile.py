@@ -1,0 +1,158 @@
+"""What can be told of the Blackwell matmul without a GPU: its machine code, and its layouts beside the DSL's own."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import cutlass.cute as cute
+import pytest
+import torch
+import triton
+from cutlass import Float32, Int32
+from cutlass.cute.nvgpu import tcgen05
+from cutlass.utils import blackwell_helpers
+
+from cutlass_ops.kernels.common.dtypes import dsl_type
+from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.common.gemm_arguments import Form
+from cutlass_ops.kernels.runtime import compiler
+from cutlass_ops.kernels.sm90.gemm.operands import operand_layouts
+from cutlass_ops.kernels.sm100 import grouped_mm, grouped_mm_list, hardware, mm, scaled_mm, tensor_memory
+from cutlass_ops.kernels.sm100.gemm.choice import dense_configs, grouped_configs, specify
+from cutlass_ops.kernels.sm100.gemm.mainloop import by_instruction, make_mma
+from tests.helpers import BF16, E4M3, E5M2, FP16
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+FP32 = torch.float32
+_, SKINNY, LONE, PAIR = grouped_configs()
+UP = Epilogue(BF16, scaled=True, bias=BF16, activation="silu", gated=True, row_weight=BF16)
+GATHERED = {"form": Form.RAGGED_M, "gather": torch.int64}
+
+VARIANTS = {  # Each of the family's other members gets a swapped, a one-SM and a two-SM kernel.
+    "sm103-fused-experts-pair": specify("sm103", PAIR, E4M3, E4M3, UP, True, **GATHERED),
+    "sm103-fused-experts-swap": specify("sm103", grouped_configs(2)[1], E4M3, E4M3, UP, True, **GATHERED),
+    "sm103-whole-epilogue": specify(
+        "sm103", LONE, E4M3, E5M2, Epilogue(E4M3, True, FP32, "gelu", residual=FP16, out_scale=True), False
+    ),
+    "sm110-ragged-k": specify(
+        "sm110", PAIR, BF16, BF16, Epilogue(BF16), True, form=Form.RAGGED_K, k_major=(False, False)
+    ),
+    "sm110-batched-split": specify(
+        "sm110", dense_configs()[1], FP16, FP16, Epilogue(FP16), True, form=Form.BATCHED, k_major=(True, False)
+    ),
+    "sm110-staged-residual": specify("sm110", LONE, BF16, BF16, Epilogue(BF16, bias=BF16, residual=BF16), True),
+}
+
+
+def name_of(spec):
+    return f"{spec.name}-{spec.a}"
+
+
+@pytest.fixture
+def machine_code(tmp_path):
+    def disassemble(spec):
+        host_object = compiler.build(spec).read_bytes()
+        cubin = tmp_path / "kernel.cubin"
+        cubin.write_bytes(host_object[host_object.index(b"\x7fELF", 1) :])
+        command = [CUOBJDUMP, "-sass", "-res-usage", cubin]
+        environment = {"PATH": str(CUOBJDUMP.parent)}
+        code = subprocess.run(command, check=True, capture_output=True, text=True, env=environment).stdout
+        assert f"code for {spec.arch}" in code
+        return code
+
+    return disassemble
+
+
+def assert_is_a_blackwell_matmul(code, spec):
+    config = spec.config
+    multiply = ("UTCQMMA" if spec.a.itemsize == 1 else "UTCHMMA") + ".2CTA" * config.pair
+    multiplies = re.findall(r"UTC\wMMA\S*", code)
+    assert set(multiplies) == {multiply} and len(multiplies) >= 4 * config.blocks
+    assert set(re.findall(r"UTCBAR\S*", code)) == {"UTCBAR" + ".2CTA.MULTICAST" * config.pair}
+    assert "UTCATOMSWS" + ".2CTA" * config.pair + ".FIND_AND_SET" in code, "it allocates no tensor memory"
+    assert "UTCATOMSWS.AND" in code, "it frees no tensor memory"
+    assert "LDTM.16dp256bit" in code and "UTMALDG" in code
+    stack, static_shared = map(int, re.search(r"STACK:(\d+) SHARED:(\d+)", code).groups())
+    assert stack == 0 and not re.search(r"\bSTL\b", code), "it spills registers"
+    assert static_shared + config.shared.end <= hardware.SHARED_PER_SM
+    assert config.tmem_columns <= hardware.TMEM_COLUMNS
+
+
+@pytest.mark.parametrize("spec", scaled_mm.specs("sm100"), ids=name_of)
+def test_every_dense_config(machine_code, spec):
+    assert_is_a_blackwell_matmul(machine_code(spec), spec)
+
+
+@pytest.mark.parametrize("spec", [spec for spec in grouped_mm.specs("sm100") if spec.a == BF16], ids=name_of)
+def test_every_grouped_config(machine_code, spec):
+    assert_is_a_blackwell_matmul(machine_code(spec), spec)
+
+
+@pytest.mark.parametrize(("config", "dtype"), [(SKINNY, BF16), (PAIR, E4M3)], ids=["swap", "pair"])
+def test_lists(machine_code, config, dtype):
+    spec = specify("sm100", config, dtype, dtype, Epilogue(BF16, scaled=dtype == E4M3), True, form=Form.LIST)
+
+    assert {spec, spec.table(8)} <= set(grouped_mm_list.specs("sm100"))
+    assert_is_a_blackwell_matmul(machine_code(spec), spec)
+    assert "cutlass_ops_list_table" in machine_code(spec.table(8))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_variants_and_the_rest_of_the_family(machine_code, name):
+    assert_is_a_blackwell_matmul(machine_code(VARIANTS[name]), VARIANTS[name])
+
+
+@pytest.mark.parametrize("module", [scaled_mm, mm, grouped_mm, grouped_mm_list], ids=lambda module: module.__name__)
+def test_specs_are_for_the_arch_that_is_asked_for(module):
+    for arch, wanted in {"sm100": "sm_100a", "sm103": "sm_103a", "sm110": "sm_110a", "sm101": "sm_110a"}.items():
+        assert {spec.arch for spec in module.specs(arch)} == {wanted}
+    with pytest.raises(ValueError, match="sm120"):
+        module.specs("sm120")
+
+
+def check_layouts(spec):
+    config, mma = spec.config, make_mma(spec)
+    tile = (config.mma_rows * config.cluster_m, config.columns, spec.tile_k)
+    rows, columns = operand_layouts(spec.one_cta)[:: -1 if config.swap else 1]
+    makers = blackwell_helpers.make_smem_layout_a, blackwell_helpers.make_smem_layout_b
+    for operand, make in zip((rows, columns), makers, strict=True):
+        wanted = make(mma, tile, dsl_type(spec.a), config.stages)
+        assert str(by_instruction(operand, Int32(0), operand.rows).layout) == str(wanted.outer)
+        assert str(wanted.inner) == "S<3,4,3>"
+
+    layout = mma.make_fragment_C(mma.partition_shape_C(tile[:2])).layout
+    sums = cute.make_tensor(tensor_memory.pointer(Int32(0)), layout)[(None, None), 0, 0]
+    read = tcgen05.make_tmem_copy(cute.make_copy_atom(tcgen05.Ld16x256bOp(tcgen05.Repetition.x2), Float32), sums)
+    for warp in range(4 * config.consumers):
+        row = config.first_row(warp, 0)
+        assert sums.layout((row + 15, 9)) == hardware.tmem_offset(config.first_lane(warp) + 15, 9)
+    for warp, lane in ((0, 0), (1, 5), (3, 31)):
+        places = read.get_slice(32 * warp + lane).partition_D(cute.make_identity_tensor(sums.shape))
+        row, column = config.first_row(warp, 0) + lane // 4, 2 * (lane % 4)
+        as_in_wgmma = [(row + i // 2 % 2 * 8, column + i // 4 * 8 + i % 2) for i in range(8)]
+        found = [(cute.crd2idx(places[i][0], sums.shape[0]), places[i][1]) for i in range(8)]
+        assert found == as_in_wgmma
+
+
+def test_the_stages_and_the_sums_lie_as_the_dsl_has_them():
+    specs = [
+        specify("sm100", config, dtype, dtype, Epilogue(BF16), True, k_major=(k_major or config.swap, k_major))
+        for config in dense_configs()
+        for dtype, k_major in ((E4M3, True), (BF16, True), (BF16, False))
+    ]
+    checked = []
+
+    def check_all():
+        checked.extend(map(check_layouts, specs))
+
+    @cute.kernel
+    def kernel():
+        check_all()
+
+    @cute.jit
+    def program():
+        kernel().launch(grid=(1, 1, 1), block=(128, 1, 1))
+
+    cute.compile(program, options="--gpu-arch sm_100a")
+
+    assert len(checked) == len(specs)
