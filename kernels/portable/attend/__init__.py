@@ -1,0 +1,1 @@
+"""The Triton kernels of both attention ops, and what they share."""

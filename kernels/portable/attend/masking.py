@@ -1,0 +1,51 @@
+"""Which keys a query sees."""
+
+import triton
+import triton.language as tl
+
+from cutlass_ops.kernels.portable.arithmetic import to_fp32
+from cutlass_ops.kernels.portable.attend.softmax import NO_LOGIT
+from cutlass_ops.kernels.portable.attend.tensors import at, is_given
+
+
+@triton.jit
+def length_of(problem, batch):
+    capacity = problem.sizes.capacity
+    stated = tl.load(at(problem.seqlens, batch), mask=is_given(problem.seqlens), other=capacity)
+    return tl.maximum(tl.minimum(stated, capacity), 0).to(tl.int32)
+
+
+@triton.jit
+def span(sizes, length, first_query, last_query):
+    """The first key that the length, causality and the window leave to any of these queries, and the end of those."""
+    after = length - sizes.queries + 1
+    first = tl.maximum(after + first_query - sizes.window, 0)
+    return first, tl.maximum(tl.minimum(after + last_query + sizes.lookahead, length), first)
+
+
+@triton.jit
+def within(keys, first, end):
+    return (keys >= first) & (keys < end)
+
+
+@triton.jit
+def read_mask(problem, rows, keys, wanted, run: tl.constexpr):
+    """The entries `[rows, keys]`, or 0 past the mask's end and in rows that are not wanted."""
+    if run > 1:
+        pointers = tl.multiple_of(rows[:, None], [16, 16]) + keys[None, :]
+    else:
+        pointers = rows[:, None] + (keys.to(tl.int64) * problem.mask.stride3)[None, :]
+    return tl.load(pointers, mask=wanted[:, None] & (keys < problem.sizes.capacity // run * run)[None, :], other=0)
+
+
+@triton.jit
+def keeps(entries):
+    return entries != 0 if entries.dtype == tl.uint8 else to_fp32(entries) != NO_LOGIT
+
+
+@triton.jit
+def apply_mask(logits, entries):
+    """A key that is dropped may have NaN for its logit, so adding -inf would not do."""
+    if entries.dtype != tl.uint8:
+        logits += to_fp32(entries)
+    return tl.where(keeps(entries), logits, NO_LOGIT)
