@@ -70,7 +70,7 @@ def kernel_module(op: str, target: Target) -> ModuleType:
 def fallback_module(op: str, target: Target) -> ModuleType | None:
     """What takes the forms that `kernel_module` lacks."""
     kernels = choose(op, target, "triton").kernels if settings.kernels() == "auto" else None
-    return kernels and kernels.module(op)
+    return kernels.module(op) if kernels else None
 
 
 def best_family(target: Target) -> str:

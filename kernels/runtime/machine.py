@@ -10,8 +10,14 @@ DSL_DRIVER = (12, 9)  # the oldest CUDA version of a driver that the DSL support
 
 
 def why_no_dsl() -> str | None:
-    if not (is_installed("cutlass") and is_installed("tvm_ffi")):
-        return "nvidia-cutlass-dsl or apache-tvm-ffi is not installed"
+    return why_driver_is_too_old() if has_dsl() else "nvidia-cutlass-dsl or apache-tvm-ffi is not installed"
+
+
+def has_dsl() -> bool:
+    return is_installed("cutlass") and is_installed("tvm_ffi")
+
+
+def why_driver_is_too_old() -> str | None:
     if (found := driver_cuda()) and found < DSL_DRIVER:
         return f"the driver supports CUDA {dotted(found)}, and nvidia-cutlass-dsl needs {dotted(DSL_DRIVER)}"
     return None

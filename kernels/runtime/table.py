@@ -6,7 +6,7 @@ A kernel module loads no CuTe compiler on import, and has these functions:
 - `describe(target, **problem)` names the config that it would choose;
 - `loses_to_stock(target, **problem)` gives the reason where PyTorch's own kernel is faster, else None;
 - optionally, `repeater(out, ...)` returns a function that makes the same launch on other tensors of the same layout;
-- in the sm100 family, `specs(arch)` lists every config for the common dtypes.
+- for CuTe, `specs(arch)` lists every config for the common dtypes, unless the folder's `catalog` does.
 """
 
 import importlib
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from cutlass_ops.kernels.runtime.compiler import KernelSpec
 from cutlass_ops.kernels.runtime.target import capability
 
 OPS = (
@@ -43,13 +44,19 @@ class Kernels:
     def module(self, op: str) -> ModuleType:
         return importlib.import_module(f"cutlass_ops.kernels.{self.folder}.{op}")
 
+    def specs(self, op: str, arch: str) -> list[KernelSpec]:
+        """Of a CuTe family: every config for the common dtypes."""
+        if hasattr(module := self.module(op), "specs"):
+            return module.specs(arch)
+        return importlib.import_module(f"cutlass_ops.kernels.{self.folder}.catalog").specs(op)
+
 
 HOPPER = Kernels("sm90", "cute", ("sm90",))
 BLACKWELL = Kernels(
     "sm100",
     "cute",
     ("sm100", "sm101", "sm103", "sm110"),
-    ("scaled_mm", "grouped_mm", "grouped_mm_list", "decode_attention"),
+    ("scaled_mm", "mm", "grouped_mm", "grouped_mm_list", "decode_attention"),
     needs_verifying=True,
     lacks_forms=True,
 )

@@ -1,0 +1,105 @@
+"""The kernels that Hopper's launchers ask for most: every config, on aligned operands in bf16, e4m3 and int8."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from cutlass_ops.kernels.common.attention.arguments import Features
+from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.common.gemm_arguments import Form
+from cutlass_ops.kernels.runtime.compiler import KernelSpec
+from cutlass_ops.kernels.sm90.decode import config as decode
+from cutlass_ops.kernels.sm90.gemm.choice import Problem, all_configs, all_packed_configs, choose_grouped, specify
+from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmSpec, Packed, TableSpec
+from cutlass_ops.kernels.sm90.prefill import config as prefill
+from cutlass_ops.kernels.sm90.rows.config import RowSpec, Scales
+
+_BF16, _E4M3 = torch.bfloat16, torch.float8_e4m3fn
+_FP8_MODES = ((_E4M3, False), (_E4M3, True))  # each a dtype, and whether its sums are promoted
+_MODES = (*_FP8_MODES, (_BF16, False))
+_GATE: dict[str, Any] = {"activation": "silu", "gated": True}
+_HEAD_SIZES = (64, 128)
+_PAGED: dict[str, Any] = {"seqlens": torch.int32, "page_table": torch.int32}
+_RUNS = (1, 2, 4)
+
+
+def specs(op: str) -> list[KernelSpec]:
+    return list(dict.fromkeys(_SPECS[op]()))
+
+
+def _dense(modes: Iterable[tuple[torch.dtype, bool]], terms: dict[str, Any], **variant: Any) -> Iterator[GemmSpec]:
+    blockwise = "blockwise" in variant
+    for dtype, promote in modes:
+        epilogue = Epilogue(_BF16, dtype.itemsize == 1 and not blockwise, **terms)
+        for config in all_configs(promote, epilogue.sides, blockwise):
+            yield specify(config, dtype, dtype, epilogue, promote, True, **variant)
+
+
+def _scaled_mm() -> Iterator[KernelSpec]:
+    yield from _dense((*_FP8_MODES, (torch.int8, False)), {})
+    yield from _dense([(_E4M3, True)], {}, blockwise=Blockwise())
+
+
+def _mixed_mm() -> Iterator[KernelSpec]:
+    """Symmetric int4, int4 as GPTQ and AWQ store it, and int8 with a scale for each column."""
+    forms = Packed(4, True, 128, _BF16), Packed(4, False, 128, _BF16, torch.int16), Packed(8, True, 0, _BF16)
+    for packed, config in itertools.product(forms, all_packed_configs()):
+        epilogue = Epilogue(_BF16, channel_scale=None if packed.group else _BF16)
+        yield specify(config, _BF16, _BF16, epilogue, False, True, packed=packed)
+
+
+def _grouped(form: Form, terms: dict[str, Any], gather: torch.dtype | None = None) -> Iterator[GemmSpec]:
+    for (dtype, promote), rows, k_bytes in itertools.product(_MODES, (2, 16, 512, 1024), (512, 8192)):
+        epilogue = Epilogue(_BF16, dtype.itemsize == 1, **terms)
+        config = choose_grouped(Problem(rows, 1024, k_bytes, promote, sides=epilogue.sides), gather is not None)
+        yield specify(config, dtype, dtype, epilogue, promote, True, form=form, gather=gather)
+
+
+def _grouped_mm() -> Iterator[KernelSpec]:
+    """Plain, and as the two matmuls of a layer of experts."""
+    yield from _grouped(Form.RAGGED_M, {})
+    yield from _grouped(Form.RAGGED_M, _GATE, torch.int64)
+    yield from _grouped(Form.RAGGED_M, {"row_weight": _BF16})
+
+
+def _grouped_mm_list() -> Iterator[KernelSpec]:
+    for spec in _grouped(Form.LIST, {}):
+        yield from (spec, TableSpec(spec, 8))
+
+
+def _quantize() -> Iterator[KernelSpec]:
+    forms = [
+        *itertools.product((None, _BF16), (Scales.ROW, Scales.BLOCK)),
+        (None, Scales.MEASURE),
+        (None, Scales.TENSOR),
+    ]
+    for (weight, scales), runs in itertools.product(forms, _RUNS):
+        yield RowSpec(_BF16, _E4M3, weight, scales, runs, True, True)
+
+
+def _decode_attention() -> Iterator[KernelSpec]:
+    forms: list[dict[str, Any]] = [{}, {"seqlens": torch.int32}, _PAGED, {"mask": torch.bool, "mask_by_key": True}]
+    for cache, head_size, form in itertools.product((_BF16, _E4M3), _HEAD_SIZES, forms):
+        yield from decode.all_specs(Features(_BF16, cache, head_size, **form))
+
+
+def _attention() -> Iterator[KernelSpec]:
+    for head_size, form in itertools.product(prefill.HEAD_SIZES, ({}, {"mask": torch.bool}, _PAGED)):
+        yield prefill.choose(Features(_BF16, _BF16, head_size, **form), "mask" in form, "mask" in form)
+
+
+_SPECS: dict[str, Callable[[], Iterable[KernelSpec]]] = {
+    "scaled_mm": _scaled_mm,
+    "mm": lambda: _dense([(_BF16, False)], {}),
+    "dual_mm": lambda: _dense(_MODES, _GATE),
+    "merged_mm": lambda: _dense(_MODES, {}, form=Form.MERGED, members=3),
+    "mixed_mm": _mixed_mm,
+    "grouped_mm": _grouped_mm,
+    "grouped_mm_list": _grouped_mm_list,
+    "quantize": _quantize,
+    "rms_norm": lambda: (RowSpec(_BF16, _BF16, _BF16, Scales.NONE, runs, True, True) for runs in _RUNS),
+    "decode_attention": _decode_attention,
+    "attention": _attention,
+}
