@@ -11,7 +11,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def bound(count):
+def bound(count: tl.tensor) -> tl.tensor:
     """An argument of `range`. With a recent NumPy, the interpreter of Triton 3.6 takes no tensor there."""
     if _INTERPRETED:
         return count.handle.data.item()
@@ -20,7 +20,7 @@ def bound(count):
 
 
 @triton.jit
-def to_fp32(x):
+def to_fp32(x: tl.tensor) -> tl.tensor:
     if _INTERPRETED and x.dtype == tl.bfloat16:
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -28,7 +28,7 @@ def to_fp32(x):
 
 
 @triton.jit
-def narrow(x, dtype: tl.constexpr):
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rounds fp32 to nearest even."""
     if _INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
@@ -39,7 +39,7 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def dot(a, b, sums):
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     if _INTERPRETED:
         return tl.dot(to_fp32(a), to_fp32(b), sums)
     else:
@@ -47,7 +47,7 @@ def dot(a, b, sums):
 
 
 @triton.jit
-def from_fp8(bits, code: tl.constexpr, native: tl.constexpr, dtype: tl.constexpr):
+def from_fp8(bits: tl.tensor, code: tl.constexpr, native: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Exact, for fp16 and bf16."""
     if code == "e5m2":
         half = (bits.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
@@ -61,7 +61,7 @@ def from_fp8(bits, code: tl.constexpr, native: tl.constexpr, dtype: tl.constexpr
 
 
 @triton.jit
-def to_fp8(x, code: tl.constexpr):
+def to_fp8(x: tl.tensor, code: tl.constexpr) -> tl.tensor:
     """From fp32, rounded once to nearest even, and saturated."""
     fraction: tl.constexpr = 3 if code == "e4m3" else 2
     bias: tl.constexpr = 7 if code == "e4m3" else 15

@@ -84,7 +84,7 @@ def launch(
             plan = make_plan(problem, PlanForm(config.keys, rows=16, keys=512, mask_run=run), 1, config.rows)
     listed, paged = plan is not NO_PLAN, page_table is not None
     form = Form(
-        config.rows, config.keys, rules.padded(head_size), config.warps, rules.stages(config, listed + paged),
+        config.rows, config.keys, rules.padded(head_size), config.warps, rules.stages(config, paged),
         paged=paged, listed=listed, masked=bias is not None, mask_run=run, dropout=seed is not None,
     )  # fmt: skip
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cutlass_ops.kernels.common.attention.arguments import Strided
 from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.arithmetic import bound, narrow, to_fp8, to_fp32
 from cutlass_ops.kernels.portable.attend.tensors import at
@@ -62,7 +63,18 @@ def launch(
 
 
 @triton.jit
-def cutlass_ops_portable_rows(out, x, weight, scale, peaks, share, spare, k, eps, form: tl.constexpr):
+def cutlass_ops_portable_rows(
+    out: Strided,
+    x: Strided,
+    weight: Strided,
+    scale: Strided,
+    peaks: Strided,
+    share: tl.tensor,
+    spare: tl.tensor,
+    k: tl.tensor,
+    eps: tl.tensor,
+    form: tl.constexpr,
+) -> None:
     """Each program has `share` rows, and the first `spare` of them one more."""
     index, programs, steps = tl.program_id(0), tl.num_programs(0), tl.cdiv(k, form.columns)
     tensor_peak = 0
@@ -108,7 +120,7 @@ def cutlass_ops_portable_rows(out, x, weight, scale, peaks, share, spare, k, eps
 
 
 @triton.jit
-def _elements(matrix, row, step, k, form: tl.constexpr):
+def _elements(matrix: Strided, row: tl.tensor, step: tl.tensor, k: tl.tensor, form: tl.constexpr) -> tl.tuple:
     columns = step * form.columns + tl.arange(0, form.columns)
     if form.run > 1:
         alignment: tl.constexpr = form.run if matrix.address.dtype.element_ty == tl.uint8 else 16
@@ -119,24 +131,26 @@ def _elements(matrix, row, step, k, form: tl.constexpr):
 
 
 @triton.jit
-def _read(matrix, row, step, k, form: tl.constexpr):
+def _read(matrix: Strided, row: tl.tensor, step: tl.tensor, k: tl.tensor, form: tl.constexpr) -> tl.tensor:
     pointers, exists = _elements(matrix, row, step, k, form)
     return to_fp32(tl.load(pointers, mask=exists, other=0))
 
 
 @triton.jit
-def _magnitude(values):
+def _magnitude(values: tl.tensor) -> tl.tensor:
     return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def _scale(peak, form: tl.constexpr):
+def _scale(peak: tl.tensor, form: tl.constexpr) -> tl.tensor:
     scale = tl.div_rn(peak.to(tl.float32, bitcast=True), form.largest)
     return tl.where(scale == 0, 1.0, scale)
 
 
 @triton.jit
-def _divide_blocks(values, scale, row, step, k, form: tl.constexpr):
+def _divide_blocks(
+    values: tl.tensor, scale: Strided, row: tl.tensor, step: tl.tensor, k: tl.tensor, form: tl.constexpr
+) -> tl.tensor:
     count: tl.constexpr = form.columns // 128
     blocks, block = values.reshape(count, 128), step * count + tl.arange(0, count)
     scales = _scale(tl.max(_magnitude(blocks), 1), form)
@@ -145,7 +159,7 @@ def _divide_blocks(values, scale, row, step, k, form: tl.constexpr):
 
 
 @triton.jit
-def _encode(values, dtype: tl.constexpr, form: tl.constexpr):
+def _encode(values: tl.tensor, dtype: tl.constexpr, form: tl.constexpr) -> tl.tensor:
     if form.code == "int8":
         clamped = tl.minimum(tl.maximum(tl.where(values == values, values, 0.0), -128.0), 127.0)
         # Beside 1.5 * 2**23 no fraction is left, so the sum rounds to even and its lowest bits are the integer.

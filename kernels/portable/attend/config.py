@@ -6,7 +6,6 @@ from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import Target
 
 _ROOMY = ("sm80", "sm87", "sm90", "sm100", "sm103", "sm110")  # The others have 99 KB of shared memory for a CTA.
-_TILE_BYTES = 16 * 1024  # of K, in decode
 _FEWEST_KEYS = 128  # in a split; fewer take less to read than to combine
 _MOST_KEYS = 8192  # in a split, so that one long sequence among short ones is not left to a few SMs
 
@@ -47,19 +46,21 @@ def padded(head_size: int) -> int:
 def for_decode(target: Target, rows: int, head_size: int, cache_itemsize: int) -> Config:
     """`rows` attend to one KV head. The batch has no say, so that a sequence's bits need not depend on it."""
     dims = padded(head_size)
-    keys = min(_TILE_BYTES // (dims * cache_itemsize), 128)
-    if rows <= 16:
-        return Config(16, keys, 4, 2)
-    return Config(64 if dims <= 128 else 32, min(keys, 8192 // dims), 4, 2)
+    keys = max((8192 if target.arch in _ROOMY else 4096) // dims, 32)
+    if rows > 16:
+        return Config(64 if dims <= 128 else 32, min(keys, 64), warps=4, buffers=2)
+    # An FP8 tile has half the bytes and must be converted, so it takes more of them at once to keep the memory busy.
+    return Config(16, keys, warps=4, buffers=3 if cache_itemsize == 1 else 2, programs_per_sm=4 - cache_itemsize)
 
 
 def for_prefill(target: Target, head_size: int, biased: bool) -> Config:
-    dims = padded(head_size)
-    if target.arch not in _ROOMY:
-        return Config(64, 64 if dims == 64 else 32, 4, 1 if dims == 256 else 2)
+    """A bias takes registers, and room in each stage."""
+    dims, is_roomy = padded(head_size), target.arch in _ROOMY
     if dims == 256:
-        return Config(64, 32, 4, 2)
-    return Config(128, 64, 8, 2)
+        return Config(64, 32, warps=4, buffers=2 if is_roomy else 1)
+    if is_roomy:
+        return Config(128, 32 if biased else 64, warps=8, buffers=2)
+    return Config(64, 64 if dims == 64 and not biased else 32, warps=4, buffers=2)
 
 
 def splits(target: Target, config: Config, units: int, keys: int) -> int:
@@ -69,5 +70,5 @@ def splits(target: Target, config: Config, units: int, keys: int) -> int:
 
 
 def stages(config: Config, lookups: int) -> int:
-    """Triton divides its stages among the loads that wait for each other: the plan, the page table, the cache."""
+    """Triton divides its stages among the loads that wait for each other: decode's plan, the page table, the cache."""
     return 1 + config.buffers * (1 + lookups)

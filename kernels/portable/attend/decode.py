@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cutlass_ops.kernels.common.attention.arguments import Strided
+from cutlass_ops.kernels.common.attention.arguments import Sizes, Strided
 from cutlass_ops.kernels.portable.arithmetic import bound, dot, narrow
 from cutlass_ops.kernels.portable.attend import masking, paging, softmax
+from cutlass_ops.kernels.portable.attend.problem import Problem, Results
 from cutlass_ops.kernels.portable.attend.softmax import NO_LOGIT
 from cutlass_ops.kernels.portable.attend.tensors import at, entry_or, spread
 from cutlass_ops.kernels.portable.program import strided
@@ -43,7 +44,15 @@ def pieces_for(q: Tensor, splits: int) -> Pieces:
 
 
 @triton.jit
-def cutlass_ops_portable_decode(problem, results, plan, pieces, k_scale, softcap, form: tl.constexpr):
+def cutlass_ops_portable_decode(
+    problem: Problem,
+    results: Results,
+    plan: Strided,
+    pieces: Pieces,
+    k_scale: Strided,
+    softcap: tl.tensor,
+    form: tl.constexpr,
+) -> None:
     sizes, index = problem.sizes, tl.program_id(0)
     block, index = index % sizes.row_blocks, index // sizes.row_blocks
     split, index = index % pieces.splits, index // pieces.splits
@@ -95,7 +104,9 @@ def cutlass_ops_portable_decode(problem, results, plan, pieces, k_scale, softcap
 
 
 @triton.jit
-def cutlass_ops_portable_combine(sizes, head_size, results, pieces, form: tl.constexpr):
+def cutlass_ops_portable_combine(
+    sizes: Sizes, head_size: tl.tensor, results: Results, pieces: Pieces, form: tl.constexpr
+) -> None:
     """A program for each row."""
     index, heads = tl.program_id(0), sizes.kv_heads * sizes.ratio
     query, head, batch = index % sizes.queries, index // sizes.queries % heads, index // sizes.queries // heads

@@ -5,7 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def levels(seed, batch, head, query, first_key, keys: tl.constexpr):
+def levels(
+    seed: tl.tensor, batch: tl.tensor, head: tl.tensor, query: tl.tensor, first_key: tl.tensor, keys: tl.constexpr
+) -> tl.tensor:
     """16 random bits for each of `[query, keys]`. `first_key` is a multiple of 32; a draw serves eight keys of 32."""
     rows: tl.constexpr = query.shape[0]
     zero = tl.zeros([rows, keys // 8], tl.uint32)

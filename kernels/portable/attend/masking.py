@@ -3,20 +3,22 @@
 import triton
 import triton.language as tl
 
+from cutlass_ops.kernels.common.attention.arguments import Sizes
 from cutlass_ops.kernels.portable.arithmetic import to_fp32
+from cutlass_ops.kernels.portable.attend.problem import Problem
 from cutlass_ops.kernels.portable.attend.softmax import NO_LOGIT
 from cutlass_ops.kernels.portable.attend.tensors import at, is_given
 
 
 @triton.jit
-def length_of(problem, batch):
+def length_of(problem: Problem, batch: tl.tensor) -> tl.tensor:
     capacity = problem.sizes.capacity
     stated = tl.load(at(problem.seqlens, batch), mask=is_given(problem.seqlens), other=capacity)
     return tl.maximum(tl.minimum(stated, capacity), 0).to(tl.int32)
 
 
 @triton.jit
-def span(sizes, length, first_query, last_query):
+def span(sizes: Sizes, length: tl.tensor, first_query: tl.tensor, last_query: tl.tensor) -> tl.tuple:
     """The first key that the length, causality and the window leave to any of these queries, and the end of those."""
     after = length - sizes.queries + 1
     first = tl.maximum(after + first_query - sizes.window, 0)
@@ -24,12 +26,12 @@ def span(sizes, length, first_query, last_query):
 
 
 @triton.jit
-def within(keys, first, end):
+def within(keys: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tensor:
     return (keys >= first) & (keys < end)
 
 
 @triton.jit
-def read_mask(problem, rows, keys, wanted, run: tl.constexpr):
+def read_mask(problem: Problem, rows: tl.tensor, keys: tl.tensor, wanted: tl.tensor, run: tl.constexpr) -> tl.tensor:
     """The entries `[rows, keys]`, or 0 past the mask's end and in rows that are not wanted."""
     if run > 1:
         pointers = tl.multiple_of(rows[:, None], [16, 16]) + keys[None, :]
@@ -39,12 +41,12 @@ def read_mask(problem, rows, keys, wanted, run: tl.constexpr):
 
 
 @triton.jit
-def keeps(entries):
+def keeps(entries: tl.tensor) -> tl.tensor:
     return entries != 0 if entries.dtype == tl.uint8 else to_fp32(entries) != NO_LOGIT
 
 
 @triton.jit
-def apply_mask(logits, entries):
+def apply_mask(logits: tl.tensor, entries: tl.tensor) -> tl.tensor:
     """A key that is dropped may have NaN for its logit, so adding -inf would not do."""
     if entries.dtype != tl.uint8:
         logits += to_fp32(entries)

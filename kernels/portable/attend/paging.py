@@ -4,11 +4,14 @@ import triton
 import triton.language as tl
 
 from cutlass_ops.kernels.portable.arithmetic import from_fp8
+from cutlass_ops.kernels.portable.attend.problem import Problem
 from cutlass_ops.kernels.portable.attend.tensors import at, spread
 
 
 @triton.jit
-def read_tile(problem, batch, kv_head, keys, wanted, form: tl.constexpr):
+def read_tile(
+    problem: Problem, batch: tl.tensor, kv_head: tl.tensor, keys: tl.tensor, wanted: tl.tensor, form: tl.constexpr
+) -> tl.tuple:
     """K and V as `[keys, dims]` in q's dtype. A key that is not wanted, or not in the pool, is not read and gives 0."""
     sizes = problem.sizes
     if form.paged:
@@ -22,7 +25,7 @@ def read_tile(problem, batch, kv_head, keys, wanted, form: tl.constexpr):
 
 
 @triton.jit
-def _read_rows(problem, rows, wanted, form: tl.constexpr):
+def _read_rows(problem: Problem, rows: tl.tensor, wanted: tl.tensor, form: tl.constexpr) -> tl.tensor:
     pointers, exists = spread(rows, wanted, problem.head_size, form.dims, form.cache_alignment)
     tile = tl.load(pointers, mask=exists, other=0)
     if form.fp8 != "":

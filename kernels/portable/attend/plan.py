@@ -45,7 +45,15 @@ def make_plan(problem: Problem, form: PlanForm, heads_each: int, queries_each: i
 
 
 @triton.jit
-def cutlass_ops_portable_plan(problem, plan, groups, blocks, heads_each, queries_each, form: tl.constexpr):
+def cutlass_ops_portable_plan(
+    problem: Problem,
+    plan: Strided,
+    groups: tl.tensor,
+    blocks: tl.tensor,
+    heads_each: tl.tensor,
+    queries_each: tl.tensor,
+    form: tl.constexpr,
+) -> None:
     sizes, index = problem.sizes, tl.program_id(0)
     batch, group, block = index // blocks // groups, index // blocks % groups, index % blocks
     entries, length = at(plan, batch, group, block), masking.length_of(problem, batch)

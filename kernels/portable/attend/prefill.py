@@ -3,14 +3,18 @@
 import triton
 import triton.language as tl
 
+from cutlass_ops.kernels.common.attention.arguments import Dropping, Strided
 from cutlass_ops.kernels.portable.arithmetic import bound, dot, narrow
 from cutlass_ops.kernels.portable.attend import dropout, masking, paging, softmax
+from cutlass_ops.kernels.portable.attend.problem import Problem, Results
 from cutlass_ops.kernels.portable.attend.softmax import NO_LOGIT
 from cutlass_ops.kernels.portable.attend.tensors import at, spread
 
 
 @triton.jit
-def cutlass_ops_portable_attention(problem, results, plan, dropping, form: tl.constexpr):
+def cutlass_ops_portable_attention(
+    problem: Problem, results: Results, plan: Strided, dropping: Dropping, form: tl.constexpr
+) -> None:
     sizes, index = problem.sizes, tl.program_id(0)
     heads = sizes.kv_heads * sizes.ratio
     block = sizes.row_blocks - 1 - index % sizes.row_blocks  # Later queries see more keys, so they start first.

@@ -8,24 +8,25 @@ import triton
 import triton.language as tl
 
 from cutlass_ops.kernels.portable.arithmetic import narrow
+from cutlass_ops.kernels.portable.attend.problem import Results
 from cutlass_ops.kernels.portable.attend.tensors import at, entry_or, is_given, spread
 
 NO_LOGIT = tl.constexpr(float("-inf"))
 
 
 @triton.jit
-def start(rows: tl.constexpr, dims: tl.constexpr):
+def start(rows: tl.constexpr, dims: tl.constexpr) -> tl.tuple:
     return tl.full([rows], NO_LOGIT, tl.float32), tl.zeros([rows], tl.float32), tl.zeros([rows, dims], tl.float32)
 
 
 @triton.jit
-def weight(logit, peak):
+def weight(logit: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """`exp(logit - peak)`; 0, and not NaN, in a row that has no key yet."""
     return tl.exp2((logit - tl.where(peak == NO_LOGIT, 0.0, peak)) * 1.4426950408889634)
 
 
 @triton.jit
-def advance(peak, total, sums, logits):
+def advance(peak: tl.tensor, total: tl.tensor, sums: tl.tensor, logits: tl.tensor) -> tl.tuple:
     """Takes in a tile of logits and also returns their weights. The caller adds the weighted values to `sums`."""
     top = tl.maximum(peak, tl.max(logits, 1))
     kept, weights = weight(peak, top), weight(logits, top[:, None])
@@ -33,7 +34,7 @@ def advance(peak, total, sums, logits):
 
 
 @triton.jit
-def capped(logits, cap):
+def capped(logits: tl.tensor, cap: tl.tensor) -> tl.tensor:
     """`cap * tanh(logits / cap)`. Near 0 the exponential form cancels, so a series takes over."""
     x = logits * (1 / cap)
     square = x * x
@@ -42,7 +43,18 @@ def capped(logits, cap):
 
 
 @triton.jit
-def finish(results, batch, head, query, wanted, peak, total, sums, factor, head_size):
+def finish(
+    results: Results,
+    batch: tl.tensor,
+    head: tl.tensor,
+    query: tl.tensor,
+    wanted: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    factor: tl.tensor,
+    head_size: tl.tensor,
+) -> None:
     """Writes whole rows: their output, times `factor`, and their log-sum-exp."""
     sink = entry_or(results.sinks, head, NO_LOGIT)
     top = tl.maximum(peak, sink)

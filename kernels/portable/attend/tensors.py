@@ -3,29 +3,32 @@
 import triton
 import triton.language as tl
 
+from cutlass_ops.kernels.common.attention.arguments import Strided
 from cutlass_ops.kernels.portable.arithmetic import to_fp32
 
 
 @triton.jit
-def at(tensor, i, j=0, k=0):
+def at(tensor: Strided, i: tl.tensor, j: tl.tensor = 0, k: tl.tensor = 0) -> tl.tensor:
     """Pointers into a `Strided`, by its first three indices."""
     offset = tl.cast(i, tl.int64) * tensor.stride0 + tl.cast(j, tl.int64) * tensor.stride1
     return tensor.address + (offset + tl.cast(k, tl.int64) * tensor.stride2)
 
 
 @triton.jit
-def is_given(tensor):
+def is_given(tensor: Strided) -> tl.tensor:
     return tensor.address.to(tl.int64) != 0
 
 
 @triton.jit
-def entry_or(tensor, i, default):
+def entry_or(tensor: Strided, i: tl.tensor, default: tl.tensor) -> tl.tensor:
     """Entries of an optional vector, in fp32."""
     return tl.where(is_given(tensor), to_fp32(tl.load(at(tensor, i), mask=is_given(tensor))), default)
 
 
 @triton.jit
-def spread(rows, wanted, head_size, dims: tl.constexpr, alignment: tl.constexpr):
+def spread(
+    rows: tl.tensor, wanted: tl.tensor, head_size: tl.tensor, dims: tl.constexpr, alignment: tl.constexpr
+) -> tl.tuple:
     """From the starts of rows, which are aligned to so many bytes, to their elements, and which of those exist."""
     run: tl.constexpr = alignment * 8 // rows.dtype.element_ty.primitive_bitwidth
     starts, dim = tl.multiple_of(rows[:, None], [alignment, alignment]), tl.arange(0, dims)[None, :]
