@@ -1,0 +1,1 @@
+"""The one Triton matmul behind every portable matmul op."""

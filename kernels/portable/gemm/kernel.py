@@ -1,0 +1,59 @@
+"""The matmul: a block finds its tile, sums it along K and writes it. Beside it, the writer of a list's records."""
+
+import triton
+import triton.language as tl
+
+from cutlass_ops.kernels.portable.gemm.arguments import Arguments
+from cutlass_ops.kernels.portable.gemm.epilogue import write
+from cutlass_ops.kernels.portable.gemm.mainloop import products
+from cutlass_ops.kernels.portable.gemm.memory import element, pointer
+from cutlass_ops.kernels.portable.gemm.operands import gathered, lines
+from cutlass_ops.kernels.portable.gemm.spec import MAX_SPLITS
+from cutlass_ops.kernels.portable.gemm.tiles import find
+
+_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
+
+
+@triton.jit
+def cutlass_ops_matmul(args: Arguments, spec: tl.constexpr) -> None:
+    matmul, tile = find(args, spec)
+    if tile.row_begin < tile.row_end:
+        rows = lines(tile.row, spec.tile_m, tile.row_end, spec.row_grain)
+        if spec.gather is not None:
+            rows = gathered(args.grouping, rows, element(spec.gather))
+        if spec.stage.name == "FINISH":
+            first = _sum_of_parts(args, 0, spec)
+            second = _sum_of_parts(args, 1, spec) if spec.epilogue.gated else first
+        else:
+            first, second = products(args, matmul, tile, rows, spec)
+        if spec.stage.name == "SPLIT":
+            tl.store(_part(args, tl.program_id(1), 0, spec), first)
+            if spec.epilogue.gated:
+                tl.store(_part(args, tl.program_id(1), 1, spec), second)
+        else:
+            write(args, matmul, tile, rows, first, second, spec)
+
+
+@triton.jit
+def _part(args: Arguments, split: tl.tensor, side: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """Addresses in the workspace, which is `[tiles, splits, sides, tile_m, tile_n]`."""
+    kind: tl.constexpr = tl.int32 if element(spec.a).is_int() else tl.float32
+    index = (tl.program_id(0) * args.splits + split) * spec.epilogue.sides + side
+    start = tl.multiple_of(args.workspace.to(tl.pointer_type(kind)), 16) + index * (spec.tile_m * spec.tile_n)
+    return start + tl.arange(0, spec.tile_m)[:, None] * spec.tile_n + tl.arange(0, spec.tile_n)[None, :]
+
+
+@triton.jit
+def _sum_of_parts(args: Arguments, side: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    total = tl.load(_part(args, 0, side, spec))
+    for split in tl.static_range(1, _MAX_SPLITS):  # Unrolled, so that the loads overlap.
+        total += tl.load(_part(args, split, side, spec), split < args.splits, 0)
+    return total
+
+
+@triton.jit
+def cutlass_ops_matmul_table(args: tl.tuple, spec: tl.constexpr) -> None:
+    """`args` is an address, and the words to write there."""
+    table = pointer(args[0], tl.int64)
+    for i in tl.static_range(1, len(args)):
+        tl.store(table + (i - 1), args[i])

@@ -1,0 +1,117 @@
+"""Reads tiles `[rows, K]` of the operands, as the tensor cores take them."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from cutlass_ops.kernels.common.gemm_arguments import Grouping, View
+from cutlass_ops.kernels.portable.gemm.arguments import Matmul
+from cutlass_ops.kernels.portable.gemm.memory import (
+    aligned_pointer,
+    element,
+    for_product,
+    load,
+    multiple,
+    pointer,
+    rounded,
+    run_of,
+    stored,
+)
+from cutlass_ops.kernels.portable.gemm.tiles import Tile
+
+
+class Lines(NamedTuple):
+    """Indices along one dimension, and which of them are read."""
+
+    at: Any
+    mask: Any
+
+
+@triton.jit
+def lines(first: tl.tensor, count: tl.constexpr, end: tl.tensor, grain: tl.constexpr) -> Lines:
+    """The mask is one for each run of `grain`, and memory must reach to the end of the last."""
+    at = first + tl.arange(0, count)
+    return Lines(at, at < multiple(end, grain))
+
+
+@triton.jit
+def gathered(grouping: Grouping, rows: Lines, dtype: tl.constexpr) -> Lines:
+    at = load(grouping.gather, dtype, 0, rows.at, 0, rows.mask).to(tl.int64)
+    at = tl.where(at < 0, at + grouping.a_rows, at)
+    mask = rows.mask & (at >= 0) & (at < grouping.a_rows)
+    return Lines(tl.where(mask, at, 0), mask)
+
+
+@triton.jit
+def operand(view: View, group: tl.tensor, rows: Lines, ks: Lines, index: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """`index` is 0 for `a`, and counts on through the sides."""
+    dtype: tl.constexpr = element(spec.a if index == 0 else spec.b)
+    kind: tl.constexpr = stored(dtype, spec.has_fp8)
+    layout: tl.constexpr = spec.layouts[index].name
+    i, k = rows.at.to(tl.int64)[:, None], ks.at.to(tl.int64)[None, :]
+    if layout == "K_MAJOR":
+        addresses = aligned_pointer(view, group, kind) + i * multiple(view.row_stride, run_of(dtype)) + k
+    elif layout == "ROW_MAJOR":
+        addresses = aligned_pointer(view, group, kind) + i + k * multiple(view.column_stride, run_of(dtype))
+    else:
+        addresses = pointer(view.address, kind) + view.group_stride * group + i * view.row_stride
+        addresses += k * view.column_stride
+    values = tl.load(addresses, rows.mask[:, None] & ks.mask[None, :], 0.0 if kind.is_floating() else 0)
+    return for_product(values, dtype)
+
+
+@triton.jit
+def packed_weight(
+    matmul: Matmul, zeros: View, tile: Tile, columns: Lines, ks: Lines, k: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """`(q - zeros) * scales` for the 64 of K from `k` on, rounded to the dtype of `a`."""
+    tl.static_assert(spec.tile_k == 64)
+    side = matmul.sides[0]
+    if spec.packed.bits == 4:
+        q = _nibbles(side.b, tile.column, matmul.n, k, spec)
+    else:
+        q = operand(side.b, 0, columns, ks, 1, spec).to(tl.uint8, bitcast=True)
+        if spec.packed.signed:
+            q = q ^ 0x80
+    # In the low bits of 2^23 an integer is a float already, without the slow conversion unit.
+    offset: tl.constexpr = 2 ** (spec.packed.bits - 1) if spec.packed.signed else 0
+    values = (q.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + offset)
+    if spec.packed.zeros is not None:
+        values -= _by_group(zeros, element(spec.packed.zeros), columns, k, tile.k_end, spec.packed.group)
+    if spec.packed.group != 0:
+        values *= _by_group(side.scale, element(spec.packed.scales), columns, k, tile.k_end, spec.packed.group)
+    return for_product(rounded(values, element(spec.a), False), element(spec.a))
+
+
+@triton.jit
+def _by_group(
+    view: View, dtype: tl.constexpr, columns: Lines, k: tl.tensor, end: tl.tensor, group: tl.constexpr
+) -> tl.tensor:
+    row = k // group if group != 0 else 0
+    values = load(view, dtype, 0, row, columns.at, columns.mask).to(tl.float32)[:, None]
+    if group == 32:
+        second = load(view, dtype, 0, row + 1, columns.at, columns.mask & (k + 32 < end)).to(tl.float32)[:, None]
+        values = tl.where(tl.arange(0, 64)[None, :] < 32, values, second)
+    return values
+
+
+@triton.jit
+def _nibbles(view: View, column: tl.tensor, n: tl.tensor, k: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """One chunk of each block of `ops.packed_layout`. The view's strides are those of its three dimensions."""
+    blocks: tl.constexpr = spec.tile_n // 16
+    block = column // 16 + tl.arange(0, blocks)[:, None]
+    word = (k // 64 % 2) * 128 + tl.arange(0, 128)[None, :]
+    if spec.layouts[1].name == "K_MAJOR":
+        start = tl.multiple_of(view.address.to(tl.pointer_type(tl.int32)), 16)
+        addresses = start + block * multiple(view.row_stride, 4) + (k // 128 * multiple(view.column_stride, 4) + word)
+    else:
+        addresses = pointer(view.address, tl.int32) + block * view.row_stride
+        addresses += k // 128 * view.column_stride + word * view.group_stride
+    words = tl.load(addresses, block * 16 < n, 0)
+    # Each join adds a digit: odd, then the half of K, then the half of N.
+    words = tl.join(words, words >> 16)
+    words = tl.join(words, words >> 8)
+    words = tl.join(words, words >> 4) & 15
+    digits = tl.reshape(words, (blocks, 8, 4, 4, 2, 2, 2))
+    return tl.reshape(tl.permute(digits, (0, 6, 1, 3, 5, 2, 4)), (spec.tile_n, 64))

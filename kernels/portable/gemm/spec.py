@@ -1,0 +1,124 @@
+"""Everything that one compiled matmul is specialized on. No size is among it."""
+
+import enum
+from dataclasses import dataclass
+
+import torch
+
+from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.common.gemm_arguments import Form
+
+SCALE_BLOCK = 128  # Also how much of K the tensor cores may sum in FP8, unless accumulation is fast.
+MAX_SPLITS = 8
+
+
+@dataclass(frozen=True)
+class Config:
+    tile_m: int
+    tile_n: int  # columns of weights, which the two sides of a gated matmul share
+    depth: int = 128  # bytes of a row of `a` in one step
+    warps: int = 4
+    stages: int = 4
+    splits: int = 1  # along K; dense, batched and merged matmuls only
+
+    @property
+    def name(self) -> str:
+        split = f"_split{self.splits}" if self.splits > 1 else ""
+        return f"triton_{self.tile_m}x{self.tile_n}x{self.depth}_w{self.warps}_s{self.stages}{split}"
+
+
+class Layout(enum.Enum):
+    """Of an operand `[rows, K]`."""
+
+    K_MAJOR = "runs of 16 aligned bytes along K"
+    ROW_MAJOR = "runs of 16 aligned bytes along the rows"
+    STRIDED = "anything, read an element at a time"
+
+
+class Stage(enum.Enum):
+    WHOLE = "sums all of K, and writes the output"
+    SPLIT = "sums a part of K into the workspace"
+    FINISH = "adds the parts in order, and writes the output"
+
+
+@dataclass(frozen=True)
+class Packed:
+    """An integer weight that is widened in registers."""
+
+    bits: int
+    signed: bool
+    group: int  # of K that shares a scale; 0 is all of it, and then the epilogue scales
+    scales: torch.dtype
+    zeros: torch.dtype | None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a call asks for, whatever the tile."""
+
+    a: torch.dtype
+    b: torch.dtype
+    epilogue: Epilogue
+    form: Form = Form.DENSE
+    fast_accum: bool = False
+    blockwise: bool = False
+    halves: bool = False  # The sides of the gate are the halves of one weight.
+    gather: torch.dtype | None = None
+    packed: Packed | None = None
+    layouts: tuple[Layout, ...] = (Layout.K_MAJOR,) * 3  # of a, and of each side's b
+    aligned: bool = True  # whether the output and the residual are in runs of 16 aligned bytes
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each step's product is added in fp32, outside the FP8 tensor cores."""
+        return self.a.itemsize == 1 and self.a.is_floating_point and not self.fast_accum
+
+    @property
+    def is_awkward(self) -> bool:
+        """Whether an operand must pass through registers. The tensor cores transpose 16-bit operands only."""
+        return Layout.STRIDED in self.layouts or (self.b.itemsize == 1 and Layout.ROW_MAJOR in self.layouts)
+
+
+@dataclass(frozen=True)
+class Spec(Variant):
+    capability: int = 0  # 0 for the interpreter
+    config: Config = Config(64, 64)
+    stage: Stage = Stage.WHOLE
+    source: str = ""  # Triton's cache does not see into the plain Python that the epilogue calls.
+
+    @property
+    def tile_m(self) -> int:
+        return self.config.tile_m
+
+    @property
+    def tile_n(self) -> int:
+        """Columns of the output."""
+        return self.config.tile_n // self.epilogue.sides
+
+    @property
+    def tile_k(self) -> int:
+        return self.config.depth // self.a.itemsize
+
+    @property
+    def swaps(self) -> bool:
+        """Whether the weights take the rows of the tensor cores, which want 64 and can read those from registers."""
+        return self.config.tile_m < 64 or self.packed is not None
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def row_grain(self) -> int:
+        """What the first row of a tile is a multiple of."""
+        return 16 // self.a.itemsize if self.layouts[0] is Layout.ROW_MAJOR else 1
+
+    @property
+    def k_grain(self) -> int:
+        """What K is known to be a multiple of."""
+        dtypes = (self.a, self.a if self.packed and self.packed.bits == 4 else self.b)
+        runs = zip((*dtypes, dtypes[1]), self.layouts, strict=True)
+        return max(16 // dtype.itemsize if layout is Layout.K_MAJOR else 1 for dtype, layout in runs)
+
+    def tiles(self, m: int, n: int) -> int:
+        return -(-m // self.tile_m) * -(-n // self.tile_n)
