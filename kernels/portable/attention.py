@@ -10,7 +10,7 @@ from cutlass_ops.kernels.common.attention.views import MAX_KEYS
 from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.attend import config as rules
 from cutlass_ops.kernels.portable.attend.config import Config, Form
-from cutlass_ops.kernels.portable.attend.plan import NO_PLAN, PlanForm, make_plan
+from cutlass_ops.kernels.portable.attend.plan import PlanForm, make_plan, no_plan
 from cutlass_ops.kernels.portable.attend.prefill import cutlass_ops_portable_attention
 from cutlass_ops.kernels.portable.attend.problem import Results, capacity_of, problem_of
 from cutlass_ops.kernels.portable.program import strided
@@ -75,14 +75,14 @@ def launch(
     config = config or rules.for_prefill(program.target_for(device), head_size, bias is not None)
     blocks = ceil_div(queries, config.rows)
     problem = problem_of(q, k, v, seqlens, bias, page_table, scale, window, causal, blocks)
-    plan, run = NO_PLAN, 1
+    plan, listed, paged, run = no_plan(), False, page_table is not None, 1
     if bias is not None:
         if problem.mask.stride3 == 1 and layout.has_aligned_rows(bias) and capacity * bias.itemsize % 16 == 0:
             run = 16 // bias.itemsize
         # Planning reads the bias once more, which an additive one is worth only if heads or rows share it.
-        if bias.dtype == torch.bool or not (problem.mask.stride1 and problem.mask.stride2):
+        listed = bias.dtype == torch.bool or not (problem.mask.stride1 and problem.mask.stride2)
+        if listed:
             plan = make_plan(problem, PlanForm(config.keys, rows=16, keys=512, mask_run=run), 1, config.rows)
-    listed, paged = plan is not NO_PLAN, page_table is not None
     form = Form(
         config.rows, config.keys, rules.padded(head_size), config.warps, rules.stages(config, paged),
         paged=paged, listed=listed, masked=bias is not None, mask_run=run, dropout=seed is not None,

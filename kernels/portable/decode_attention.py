@@ -8,7 +8,7 @@ from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.attend import config as rules
 from cutlass_ops.kernels.portable.attend import decode
 from cutlass_ops.kernels.portable.attend.config import Config, Form
-from cutlass_ops.kernels.portable.attend.plan import NO_PLAN, PlanForm, make_plan
+from cutlass_ops.kernels.portable.attend.plan import PlanForm, make_plan, no_plan
 from cutlass_ops.kernels.portable.attend.problem import Results, broadcast, capacity_of, per_head, problem_of
 from cutlass_ops.kernels.portable.program import strided
 from cutlass_ops.kernels.runtime import layout
@@ -78,7 +78,7 @@ def launch(
     row_blocks = ceil_div(rows, config.rows)
     problem = problem_of(q, k, v, seqlens, mask, page_table, scale, window, causal, row_blocks)
     results = Results(strided(result), strided(lse), strided(sinks), per_head(v_scale))
-    plan, listed, paged = NO_PLAN, mask is not None, page_table is not None
+    plan, listed, paged = no_plan(), mask is not None, page_table is not None
     if mask is not None:
         plan = make_plan(problem, _PLAN, heads // kv_heads, queries)
         if mask.dtype == torch.bool and not (problem.mask.stride1 or problem.mask.stride2):

@@ -18,8 +18,6 @@ from cutlass_ops.kernels.portable.attend.problem import Problem
 from cutlass_ops.kernels.portable.attend.tensors import at
 from cutlass_ops.kernels.runtime.layout import ceil_div
 
-NO_PLAN = program.strided(None, torch.int32)
-
 
 @dataclass(frozen=True)
 class PlanForm:
@@ -29,6 +27,10 @@ class PlanForm:
     mask_run: int = 1
     warps: int = 16
     stages: int = 1
+
+
+def no_plan() -> Strided:
+    return program.strided(None, torch.int32)
 
 
 def make_plan(problem: Problem, form: PlanForm, heads_each: int, queries_each: int) -> Strided:
