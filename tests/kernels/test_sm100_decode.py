@@ -40,7 +40,12 @@ def machine_code(spec, folder):
     host_object, cubin = compiler.build(spec).read_bytes(), folder / "kernel.cubin"
     cubin.write_bytes(host_object[host_object.index(b"\x7fELF", 1) :])
     command, path = [CUOBJDUMP, "-sass", "-res-usage", cubin], {"PATH": str(CUOBJDUMP.parent)}
-    return subprocess.run(command, check=True, capture_output=True, text=True, env=path).stdout
+    result = subprocess.run(command, capture_output=True, text=True, env=path)
+    if "Cannot decode architecture" in result.stderr:
+        pytest.skip(f"it compiles, but this Triton's disassembler is too old for {spec.arch}")
+    result.check_returncode()
+    assert f"code for {spec.arch.removesuffix('a')}" in result.stdout
+    return result.stdout
 
 
 @pytest.mark.parametrize(
@@ -57,10 +62,10 @@ def machine_code(spec, folder):
 def test_every_config_compiles(spec, tmp_path):
     code = machine_code(spec, tmp_path)
 
-    assert f"code for {spec.arch}" in code
     blocks = spec.width // LANES
     assert code.count("UTCHMMA") == (spec.depth + blocks * LANES) // MMA_DEPTH
     assert code.count("UTCBAR") == 2  # a commit for each product
+    assert "UTCATOMSWS.FIND_AND_SET" in code and "UTCATOMSWS.AND" in code  # It allocates tensor memory, and frees it.
     assert re.findall(r"LDTM\.x(\d+)", code) == [str(spec.rows)] * (1 + blocks)
     assert not re.search(r"\bSTL\b", code), "it spills registers"
     assert ("cutlass_ops_mask_plan" in code) == (spec.features.mask is not None)
@@ -71,7 +76,7 @@ def test_every_config_compiles(spec, tmp_path):
 def test_the_stand_in_for_hopper_compiles(tmp_path):
     code = machine_code(on_hopper(config.choose(Features(BF16, E4M3, 256), 4, 16, "sm100")), tmp_path)
 
-    assert "code for sm_90a" in code and "LDGSTS" in code
+    assert "LDGSTS" in code and "LDS.U16" in code
 
 
 def test_specs_has_every_config():
