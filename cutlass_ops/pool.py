@@ -2,6 +2,7 @@
 
 import os
 import queue
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
@@ -48,7 +49,9 @@ def run_all(
     processes = min(processes, len(jobs))
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with ExitStack() as stack:
-        progress = stack.enter_context(Progress(*columns, console=Console(stderr=True)))
+        progress = stack.enter_context(
+            Progress(*columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty())
+        )
         task = progress.add_task(title, total=len(jobs))
         for _ in range(processes):
             idle.put(stack.enter_context(Worker(environment)))

@@ -1,5 +1,6 @@
 """The GPU that the tests run on, and the family of kernels that they test there. Both are fixed at start-up."""
 
+import pytest
 import torch
 
 from cutlass_ops import settings
@@ -18,3 +19,7 @@ def _family():
 
 FAMILY = _family()
 RUNS_HOPPER_KERNELS = IS_SUPPORTED and table.HOPPER.serves(CARD.arch) and FAMILY == "cute"
+
+on_hopper_tensor_cores = pytest.mark.skipif(
+    CARD is None or CARD.arch != "sm90", reason="needs a Hopper GPU, whose tensor cores lose small FP8 terms"
+)

@@ -37,6 +37,7 @@ def replay(fn, make_inputs, check):
     return report
 
 
+@pytest.mark.hopper  # It follows the routing rules of those kernels.
 def test_model(cuda, monkeypatch):
     monkeypatch.delenv("CUTLASS_OPS_ROUTE")  # Keeps the small projections on stock, which saves their compiles.
     model = tiny_moe("Qwen3Moe", "grouped_mm", device=cuda)

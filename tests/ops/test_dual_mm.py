@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cutlass_ops
+from tests.card import on_hopper_tensor_cores
 from tests.grouped import scratch_bytes
 from tests.helpers import ACTIVATIONS, BF16, E4M3, E5M2, FP16, FP32, assert_differs, case_name, restride, same_bits
 from tests.layer import BATCHES, FEW_ROWS, MANY_ROWS, VIEWS, K, N, check_dual, dual_inputs, dual_oracle
@@ -147,6 +148,7 @@ def test_neither_side_is_rounded(device):
 
 
 @pytest.mark.gpu
+@on_hopper_tensor_cores
 def test_small_terms_survive_unless_accumulation_is_fast(cuda):
     operand = torch.ones(N, 16384, device=cuda)
     operand[:, 0] = 256

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cutlass_ops
-from tests.card import FAMILY
+from tests.card import FAMILY, on_hopper_tensor_cores
 from tests.grouped import (
     FEW,
     FORMS,
@@ -299,6 +299,7 @@ def test_exact_accumulation_keeps_small_terms(device, rows):
 
 
 @pytest.mark.gpu
+@on_hopper_tensor_cores
 def test_fast_accum_changes_the_result(cuda):
     inputs = _ones_after_256(300, cuda)
     assert (cutlass_ops.grouped_mm(**inputs, fast_accum=True) < cutlass_ops.grouped_mm(**inputs)).all()

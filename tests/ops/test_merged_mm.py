@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cutlass_ops
+from tests.card import on_hopper_tensor_cores
 from tests.grouped import scratch_bytes
 from tests.helpers import BF16, E4M3, E5M2, FP16, FP32, assert_differs, case_name, same_bits
 from tests.layer import FEW_ROWS, MANY_ROWS, VIEWS, K, check_merged, merged_inputs, merged_oracle
@@ -113,6 +114,7 @@ def test_a_gradient_is_refused_for_an_entry_of_any_list(name, member):
 
 
 @pytest.mark.gpu
+@on_hopper_tensor_cores
 def test_fast_accum_changes_the_result(cuda):
     operand = torch.ones(64, 16384, device=cuda)
     operand[:, 0] = 256

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cutlass_ops
+from tests.card import on_hopper_tensor_cores
 from tests.helpers import (
     ACTIVATIONS,
     BF16,
@@ -197,6 +198,7 @@ def test_exact_accumulation_keeps_small_terms(device, m):
 
 
 @pytest.mark.gpu
+@on_hopper_tensor_cores
 def test_fast_accum_changes_the_result(cuda):
     operands = _ones_after_256(300, cuda)
     assert (cutlass_ops.scaled_mm(*operands, fast_accum=True) < cutlass_ops.scaled_mm(*operands)).all()

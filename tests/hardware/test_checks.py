@@ -1,0 +1,118 @@
+"""The checks of `doctor --verify`, and the kernels of `warm`, against what the real launchers ask for."""
+
+import contextlib
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from cutlass_ops import settings
+from cutlass_ops.doctor import attention_checks, matmul_checks, row_checks, verify
+from cutlass_ops.doctor.check import Draw, WrongResultError
+from cutlass_ops.kernels.runtime import compiler, dispatch, table
+from cutlass_ops.kernels.runtime.target import gpu_target, named_target
+from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
+from cutlass_ops.kernels.sm90.gemm import dense
+from cutlass_ops.kernels.sm90.rows import config as rows
+from cutlass_ops.ops import mm, packed_layout
+
+CUTE = [(kernels.archs[0], op) for kernels in (table.HOPPER, table.BLACKWELL) for op in kernels.ops]
+
+
+class Blank(Draw):
+    """Memory that is never touched costs nothing."""
+
+    def normal(self, shape, dtype):
+        return torch.empty(shape, dtype=dtype)
+
+    def integers(self, shape, dtype, *_):
+        return torch.empty(shape, dtype=dtype)
+
+
+@pytest.fixture
+def asked(host, monkeypatch):
+    """CPU tensors count as on the host's card, and the specs of their launches come here instead of running."""
+    specs = []
+
+    def properties(index):
+        major, minor = divmod(int(host.cards[0].arch[2:]), 10)
+        return SimpleNamespace(major=major, minor=minor, multi_processor_count=2, name="small")
+
+    monkeypatch.setenv("CUTLASS_OPS_KERNELS", "cute")
+    monkeypatch.setattr(dispatch, "target_of", lambda device: host.cards[0])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(compiler, "load", specs.append)
+    monkeypatch.setattr(compiler, "run", lambda *_: None)
+    monkeypatch.setattr(packed_layout, "check_integers", lambda *_, **__: None)
+    for cached in (caches := (gpu_target, dense.prepare, rows._prepare)):
+        cached.cache_clear()
+    yield specs
+    for cached in caches:
+        cached.cache_clear()
+
+
+@pytest.mark.parametrize("arch, op", CUTE)
+def test_the_checks_make_the_launchers_ask_for_every_listed_kernel(host, asked, arch, op):
+    host.plug(arch)
+    specs = table.cute_kernels(arch).specs(op, arch)
+
+    for check in verify._MAKERS.get(op, matmul_checks.checks)(op, specs, 2):
+        with check.with_config(), contextlib.suppress(*[UnsupportedError] * check.is_optional):
+            check.call(Blank("cpu"))()
+
+    assert specs
+    assert not set(specs) - set(asked)
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100", "sm110"])
+@pytest.mark.parametrize("op", ["scaled_mm", "grouped_mm", "grouped_mm_list"])
+def test_every_config_is_verified(arch, op):
+    configs = {spec.config for spec in table.cute_kernels(arch).specs(op, arch) if hasattr(spec, "config")}
+
+    assert {check.config for check in verify.checks_for(op, named_target(arch))} == configs | {None}
+
+
+def test_decode_is_verified_with_a_window_and_a_scale_in_each_dtype():
+    checks = verify.checks_for("decode_attention", named_target("sm100"))
+    caches = {check.features.cache for check in checks if {"window", "scale"} <= dict(check.options).keys()}
+
+    assert caches >= {torch.bfloat16, torch.float16, torch.float8_e4m3fn}
+
+
+def test_the_references_pass_their_own_checks(host):
+    """They give -inf, rows of zeros and one-element results, and are given NaN in unused slots."""
+    card = named_target("sm100")
+    grouped = next(check for check in verify.checks_for("grouped_mm", card) if "whole epilogue" in check.name)
+    decode = attention_checks.decode_checks("decode_attention", table.BLACKWELL.specs("decode_attention", "sm100"), 2)
+    tensorwise = row_checks.Rows(op="quantize", name="", k=40, granularity="tensor", norm=False)
+
+    for check in (replace(grouped, n=40, k=32), replace(next(decode), lengths=(48, 0, 1)), tensorwise):
+        check.run("cpu", "reference")
+
+
+def one_value(out, run):
+    out[2, 7] += out.abs().max() / 8
+
+
+def one_nan(out, run):
+    out[-1, -1] = torch.nan
+
+
+def a_race(out, run):
+    out[0, 0] *= 1 + 2**-7 * (run == 2)
+
+
+@pytest.mark.parametrize(
+    "fault, message", [(one_value, r"1 of .* at \[2, 7\]"), (one_nan, "nan"), (a_race, "two diff")]
+)
+def test_a_faulty_kernel_fails(host, fault, message, monkeypatch):
+    check, runs = next(check for check in verify.checks_for("mm", named_target("sm100")) if check.is_optional), []
+
+    def launch(out, *arguments):
+        fault(out.copy_(mm.reference(*arguments)), len(runs))
+        runs.append(out)
+
+    monkeypatch.setattr(dispatch, "kernel_for", lambda op, device: launch if settings.kernels() == "cute" else None)
+    with pytest.raises(WrongResultError, match=message):
+        check.run("cpu", "cute")
