@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library
+from cutlass_ops.ops import library, shortcut
 from cutlass_ops.ops.attend import checks
 from cutlass_ops.ops.attend.backward import with_gradient
 from cutlass_ops.ops.attend.dropout import draw_seed, dropout_factors
@@ -153,7 +153,7 @@ OP = library.define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? bias=None, Tensor? seqlens=None, Tensor? page_table=None,"
     " float? scale=None, SymInt? window=None, bool causal=False, float dropout_p=0.0, Tensor? seed=None,"
     " bool return_lse=False) -> (Tensor, Tensor)",
-    _run,
+    shortcut.replayed("attention", _run),
     _checked_outputs,
     with_gradient,
 )

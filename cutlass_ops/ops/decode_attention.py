@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library
+from cutlass_ops.ops import library, shortcut
 from cutlass_ops.ops.attend import checks
 from cutlass_ops.ops.attend.reference import attend, dense_cache, keys_in_reach
 from cutlass_ops.ops.checks import FLOATS, FP8, check_are_tensors, check_tensor, refuse_shape, refuse_type
@@ -182,6 +182,6 @@ OP = library.define(
     " Tensor? page_table=None, float? scale=None, SymInt? window=None, bool? causal=None, float? softcap=None,"
     " Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, int? num_splits=None,"
     " bool return_lse=False) -> (Tensor, Tensor)",
-    _run,
+    shortcut.replayed("decode_attention", _run),
     _checked_outputs,
 )

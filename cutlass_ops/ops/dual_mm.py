@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import affine, finish
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import gradients, library
+from cutlass_ops.ops import gradients, library, shortcut
 from cutlass_ops.ops.batches import Sizes, Strided, fold
 from cutlass_ops.ops.checks import (
     FLOATS,
@@ -329,7 +329,7 @@ OP = library.define(
     "dual_mm(Tensor a, Tensor b0, Tensor b1, Tensor? scale_a=None, Tensor? scale_b0=None, Tensor? scale_b1=None,"
     ' Tensor? bias0=None, Tensor? bias1=None, str? activation="silu", ScalarType? out_dtype=None,'
     " bool fast_accum=False) -> Tensor",
-    _run,
+    shortcut.replayed("dual_mm", _run),
     _fake,
     _with_gradient,
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import grouped_mm_list, library, scales
+from cutlass_ops.ops import grouped_mm_list, library, scales, shortcut
 from cutlass_ops.ops.checks import (
     FLOATS,
     INDICES,
@@ -261,7 +261,7 @@ OP = library.define(
     "grouped_mm(Tensor a, Tensor b, Tensor? offs=None, Tensor? scale_a=None, Tensor? scale_b=None,"
     " Tensor? bias=None, str? activation=None, bool gated=False, Tensor? gather=None, Tensor? row_weight=None,"
     " ScalarType? out_dtype=None, bool fast_accum=False) -> Tensor",
-    _run,
+    shortcut.replayed("grouped_mm", _run),
     _checked_output,
     backward.stacked,
 )

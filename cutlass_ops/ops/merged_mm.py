@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import affine
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library
+from cutlass_ops.ops import library, shortcut
 from cutlass_ops.ops.checks import (
     FP8,
     HALF,
@@ -179,6 +179,6 @@ def _run(
 OP = library.define(
     "merged_mm(Tensor a, Tensor[] bs, Tensor? scale_a, Tensor[] scales_b, Tensor?[] biases,"
     " ScalarType? out_dtype=None, bool fast_accum=False) -> Tensor",
-    _run,
+    shortcut.replayed("merged_mm", _run),
     _checked_output,
 )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import affine, finish
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library, packed_layout
+from cutlass_ops.ops import library, packed_layout, shortcut
 from cutlass_ops.ops.checks import (
     HALF,
     check_activation,
@@ -124,6 +124,6 @@ def _run(
 OP = library.define(
     "mixed_mm(Tensor a, Tensor data, Tensor scales, Tensor? zeros, int bits, bool signed, Tensor? bias=None,"
     " str? activation=None) -> Tensor",
-    _run,
+    shortcut.replayed("mixed_mm", _run),
     _checked_output,
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import affine, finish
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import gradients, library
+from cutlass_ops.ops import gradients, library, shortcut
 from cutlass_ops.ops.checks import (
     FLOATS,
     HALF,
@@ -105,7 +105,7 @@ def _with_gradient(
 
 OP = library.define(
     "mm(Tensor a, Tensor b, Tensor? bias=None, str? activation=None, Tensor? residual=None) -> Tensor",
-    _run,
+    shortcut.replayed("mm", _run),
     _checked_output,
     _with_gradient,
 )

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library
+from cutlass_ops.ops import library, shortcut
 from cutlass_ops.ops.checks import FP8, check_are_tensors, either, refuse_type
 from cutlass_ops.ops.rms_norm import EPS, as_rows, check_eps_type, check_norm, check_rows, normalized
 from cutlass_ops.ops.scales import BLOCK, block_count
@@ -121,6 +121,6 @@ def _run(
 OP = library.define(
     f'quantize(Tensor x, ScalarType dtype, str granularity="row", Tensor? norm_weight=None, float eps={EPS})'
     " -> (Tensor, Tensor)",
-    _run,
+    shortcut.replayed("quantize", _run),
     _checked_outputs,
 )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library
+from cutlass_ops.ops import library, shortcut
 from cutlass_ops.ops.checks import FLOATS, check_are_tensors, check_tensor, refuse_shape, refuse_type
 
 EPS = 1e-6
@@ -86,4 +86,8 @@ def _run(x: Tensor, weight: Tensor, eps: float = EPS) -> Tensor:
     return out
 
 
-OP = library.define(f"rms_norm(Tensor x, Tensor weight, float eps={EPS}) -> Tensor", _run, _checked_output)
+OP = library.define(
+    f"rms_norm(Tensor x, Tensor weight, float eps={EPS}) -> Tensor",
+    shortcut.replayed("rms_norm", _run),
+    _checked_output,
+)

@@ -1,7 +1,5 @@
 """`scaled_mm`: an FP8 or int8 matmul with its scales, bias, activation and residual in the epilogue."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -24,7 +22,7 @@ OUT_DTYPES = (*FLOATS, *FP8)
 MAX_INT8_K = 131071  # One more product of -128 and -128 would overflow the int32 sum.
 _INT8 = (torch.int8,)
 _SCALE_DTYPES = (torch.float32,)
-_SHORTCUTS = shortcut.Shortcuts()
+_SHORTCUTS = shortcut.Shortcuts("scaled_mm")
 
 
 def scaled_mm(
@@ -71,29 +69,12 @@ def scaled_mm(
         refuse_type("out_dtype", out_dtype, either(OUT_DTYPES))
     if not isinstance(fast_accum, bool):
         refuse_type("fast_accum", fast_accum, "True or False")
+    arguments = a, b, scale_a, scale_b, bias, activation, residual, azp, azp_adj, out_dtype, out_scale, fast_accum
     tensors = (a, b, scale_a, scale_b) if bias is None else (a, b, scale_a, scale_b, bias)
-    if not (is_simple and shortcut.is_open(tensors)):
-        return OP(a, b, scale_a, scale_b, bias, activation, residual, azp, azp_adj, out_dtype, out_scale, fast_accum)
-    options = activation, out_dtype, fast_accum
-    out = _SHORTCUTS.take(options, tensors)
-    if out is None:
-        out = OP(a, b, scale_a, scale_b, bias, activation, None, None, None, out_dtype, None, fast_accum)
-        _SHORTCUTS.learn(options, tensors, out, partial(_repeater, out, a, b, scale_a, scale_b, bias, *options[::2]))
-    return out
-
-
-def _repeater(
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    fast_accum: bool,
-) -> shortcut.Repeat | None:
-    make = dispatch.repeater_for("scaled_mm", out.device)
-    return make and make(out, a, b, scale_a, scale_b, bias, activation, fast_accum, scales.has_blocks(scale_b, b))
+    if is_simple and shortcut.may_skip_dispatcher(tensors):
+        options = activation, out_dtype, fast_accum
+        return _SHORTCUTS.call(options, tensors, lambda: _run(*arguments), lambda: OP(*arguments))
+    return OP(*arguments)
 
 
 def run_into(

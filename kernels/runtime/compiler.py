@@ -9,6 +9,7 @@ import os
 import platform
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from cutlass_ops.kernels.runtime import cache
 
 _SYMBOL = "launch"
 _DSL_LOCK = threading.RLock()  # The DSL traces through global state.
+observer: ContextVar[Callable[..., None] | None] = ContextVar("observer", default=None)  # is told of each launch
 
 
 class KernelSpec(Protocol):
@@ -42,6 +44,8 @@ def launch(spec: KernelSpec, device: int, arguments: tuple[Any, ...]) -> None:
 
 def run(function: Callable[..., None], device: int, arguments: tuple[Any, ...]) -> None:
     """Like `launch`, for a caller that keeps the loaded function."""
+    if note := observer.get():
+        note(function, device, arguments)
     if device == torch._C._cuda_getDevice():
         function(arguments, torch._C._cuda_getCurrentRawStream(device))
     else:

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -86,10 +85,10 @@ def kernel_for(op: str, device: torch.device) -> Callable[..., None] | None:
     return _kernel_for(op, device, family, family == "triton" and machine.interprets_triton())
 
 
-def repeater_for(op: str, device: torch.device) -> Callable[..., Any] | None:
-    """None also for a launch that may hand off, as it belongs to no one kernel module."""
-    launch = kernel_for(op, device)
-    return getattr(sys.modules[launch.__module__], "repeater", None) if launch else None
+def runs_on_cute_alone(op: str, device: torch.device) -> bool:
+    """Whether every launch of the op passes through `compiler.run`."""
+    kernels = choose(op, target_of(device)).kernels
+    return kernels is not None and kernels.family == "cute" and not kernels.lacks_forms
 
 
 def forget() -> None:

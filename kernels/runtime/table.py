@@ -5,7 +5,6 @@ A kernel module loads no CuTe compiler on import, and has these functions:
 - `launch(out, ...)` runs the kernel on torch tensors;
 - `describe(target, **problem)` names the config that it would choose;
 - `loses_to_stock(target, **problem)` gives the reason where PyTorch's own kernel is faster, else None;
-- optionally, `repeater(out, ...)` returns a function that makes the same launch on other tensors of the same layout;
 - for CuTe, `specs(arch)` lists every config for the common dtypes, unless the folder's `catalog` does.
 """
 

@@ -1,6 +1,5 @@
 """Launches `scaled_mm` on Hopper. An eager call spends its host time here, so the common path is kept short."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,68 +59,10 @@ def launch(
     blockwise: bool = False,
 ) -> None:
     """`out` is `[M, N]` with contiguous rows. 16-bit operands have no scales. `config` overrides the choice of one."""
-    if out.numel():
-        epilogue = scale_a, scale_b, bias, activation, residual, out_scale, azp, azp_adj
-        function, arguments, _copies = _plan(out, a, b, *epilogue, fast_accum, config, blockwise)
-        compiler.run(function, out.get_device(), arguments)
-
-
-def repeater(
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    fast_accum: bool,
-    blockwise: bool,
-) -> Callable[..., Tensor | None] | None:
-    """None unless the operands are read where they are. What it returns allocates the output too."""
-    if not (out.numel() and a.shape[1] and host.is_readable(a) and host.is_readable(b.mT)):
-        return None
-    epilogue = scale_a, scale_b, bias, activation, None, None, None, None
-    function, planned, _ = _plan(out, a, b, *epilogue, fast_accum, None, blockwise)
-    (m, n, k, groups, clusters, a_view, scale_a_view, (side,), out_view, *_) = planned
-    of_a, of_scale_a, of_b, of_scale_b, of_bias, of_out = (view[1:] for view in (a_view, scale_a_view, *side, out_view))
-    dtype, device, index = out.dtype, out.device, out.get_device()
-
-    def repeat(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        out = torch.empty(m, n, dtype=dtype, device=device)
-        a_address, b_address, out_address = a.data_ptr(), b.data_ptr(), out.data_ptr()
-        if (a_address | b_address | out_address) & 15:
-            return None
-        bias_view = _ABSENT if bias is None else (bias.data_ptr(), *of_bias)
-        arguments = (
-            m, n, k, groups, clusters, (a_address, *of_a), (scale_a.data_ptr(), *of_scale_a),
-            (((b_address, *of_b), (scale_b.data_ptr(), *of_scale_b), bias_view),),
-            (out_address, *of_out), _ABSENT, 0, (), (),
-        )  # fmt: skip
-        compiler.run(function, index, arguments)
-        return out
-
-    return repeat
-
-
-def _plan(
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor | None,
-    scale_b: Tensor | None,
-    bias: Tensor | None,
-    activation: str | None,
-    residual: Tensor | None,
-    out_scale: Tensor | None,
-    azp: Tensor | None,
-    azp_adj: Tensor | None,
-    fast_accum: bool,
-    config: GemmConfig | None,
-    blockwise: bool,
-) -> tuple[Callable[..., None], tuple[Any, ...], tuple[Tensor, Tensor]]:
-    """The kernel, its arguments, and the operands, which may be copies that must live until the launch."""
     m, n = out.shape
     k = a.shape[1]
+    if m == 0 or n == 0:
+        return
     if k == 0:
         k, (a, b) = 16, host.with_some_k(a, b)
         scale_a, scale_b, blockwise = (None, None, False) if blockwise else (scale_a, scale_b, False)
@@ -164,4 +105,4 @@ def _plan(
         (((b_address, b_step, b_stride, 0), scale_b_view, bias_view),),
         (out_address, out_stride, 1, 0), residual_view, 0 if out_scale is None else out_scale.data_ptr(), (), zeros,
     )  # fmt: skip
-    return function, arguments, (a, b)
+    compiler.run(function, device, arguments)

@@ -13,6 +13,7 @@ from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
 from cutlass_ops.lowering.nodes import name_arguments, value
+from cutlass_ops.ops.shortcut import replayed
 
 # Keys of a node's meta, set by the pass.
 PLANNED = "cutlass_ops_planned"
@@ -34,7 +35,7 @@ class Lowering:
 
     def register(self) -> None:
         # Code from the graph cache is not lowered again, so the name must exist before any is loaded.
-        setattr(extern_kernels, f"cutlass_ops_{self.name}", self.run_into)
+        setattr(extern_kernels, f"cutlass_ops_{self.name}", replayed(self.name, self.run_into))
         call_op = fallback_handler(self.op, add_to_fallback_set=False)
 
         @register_lowering(self.op, type_promotion_kind=None)

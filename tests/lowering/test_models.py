@@ -206,5 +206,7 @@ def test_pretrained_model():
 
     assert routed(report) == [*BF16_LAYER * model.config.num_hidden_layers, *HEAD]
     assert not report.skipped
+    # Much of a real model's error is one shift of a whole row, which no probability sees.
+    ours, stock, exact = (each.double().log_softmax(-1) for each in (ours, stock, exact))
     assert worst_row_error(ours, exact) < 1.5 * worst_row_error(stock, exact)
     assert torch.equal(ours[:, -1].argmax(-1), stock[:, -1].argmax(-1))

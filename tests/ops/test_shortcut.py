@@ -1,5 +1,6 @@
 """A repeated eager `scaled_mm` skips the dispatcher. Nothing that the long way does may be lost."""
 
+import sys
 from unittest import mock
 
 import pytest
@@ -9,16 +10,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutlass_ops import scaled_mm
 from cutlass_ops.kernels.runtime import dispatch
+from cutlass_ops.ops.shortcut import Shortcuts
 from tests.helpers import scaled_mm_inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 OP = torch.ops.cutlass_ops.scaled_mm
 
 
+@pytest.fixture(autouse=True)
+def nothing_known(monkeypatch):
+    monkeypatch.setattr(sys.modules[scaled_mm.__module__], "_SHORTCUTS", Shortcuts("scaled_mm"))
+
+
 @pytest.fixture
 def inputs(cuda):
     """Like those of a call that is already known."""
-    scaled_mm(**scaled_mm_inputs(5, 128, 256, cuda, bias=torch.bfloat16))
+    for _ in range(2):
+        scaled_mm(**scaled_mm_inputs(5, 128, 256, cuda, bias=torch.bfloat16))
     known = scaled_mm_inputs(5, 128, 256, cuda, bias=torch.bfloat16)
     return known | {name: known[name].flip(-1) * 2 for name in ("scale_b", "bias")}
 
@@ -41,7 +49,8 @@ def test_new_tensors_of_the_same_kind_take_the_shortcut(inputs):
 @pytest.mark.parametrize("scales", ["tensor", "block"])
 def test_other_scales_take_it_too(cuda, scales):
     inputs = scaled_mm_inputs(5, 384, 256, cuda, scale_a=scales, scale_b=scales)
-    scaled_mm(**inputs)
+    for _ in range(2):
+        scaled_mm(**inputs)
 
     assert not went_the_long_way(inputs | {"scale_a": inputs["scale_a"] * 3})
 
@@ -64,7 +73,8 @@ def test_any_difference_goes_the_long_way(inputs, name, change):
     changed = inputs | {name: change(inputs.get(name))}
 
     assert went_the_long_way(changed)
-    went_the_long_way(changed)
+    for _ in range(2):
+        went_the_long_way(changed)
 
 
 def test_bad_input_still_raises(inputs):
@@ -75,7 +85,8 @@ def test_bad_input_still_raises(inputs):
 def test_a_gradient_is_still_refused(inputs):
     inputs["bias"].requires_grad_()
     with torch.no_grad():
-        scaled_mm(**inputs)
+        for _ in range(2):
+            scaled_mm(**inputs)
 
     with pytest.raises(RuntimeError, match="has no backward"):
         scaled_mm(**inputs).sum().backward()

@@ -85,7 +85,7 @@ class Mainloop:
         for step in cutlass.range(first, first + tile.k_steps, unroll=1):
             self._wait(tile, first, step)
             if cutlass.const_expr(self.widener is not None):
-                self._widened_stage(self.widener, accumulators, step, step > first)
+                self._widened_stage(accumulators, step, step > first)
             elif cutlass.const_expr(overlaps):
                 self._stage(accumulators, step)
                 warpgroup.wait_group(1)
@@ -162,11 +162,12 @@ class Mainloop:
                 for i, factor in enumerate(factors):
                     accumulator[i] += partial[i] * factor
 
-    def _widened_stage(self, widener: Widener, accumulators: list[cute.Tensor], step: Int32, follows: Boolean) -> None:
+    def _widened_stage(self, accumulators: list[cute.Tensor], step: Int32, follows: Boolean) -> None:
         """The weights are WGMMA's register operand. One run of K is widened while the run before is multiplied."""
+        assert self.widener is not None
         mma, stage = self._mma(self.spec.config.columns), self.ring.stage(step)
         tCrB = self._column_fragments(mma, 0, self.spec.config.columns)
-        streams = [widener.fragments(stage, self.warp_row(block)) for block in range(len(accumulators))]
+        streams = [self.widener.fragments(stage, self.warp_row(block)) for block in range(len(accumulators))]
         run = _WIDENED_AT_ONCE // len(accumulators)
         mma.set(warpgroup.Field.ACCUMULATE, True)
         for first in range(0, cute.size(tCrB, mode=[2]), run):
