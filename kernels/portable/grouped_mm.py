@@ -56,7 +56,7 @@ def launch(
     a_layout = host.layout_of([a])
     if gather is not None and a_layout is Layout.ROW_MAJOR:
         a_layout = Layout.STRIDED
-    layouts, aligned = host.access([a_layout, host.layout_of([b[..., :n].mT])], [out])
+    layouts, aligned = host.access([a_layout, host.layout_of(host.weights_of(b, gated))], [out])
     scaled = scale_a is not None and not blockwise
     epilogue = Epilogue(out.dtype, scaled, dtype_of(bias), activation, gated, None, dtype_of(row_weight))
     variant = Variant(

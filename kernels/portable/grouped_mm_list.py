@@ -39,15 +39,16 @@ def launch(
         return
     matmuls = []
     for i in groups:
-        check_sizes(*a_list[i].shape, b_list[i].shape[1])
+        (m, n), k = outs[i].shape, a_list[i].shape[1]
+        check_sizes(m, b_list[i].shape[1], k)
         scale_a, scale_b, bias = (each[i] if each else None for each in (scales_a, scales_b, biases))
         scale_a_view, scale_b_view = scale_views(scale_a, scale_b, blockwise)
         side = Side(matrix_view(b_list[i].mT), scale_b_view, by_column(bias))
         views = matrix_view(a_list[i]), scale_a_view, matrix_view(outs[i]), (side,)
-        matmuls.append(Matmul(len(outs[i]), outs[i].shape[1], a_list[i].shape[1], *views))
+        matmuls.append(Matmul(m, n, k, *views))
 
     device = outs[0].device
-    weights = (b_list[i][:, : outs[i].shape[1]].mT for i in groups)
+    weights = (weight for i in groups for weight in host.weights_of(b_list[i], gated))
     layouts, aligned = host.access(
         [host.layout_of(a_list[i] for i in groups), host.layout_of(weights)], (outs[i] for i in groups)
     )
@@ -55,7 +56,7 @@ def launch(
     epilogue = Epilogue(outs[0].dtype, scaled, biases[0].dtype if biases else None, activation, gated)
     dtypes = a_list[0].dtype, b_list[0].dtype
     variant = Variant(*dtypes, epilogue, Form.LIST, fast_accum, blockwise, gated, layouts=layouts, aligned=aligned)
-    m, n, k = (ceil_div(sum(matmul[dim] for matmul in matmuls), len(groups)) for dim in range(3))
+    m, n, k = (ceil_div(sum(sizes), len(groups)) for sizes in zip(*(x[:3] for x in matmuls), strict=True))
     spec = host.specify(device, variant, config, m, n, k, len(groups))
 
     words: list[int] = []

@@ -11,13 +11,8 @@ from cutlass_ops.kernels.runtime.target import Target, capability
 FEW_ROWS = (Config(16, 64, stages=5), Config(32, 64, stages=4))
 GATED_FEW_ROWS = (Config(16, 128, stages=4), Config(32, 128, stages=4))  # Each side fills the tensor cores' 64 rows.
 AWKWARD = Config(64, 64, depth=64, stages=2)
-# Each with the share of the widest one's rate that it is expected to reach.
-MANY_ROWS = {
-    Config(64, 64): 0.45,
-    Config(64, 128): 0.65,
-    Config(128, 128, warps=8, stages=3): 0.88,
-    Config(128, 256, warps=8, stages=4): 1.0,
-}
+MANY_ROWS = (Config(64, 64), Config(64, 128), Config(128, 128, warps=8, stages=3), Config(128, 256, warps=8))
+_RATES = {64 * 64: 0.45, 64 * 128: 0.65, 128 * 128: 0.88, 128 * 256: 1.0}  # expected of a tile, by its area
 _SPLIT_BYTES = 1024  # the least of a row that is worth a split
 _SPLITTABLE = (Form.DENSE, Form.BATCHED, Form.MERGED)
 
@@ -28,15 +23,21 @@ def shared_memory(arch: str) -> int:
 
 
 def candidates(arch: str, variant: Variant) -> list[Config]:
-    """Every tile that `choose` may return."""
+    """Every config that `choose` may return, but for its splits."""
     if variant.is_awkward:
         return [AWKWARD]
-    # The widest needs Hopper's shared memory, and leaves no registers for a second tile of anything.
-    epilogue = variant.epilogue
-    is_lean = variant.aligned and not (variant.promotes or variant.packed or epilogue.zero_point or epilogue.residual)
-    fits_widest = is_lean and 90 <= capability(arch) < 120
-    few_rows = GATED_FEW_ROWS if epilogue.gated else FEW_ROWS
-    return [*few_rows, *(config for config in MANY_ROWS if fits_widest or config.tile_n < 256)]
+    epilogue, is_large = variant.epilogue, 90 <= capability(arch) < 120
+    small, wide, square, widest = MANY_ROWS
+    configs = [*(GATED_FEW_ROWS if epilogue.gated else FEW_ROWS), small]
+    if variant.promotes and is_large:
+        # With two accumulators an SM has registers for one block, which may as well look further ahead.
+        return [*configs, wide, replace(square, stages=5)]
+    if variant.promotes:  # Here the operands take registers too.
+        larger = [replace(wide, depth=64), replace(square, depth=64, stages=4)]
+        return configs if variant.blockwise and epilogue.gated else [*configs, *larger]
+    # The widest needs a large shared memory, and leaves no registers for a second tile of anything.
+    is_lean = variant.aligned and not (variant.packed or epilogue.zero_point or epilogue.residual)
+    return [*configs, wide, square, *([widest] if is_large and is_lean else [])]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -52,14 +53,12 @@ def choose(target: Target, variant: Variant, m: int, n: int, k: int, groups: int
     def time(config: Config) -> float:
         # The widest has an SM to itself, so no other block's sums hide its start and its epilogue.
         depth = k * variant.a.itemsize + (320 if config.tile_n == 256 else 1)
-        return ceil_div(tiles(config), target.sm_count) * config.tile_m * config.tile_n * depth / MANY_ROWS[config]
+        area = config.tile_m * config.tile_n
+        return ceil_div(tiles(config), target.sm_count) * area * depth / _RATES[area]
 
     configs = candidates(target.arch, variant)
-    config = next((config for config in configs if config not in MANY_ROWS and rows <= config.tile_m), None)
-    if config is None:
-        config = configs[0] if variant.is_awkward else min(filter(MANY_ROWS.get, configs), key=time)
-    if config.tile_m == 128 and variant.promotes and 90 <= capability(target.arch) < 120:
-        config = replace(config, stages=5)  # Its registers allow one block an SM, which may as well look further ahead.
+    few_rows = [config for config in configs if rows <= config.tile_m < 64]
+    config = few_rows[0] if few_rows else min((config for config in configs if config.tile_m >= 64), key=time)
     if variant.form in _SPLITTABLE and 0 < 2 * tiles(config) <= target.sm_count:
         splits = min(2 * target.sm_count // tiles(config), k * variant.a.itemsize // _SPLIT_BYTES, MAX_SPLITS)
         config = replace(config, splits=splits if splits >= 3 else 1)  # Two would not pay for the second launch.

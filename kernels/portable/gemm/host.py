@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.common.gemm_arguments import Form
 from cutlass_ops.kernels.portable.gemm import compiler
 from cutlass_ops.kernels.portable.gemm.arguments import Arguments
@@ -32,10 +33,15 @@ def is_in_runs(matrix: Tensor) -> bool:
 
 def layout_of(operands: Iterable[Tensor]) -> Layout:
     """The one that all of these `[..., rows, K]` have."""
-    operands = [operand for operand in operands if operand.numel()]
+    operands = [operand for operand in operands if operand.shape[-1]]
     if all(map(is_in_runs, operands)):
         return Layout.K_MAJOR
     return Layout.ROW_MAJOR if all(is_in_runs(operand.mT) for operand in operands) else Layout.STRIDED
+
+
+def weights_of(b: Tensor, gated: bool) -> list[Tensor]:
+    """What must be in a layout for `[..., K, N]` to be read in it. The second half of a gate must start on a run."""
+    return [b.mT, b[..., : b.shape[-1] // 2].mT] if gated else [b.mT]
 
 
 def access(layouts: Sequence[Layout], outputs: Iterable[Tensor | None]) -> tuple[tuple[Layout, ...], bool]:
@@ -74,7 +80,7 @@ def spec_for(arch: str, variant: Variant, config: Config) -> Spec:
 def stages_of(spec: Spec) -> tuple[Spec, Spec]:
     """Of a split matmul. The number of splits is an argument, and the first stage has no use for the epilogue."""
     spec = replace(spec, config=replace(spec.config, splits=1))
-    bare = type(spec.epilogue)(torch.float32, gated=spec.epilogue.gated)
+    bare = Epilogue(torch.float32, gated=spec.epilogue.gated)
     return replace(spec, stage=Stage.SPLIT, epilogue=bare, aligned=False), replace(spec, stage=Stage.FINISH)
 
 

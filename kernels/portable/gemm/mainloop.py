@@ -81,8 +81,8 @@ def side_of(matmul: Matmul, tile: Tile, index: tl.constexpr, grain: tl.constexpr
 
 @triton.jit
 def _add_product(
-    args: Arguments, matmul: Matmul, tile: Tile, rows: Lines, ks: Lines, k: tl.tensor, a: tl.tensor, sums: tl.tensor, index: tl.constexpr,
-    spec: tl.constexpr,
+    args: Arguments, matmul: Matmul, tile: Tile, rows: Lines, ks: Lines, k: tl.tensor, a: tl.tensor,
+    sums: tl.tensor, index: tl.constexpr, spec: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     layout: tl.constexpr = spec.layouts[1 + index].name
     side, column, columns = side_of(matmul, tile, index, run_of(element(spec.b)) if layout == "ROW_MAJOR" else 1, spec)
@@ -109,8 +109,8 @@ def _add_product(
 
 @triton.jit
 def _block_scales(
-    matmul: Matmul, side: Side, tile: Tile, rows: Lines, column: tl.tensor, columns: Lines, k: tl.tensor, index: tl.constexpr,
-    spec: tl.constexpr,
+    matmul: Matmul, side: Side, tile: Tile, rows: Lines, column: tl.tensor, columns: Lines, k: tl.tensor,
+    index: tl.constexpr, spec: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     by_row = load(matmul.scale_a, tl.float32, tile.group, rows.at, k // _BLOCK, rows.mask)
     by_row = by_row[None, :] if spec.swaps else by_row[:, None]

@@ -43,7 +43,7 @@ def pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def aligned_pointer(view: View, group: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    address = view.address + view.group_stride * group * (16 // run_of(dtype))
+    address = view.address + multiple(view.group_stride, run_of(dtype)) * group * (16 // run_of(dtype))
     return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
 
 

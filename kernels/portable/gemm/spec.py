@@ -116,8 +116,8 @@ class Spec(Variant):
     @property
     def k_grain(self) -> int:
         """What K is known to be a multiple of."""
-        dtypes = (self.a, self.a if self.packed and self.packed.bits == 4 else self.b)
-        runs = zip((*dtypes, dtypes[1]), self.layouts, strict=True)
+        is_padded = self.packed and self.packed.bits == 4  # Its blocks say nothing about K.
+        runs = zip((self.a,) if is_padded else (self.a, self.b, self.b), self.layouts, strict=False)
         return max(16 // dtype.itemsize if layout is Layout.K_MAJOR else 1 for dtype, layout in runs)
 
     def tiles(self, m: int, n: int) -> int:
