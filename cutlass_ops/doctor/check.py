@@ -3,14 +3,15 @@
 import abc
 import functools
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from cutlass_ops.kernels.runtime import dispatch
@@ -61,16 +62,20 @@ class Check(abc.ABC):
     def call(self, draw: Draw) -> Callable[[], Any]:
         """The op's public function, bound to new inputs."""
 
-    def with_config(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def with_config(self) -> Iterator[None]:
         if self.config is None:
-            return nullcontext()
+            yield
+            return
         real = dispatch.kernel_for
 
         def kernel_for(op: str, device: torch.device) -> Callable[..., None] | None:
             launch = real(op, device)
             return launch and functools.partial(launch, config=self.config)
 
-        return mock.patch.object(dispatch, "kernel_for", kernel_for)
+        # Under any mode no call takes the shortcut, which would repeat another config's launch of the same sizes.
+        with mock.patch.object(dispatch, "kernel_for", kernel_for), BaseTorchFunctionMode():
+            yield
 
     def run(self, device: torch.device | str, family: str) -> None:
         """Raises WrongResultError, or whatever the kernel raises."""
