@@ -77,7 +77,7 @@ def cutlass_ops_portable_rows(
 ) -> None:
     """Each program has `share` rows, and the first `spare` of them one more."""
     index, programs, steps = tl.program_id(0), tl.num_programs(0), tl.cdiv(k, form.columns)
-    tensor_peak = 0
+    tensor_peak = tl.full([], 0, tl.int32)
     if form.scales == "tensor":
         each = tl.arange(0, form.peaks)
         tensor_peak = tl.max(_magnitude(tl.load(at(peaks, each), mask=each < programs, other=0)), 0)

@@ -21,8 +21,19 @@ def interpreted(function, *args, **kwargs):
 def _worker():
     worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1", CUTLASS_OPS_KERNELS="triton", OMP_NUM_THREADS="1"):
-        worker.submit(int).result()
+        worker.submit(_speed_up).result()
     return worker
+
+
+def _speed_up():
+    """The interpreter patches `triton.language` again at each inner call, and checks every integer for overflow."""
+    from triton.runtime import interpreter
+
+    call = interpreter.InterpretedFunction.__call__
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: (
+        self.rewrite()(*args, **kwargs) if "cutlass_ops" in self.fn.__module__ else call(self, *args, **kwargs)
+    )
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def compiled_for(arch, function, **inputs):

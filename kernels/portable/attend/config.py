@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import Target
 
+COMBINED_AT_ONCE = 32  # splits
 _ROOMY = ("sm80", "sm87", "sm90", "sm100", "sm103", "sm110")  # The others have 99 KB of shared memory for a CTA.
 _FEWEST_KEYS = 128  # in a split; fewer take less to read than to combine
 _MOST_KEYS = 8192  # in a split, so that one long sequence among short ones is not left to a few SMs
@@ -66,6 +67,8 @@ def for_prefill(target: Target, head_size: int, biased: bool) -> Config:
 def splits(target: Target, config: Config, units: int, keys: int) -> int:
     """Into how many parts decode cuts each of `units` runs of at most `keys` keys."""
     to_fill = min(config.programs_per_sm * target.sm_count // units, keys // max(_FEWEST_KEYS, config.keys))
+    if to_fill > COMBINED_AT_ONCE:
+        to_fill -= to_fill % COMBINED_AT_ONCE
     return max(1, to_fill, min(ceil_div(keys, _MOST_KEYS), 16))
 
 

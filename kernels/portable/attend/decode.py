@@ -15,6 +15,7 @@ from torch import Tensor
 from cutlass_ops.kernels.common.attention.arguments import Sizes, Strided
 from cutlass_ops.kernels.portable.arithmetic import bound, dot, narrow
 from cutlass_ops.kernels.portable.attend import masking, paging, softmax
+from cutlass_ops.kernels.portable.attend.config import COMBINED_AT_ONCE
 from cutlass_ops.kernels.portable.attend.problem import Problem, Results
 from cutlass_ops.kernels.portable.attend.softmax import NO_LOGIT
 from cutlass_ops.kernels.portable.attend.tensors import at, entry_or, spread
@@ -31,7 +32,7 @@ class Pieces(NamedTuple):
 @dataclass(frozen=True)
 class CombineForm:
     dims: int
-    pieces: int = 32  # read at once
+    pieces: int = COMBINED_AT_ONCE
     warps: int = 4
     stages: int = 1
 
