@@ -11,7 +11,6 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.overrides import BaseTorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from cutlass_ops.kernels.runtime import dispatch
@@ -73,8 +72,8 @@ class Check(abc.ABC):
             launch = real(op, device)
             return launch and functools.partial(launch, config=self.config)
 
-        # Under any mode no call takes the shortcut, which would repeat another config's launch of the same sizes.
-        with mock.patch.object(dispatch, "kernel_for", kernel_for), BaseTorchFunctionMode():
+        # The launch must not be recorded: a check of the same sizes would replay it, in place of its own config.
+        with mock.patch.multiple(dispatch, kernel_for=kernel_for, runs_on_cute_alone=lambda op, device: False):
             yield
 
     def run(self, device: torch.device | str, family: str) -> None:
