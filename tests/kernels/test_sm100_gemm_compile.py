@@ -2,12 +2,10 @@
 
 import re
 import subprocess
-from pathlib import Path
 
 import cutlass.cute as cute
 import pytest
 import torch
-import triton
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import tcgen05
 from cutlass.utils import blackwell_helpers
@@ -21,8 +19,8 @@ from cutlass_ops.kernels.sm100 import grouped_mm, grouped_mm_list, hardware, mm,
 from cutlass_ops.kernels.sm100.gemm.choice import dense_configs, grouped_configs, specify
 from cutlass_ops.kernels.sm100.gemm.mainloop import by_instruction, make_mma
 from tests.helpers import BF16, E4M3, E5M2, FP16
+from tests.kernels.test_compile import CUOBJDUMP
 
-CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 FP32 = torch.float32
 _, SKINNY, LONE, PAIR = grouped_configs()
 UP = Epilogue(BF16, scaled=True, bias=BF16, activation="silu", gated=True, row_weight=BF16)
@@ -54,11 +52,13 @@ def machine_code(tmp_path):
         host_object = compiler.build(spec).read_bytes()
         cubin = tmp_path / "kernel.cubin"
         cubin.write_bytes(host_object[host_object.index(b"\x7fELF", 1) :])
+        assert spec.arch.encode() in cubin.read_bytes()
         command = [CUOBJDUMP, "-sass", "-res-usage", cubin]
-        environment = {"PATH": str(CUOBJDUMP.parent)}
-        code = subprocess.run(command, check=True, capture_output=True, text=True, env=environment).stdout
-        assert f"code for {spec.arch}" in code
-        return code
+        result = subprocess.run(command, capture_output=True, text=True, env={"PATH": str(CUOBJDUMP.parent)})
+        if spec.arch != "sm_100a" and "Cannot decode architecture" in result.stderr:
+            pytest.skip(f"it compiles, but this Triton's disassembler is too old for {spec.arch}")
+        result.check_returncode()
+        return result.stdout
 
     return disassemble
 
