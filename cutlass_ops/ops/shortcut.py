@@ -44,12 +44,22 @@ class _Known:
     tries_left: int = _MAX_RECORDINGS
 
 
+_TABLES: list[dict[Hashable, _Known]] = []
+
+
+def forget() -> None:
+    """For whoever changes which kernel a call takes."""
+    for table in _TABLES:
+        table.clear()
+
+
 class Shortcuts:
     """Of one op. A kind of call is recorded at its second coming, so one that never recurs costs little."""
 
     def __init__(self, op: str) -> None:
         self._op = op
         self._known: dict[Hashable, _Known] = {}
+        _TABLES.append(self._known)
 
     def call(
         self,

@@ -1,6 +1,8 @@
 """Launches the stacked forms of `grouped_mm` on Hopper."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,10 +42,14 @@ def launch(
     gather: Tensor | None,
     row_weight: Tensor | None,
     fast_accum: bool,
-    config: GemmConfig | None = None,
+    config: Any = None,
     blockwise: bool = False,
+    specifier: Callable[..., Any] | None = None,
 ) -> None:
-    """The scales and the bias are `[G, M]` and `[G, N]`, or 1D along a ragged dimension. Or they are blocks."""
+    """The scales and the bias are `[G, M]` and `[G, N]`, or 1D along a ragged dimension. Or they are blocks.
+
+    `specifier` is another architecture's `grouped_spec`.
+    """
     if a.ndim == 3 and b.ndim == 2:  # Ragged along N, which is the transpose of ragged along M.
         out, a, b, scale_a, scale_b = out.mT, b.mT, a.mT, scale_b, scale_a
     form = Form.BATCHED if a.ndim == 3 else Form.RAGGED_M if b.ndim == 3 else Form.RAGGED_K
@@ -77,10 +83,10 @@ def launch(
     depth = ceil_div(k, groups) if form == Form.RAGGED_K else k
     promote = host.promotes(a.dtype, fast_accum)
     problem = Problem(each, n * len(sides), depth * a.itemsize, promote, groups, len(sides), k_major)
-    sm_count = gpu_target(device).sm_count
+    target = gpu_target(device)
     blocks_form = Blockwise.of_one_weight(gated, [n]) if blockwise else None
     variant = a.dtype, b.dtype, epilogue, host.is_aligned_output(out), form, dtype_of(gather), blocks_form
-    spec = _spec(sm_count, problem, config, *variant)
+    spec, sm_count = (specifier or grouped_spec)(target, problem, config, *variant), target.sm_count
 
     if form == Form.RAGGED_M:  # The number of tiles is on the device. This many there can be.
         clusters = min(spec.resident_clusters(sm_count), spec.tiles(m, n) + min(groups, m) * spec.tiles(1, n))
@@ -94,8 +100,8 @@ def launch(
 
 
 @functools.lru_cache(maxsize=1024)
-def _spec(
-    sm_count: int,
+def grouped_spec(
+    target: Target,
     problem: Problem,
     config: GemmConfig | None,
     a: torch.dtype,
@@ -107,7 +113,8 @@ def _spec(
     blockwise: Blockwise | None,
 ) -> GemmSpec:
     if config is None:
-        config = choose(sm_count, problem) if form == Form.BATCHED else choose_grouped(problem, gather is not None)
+        gathers = gather is not None
+        config = choose(target.sm_count, problem) if form == Form.BATCHED else choose_grouped(problem, gathers)
     variant = {"form": form, "k_major": problem.k_major, "gather": gather, "blockwise": blockwise}
     return specify(config, a, b, epilogue, problem.promote, aligned, **variant)
 

@@ -1,7 +1,8 @@
 """Launches `grouped_mm` on lists on Hopper: a small kernel writes a table of the groups, then one matmul walks it."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +13,11 @@ from cutlass_ops.kernels.runtime import compiler
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import gpu_target
 from cutlass_ops.kernels.sm90.gemm import host
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose_grouped, specify
-from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmConfig, GemmSpec, TableSpec
+from cutlass_ops.kernels.sm90.gemm.choice import Problem
+from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmSpec
+from cutlass_ops.kernels.sm90.grouped_mm import grouped_spec
 
-_CAPACITIES = (8, 32, 128)  # records a launch; parameters are limited to 32 KiB, and large ones are slow
+CAPACITIES = (8, 32, 128)  # records a launch; parameters are limited to 32 KiB, and large ones are slow
 
 
 def launch(
@@ -28,10 +30,11 @@ def launch(
     activation: str | None,
     gated: bool,
     fast_accum: bool,
-    config: GemmConfig | None = None,
+    config: Any = None,
     blockwise: bool = False,
+    specifier: Callable[..., Any] = grouped_spec,
 ) -> None:
-    """The scales and biases are 1D, or the scales are blocks."""
+    """The scales and biases are 1D, or the scales are blocks. `specifier` may be another architecture's."""
     groups = [i for i, out in enumerate(outs) if out.numel()]
     if not groups:
         return
@@ -53,21 +56,19 @@ def launch(
     problem = Problem(
         rows, largest_b.shape[1], len(largest_b) * b.itemsize, promote, len(groups), epilogue.sides, k_major
     )
-    config = config or choose_grouped(problem)
     aligned = all(map(host.is_aligned_output, results))
     blocks = Blockwise.of_one_weight(gated, (result.shape[1] for result in results)) if blockwise else None
-    spec = specify(
-        config, a.dtype, b.dtype, epilogue, promote, aligned, form=Form.LIST, k_major=k_major, blockwise=blocks
-    )
-
     device = out.get_device()
+    target = gpu_target(device)
+    spec = specifier(target, problem, config, a.dtype, b.dtype, epilogue, aligned, Form.LIST, None, blocks)
+
     table = torch.empty(len(groups) * RECORD_BYTES, dtype=torch.uint8, device=out.device)
     records = [
         _record(k_major, result, *pair, *rest) for result, pair, rest in zip(results, operands, vectors, strict=True)
     ]
     _write_table(spec, device, table.data_ptr(), records)
     tiles = sum(spec.tiles(*result.shape) for result in results)
-    clusters = min(spec.resident_clusters(gpu_target(device).sm_count), tiles)
+    clusters = min(spec.resident_clusters(target.sm_count), tiles)
     unused = View(table.data_ptr(), 256, 256)  # The launch makes tensor maps, and these only have to be valid.
     sides = (Side(unused),) * epilogue.sides
     grouping = Grouping(table=table.data_ptr())
@@ -80,12 +81,12 @@ def launch(
 
 
 def _write_table(spec: GemmSpec, device: int, table: int, records: list[Record]) -> None:
-    capacity = next((size for size in _CAPACITIES if size >= len(records)), _CAPACITIES[-1])
+    capacity = next((size for size in CAPACITIES if size >= len(records)), CAPACITIES[-1])
     for first in range(0, len(records), capacity):
         part = records[first : first + capacity]
         words = array("q", [field for record in part + [Record()] * (capacity - len(part)) for field in record])
         arguments = (table + first * RECORD_BYTES, len(part), words.buffer_info()[0])
-        compiler.launch(TableSpec(spec, capacity), device, arguments)
+        compiler.launch(spec.table(capacity), device, arguments)
 
 
 def _readable(operand: Tensor, k_major: bool) -> Tensor:

@@ -54,7 +54,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(compiler, "run", run)
     monkeypatch.setattr(dense, "prepare", dense.prepare.__wrapped__)
     for module in (dense, hopper_grouped_mm, hopper_list, scaled_mm, grouped_mm, grouped_mm_list):
-        monkeypatch.setattr(module, "gpu_target", lambda device: CARD)
+        monkeypatch.setattr(module, "gpu_target", lambda device: CARD, raising=False)
     return launches_of
 
 

@@ -1,6 +1,5 @@
 """A repeated eager `scaled_mm` skips the dispatcher. Nothing that the long way does may be lost."""
 
-import sys
 from unittest import mock
 
 import pytest
@@ -10,16 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutlass_ops import scaled_mm
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops.shortcut import Shortcuts
 from tests.helpers import scaled_mm_inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 OP = torch.ops.cutlass_ops.scaled_mm
-
-
-@pytest.fixture(autouse=True)
-def nothing_known(monkeypatch):
-    monkeypatch.setattr(sys.modules[scaled_mm.__module__], "_SHORTCUTS", Shortcuts("scaled_mm"))
 
 
 @pytest.fixture

@@ -312,6 +312,9 @@ class GemmSpec:
         width = (WARP_ROWS if self.config.swap else self.out_tile_n) * self.epilogue.out.itemsize
         return min(width & -width, 128)
 
+    def table(self, capacity: int) -> "TableSpec":
+        return TableSpec(self, capacity)
+
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm90.gemm.kernel import Gemm
 
