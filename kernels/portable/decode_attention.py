@@ -65,8 +65,8 @@ def launch(
         return
     if capacity > MAX_KEYS:
         raise ValueError(f"k holds {capacity} keys for each sequence; it must be at most {MAX_KEYS}")
-    if capacity == 0:  # There is nothing of these to read.
-        mask = page_table = None
+    if capacity == 0:  # There is nothing to plan.
+        mask = None
     result = out if layout.has_aligned_rows(out) else torch.empty_like(out, memory_format=torch.contiguous_format)
     alignment = 16
     if k.itemsize == 1 and not (head_size % 16 == 0 and layout.has_aligned_rows(k) and layout.has_aligned_rows(v)):

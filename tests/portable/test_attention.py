@@ -44,7 +44,7 @@ def _decode(options):
         dict(batch=1, heads=1, capacity=2200, num_splits=34),
         dict(lengths=[150, 3], cache=E5M2, head_size=72, k_scale="tensor", v_scale="tensor", scale=-0.2),
         dict(mask=torch.bool, queries=2, mask_shape=(2, 1, 1, 150), window=70, head_size=256),
-        dict(capacity=0, lengths=[0, 5], mask=torch.bool, sinks=FP32),
+        dict(capacity=0, lengths=[0, 5], mask=torch.bool, sinks=FP32, page_size=16),
         dict(
             heads=4, kv_heads=2, queries=3, lengths=[150, 90], cache=E4M3, k_scale="head", v_scale="head", mask=FP32,
             mask_shape=(2, 4, 3, 160), sinks=FP32, page_size=16, window=100, softcap=3.0, num_splits=2,
