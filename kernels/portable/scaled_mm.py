@@ -1,7 +1,5 @@
 """Launches `scaled_mm` in Triton. Before sm89, FP8 operands are widened to fp16 in registers."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -9,8 +7,7 @@ from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.common.gemm_arguments import ABSENT, Side, View
 from cutlass_ops.kernels.portable.gemm import host
 from cutlass_ops.kernels.portable.gemm.arguments import Arguments, Matmul
-from cutlass_ops.kernels.portable.gemm.spec import Config, Layout, Spec, Variant
-from cutlass_ops.kernels.runtime.layout import ALIGNMENT
+from cutlass_ops.kernels.portable.gemm.spec import Config, Spec, Variant
 from cutlass_ops.kernels.runtime.target import Target, capability
 from cutlass_ops.kernels.sm90.gemm.host import by_column, check_sizes, dtype_of, matrix_view
 
@@ -67,33 +64,6 @@ def launch(
         terms = dtype_of(bias), activation, False, dtype_of(residual), None, out_scale is not None, azp is not None
         spec = _specify(out, a, b, residual, Epilogue(out.dtype, scaled, *terms), fast_accum, blockwise, config)
         _run(spec, out, a, b, scale_a, scale_b, bias, residual, out_scale, azp, azp_adj)
-
-
-def repeater(
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    fast_accum: bool,
-    blockwise: bool,
-) -> Callable[..., Tensor | None] | None:
-    """None unless the operands are in the fast layout. What it returns allocates the output too."""
-    if not out.numel() or host.layout_of([a, b.mT]) is not Layout.K_MAJOR:
-        return None
-    epilogue = Epilogue(out.dtype, not blockwise, dtype_of(bias), activation)
-    spec, shape, device = _specify(out, a, b, None, epilogue, fast_accum, blockwise, None), out.shape, out.device
-
-    def repeat(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        out = torch.empty(shape, dtype=epilogue.out, device=device)
-        if (a.data_ptr() | b.data_ptr() | out.data_ptr()) % ALIGNMENT:
-            return None
-        _run(spec, out, a, b, scale_a, scale_b, bias, None, None, None, None)
-        return out
-
-    return repeat
 
 
 def _specify(

@@ -6,7 +6,6 @@ from unittest import mock
 
 import torch
 
-from cutlass_ops.kernels.portable import scaled_mm
 from cutlass_ops.kernels.portable.gemm import choice, host
 from tests.grouped import BLOCKWISE, FUSED, check_grouped, check_list, grouped_inputs, list_inputs
 from tests.helpers import (
@@ -17,13 +16,11 @@ from tests.helpers import (
     FP16,
     FP32,
     INT8,
-    assert_matches,
     check_scaled_mm,
     poison,
     restride,
     reversed_strides,
     scaled_mm_inputs,
-    scaled_mm_oracle,
 )
 from tests.layer import check_dual, check_merged, check_mm, dual_inputs, merged_inputs, mm_inputs
 from tests.mixed import FORMATS, check_mixed, mixed_inputs
@@ -40,13 +37,6 @@ def surrounded(inputs, **how):
 
 def scaled(device, m=7, n=48, k=144, offset=0, **options):
     check_scaled_mm(surrounded(scaled_mm_inputs(m, n, k, device, **options), offset=offset))
-
-
-def repeated(device):
-    first, second = (scaled_mm_inputs(7, 48, 16, device, bias=BF16, seed=seed) for seed in (0, 1))
-    repeat = scaled_mm.repeater(check_scaled_mm(first), *first.values(), None, False, False)
-    assert_matches(repeat(**second), scaled_mm_oracle(**second))
-    assert repeat(**surrounded(second, offset=1)) is None
 
 
 def plain(device, m=8, n=48, k=80, **options):
@@ -120,7 +110,6 @@ CASES = {
     "fp8-misaligned": partial(scaled, offset=1, **EPILOGUE),
     "fp8-k=0": partial(scaled, k=0, **EPILOGUE),
     "fp8-two-bands-of-rows": partial(in_config, choice.FEW_ROWS[0], partial(scaled, m=150, n=72, k=16)),
-    "fp8-repeated": repeated,
     "fp8-split": split(partial(scaled, k=400, **EPILOGUE)),
     **{f"fp8-{name}": partial(scaled, k=16, integers=True, activation=name, out_dtype=FP32) for name in ACTIVATIONS},
     "int8-zero-point": partial(scaled, a=INT8, b=INT8, azp="row", bias=FP32, out_dtype=FP32),
