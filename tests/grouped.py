@@ -6,6 +6,7 @@
 Both take `run=`, a stand-in for the op's `run_into`, to test one chosen config. The oracle runs on the CPU.
 """
 
+import gc
 import itertools
 import math
 
@@ -227,6 +228,7 @@ def check_list(inputs, run=list_into, out_padding=0):
 
 def scratch_bytes(function):
     """The most GPU memory that a call takes beside its result."""
+    gc.collect()  # What is collected during the call would count as its scratch.
     torch.cuda.reset_peak_memory_stats()
     result = function()
     peak, held = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()

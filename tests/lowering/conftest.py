@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._inductor import config
 
 import cutlass_ops
 
@@ -11,7 +12,9 @@ def fresh_compiler(monkeypatch):
     monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
     torch.manual_seed(0)
     torch.compiler.reset()
-    yield
+    # On a GPU, Inductor times whether to pad a matmul, so a busy card would change what there is to fuse.
+    with config.patch(shape_padding=False):
+        yield
     cutlass_ops.disable()
     torch.compiler.reset()
 

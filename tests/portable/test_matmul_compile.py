@@ -16,7 +16,7 @@ from cutlass_ops.kernels.portable.gemm.spec import Config, Stage, Variant
 from cutlass_ops.kernels.runtime import dispatch, table
 from cutlass_ops.kernels.runtime.target import NAMED_ARCHS, capability, named_target
 from tests.helpers import BF16, E4M3
-from tests.portable.matmuls import CASES, EVERY_CONFIG, in_config
+from tests.portable.matmuls import CASES, EVERY_CONFIG, grouped, in_config
 
 FP8 = Variant(E4M3, E4M3, Epilogue(BF16, True))
 
@@ -97,6 +97,16 @@ def test_exact_sums_are_added_outside_the_tensor_cores(arch):
     (kernel,) = compiled(arch, CASES["grouped-3Dx3D"])
     loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttir"], re.DOTALL)[0]
     assert loop.count("arith.addf") == loop.count("tt.dot") == 2
+
+
+@pytest.mark.parametrize("form", ["2Dx2D", "2Dx3D"])
+def test_bare_fp32_sums_keep_their_multiplies(form, tmp_path):
+    (kernel,) = compiled("sm90", partial(grouped, form=form, out_dtype=torch.float32))
+    (path := tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+
+    code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, path], text=True)
+
+    assert re.search(r"HGMMA\S+ R\d", code)
 
 
 @pytest.mark.parametrize("arch", NAMED_ARCHS)

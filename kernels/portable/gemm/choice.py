@@ -11,6 +11,7 @@ from cutlass_ops.kernels.runtime.target import Target, capability
 FEW_ROWS = (Config(16, 64, stages=5), Config(32, 64, stages=4))
 GATED_FEW_ROWS = (Config(16, 128, stages=4), Config(32, 128, stages=4))  # Each side fills the tensor cores' 64 rows.
 AWKWARD = Config(64, 64, depth=64, stages=2)
+AWKWARD_BLOCKWISE = Config(64, 64, warps=8, stages=2)  # A block is summed whole before it is scaled.
 MANY_ROWS = (Config(64, 64), Config(64, 128), Config(128, 128, warps=8, stages=3), Config(128, 256, warps=8))
 _RATES = {64 * 64: 0.45, 64 * 128: 0.65, 128 * 128: 0.88, 128 * 256: 1.0}  # expected of a tile, by its area
 _SPLIT_BYTES = 1024  # the least of a row that is worth a split
@@ -25,7 +26,7 @@ def shared_memory(arch: str) -> int:
 def candidates(arch: str, variant: Variant) -> list[Config]:
     """Every config that `choose` may return, but for its splits."""
     if variant.is_awkward:
-        return [AWKWARD]
+        return [AWKWARD_BLOCKWISE if variant.blockwise else AWKWARD]
     epilogue, is_large = variant.epilogue, 90 <= capability(arch) < 120
     small, wide, square, widest = MANY_ROWS
     configs = [*(GATED_FEW_ROWS if epilogue.gated else FEW_ROWS), small]
@@ -34,7 +35,7 @@ def candidates(arch: str, variant: Variant) -> list[Config]:
         return [*configs, wide, replace(square, stages=5)]
     if variant.promotes:  # Here the operands take registers too.
         larger = [replace(wide, depth=64), replace(square, depth=64, stages=4)]
-        return configs if variant.blockwise and epilogue.gated else [*configs, *larger]
+        return configs if variant.blockwise else [*configs, *larger]
     # The widest needs a large shared memory, and leaves no registers for a second tile of anything.
     is_lean = variant.aligned and not (variant.packed or epilogue.zero_point or epilogue.residual)
     return [*configs, wide, square, *([widest] if is_large and is_lean else [])]

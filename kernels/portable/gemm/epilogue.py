@@ -41,7 +41,11 @@ def write(
     if spec.epilogue.out_scale:
         factor = tl.div_rn(1.0, tl.load(pointer(args.out_scale, tl.float32)))
     result = finish(first, second_side, spec.epilogue.activation, residual, factor)
-    if spec.form.name == "RAGGED_M" or spec.form.name == "RAGGED_K":
+    # A dead tile's sums are zeros already. And given a choice made straight on them, ptxas 12.8 drops the WGMMAs.
+    has_terms: tl.constexpr = (
+        spec.epilogue.scaled or spec.epilogue.bias is not None or spec.epilogue.row_weight is not None
+    )
+    if has_terms and (spec.form.name == "RAGGED_M" or spec.form.name == "RAGGED_K"):
         result = tl.where(tile.is_live, result, 0.0)
     # On sm89 Triton's own cast to FP8 rounds twice.
     result = rounded(result, element(spec.epilogue.out), spec.capability >= 90)
