@@ -40,6 +40,8 @@ def loses_to_stock(
         return None
     if not (causal or dropout) and (head_size <= 64 or length < 2048):
         return "cuDNN is as fast with no mask, where the heads are narrow or the keys few"
+    if queries <= 32 and batch * heads > target.sm_count:
+        return f"so few queries leave most of our tile of {TILE_ROWS} empty"
     if 2 * batch * heads * ceil_div(queries, TILE_ROWS) < target.sm_count and length >= 4 * queries:
         return "so few queries do not fill the card, and our kernel does not split the keys"
     return None
