@@ -1,5 +1,8 @@
 """GPU kernels that make unmodified PyTorch models faster."""
 
+import importlib
+from types import ModuleType
+
 from cutlass_ops.compiler import disable, enable, explain, record
 from cutlass_ops.lowering.registration import register_backend
 from cutlass_ops.ops.attention import attention
@@ -39,3 +42,9 @@ __all__ = [
 ]
 
 register_backend()
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "hf":  # It imports transformers, which is optional and slow to load.
+        return importlib.import_module("cutlass_ops.hf")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,171 @@
+"""The attention function of `attn_implementation="cutlass_ops"`."""
+
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+import cutlass_ops
+from cutlass_ops.hf.masks import check_model
+from cutlass_ops.ops.attend.checks import MAX_HEAD_SIZE
+from cutlass_ops.ops.checks import HALF
+from cutlass_ops.ops.decode_attention import MAX_QUERIES
+
+# A model hands all of its keyword arguments down. These, like its flags, are meant for other layers.
+_FOR_OTHER_LAYERS = (
+    "cache_position",
+    "encoder_hidden_states",
+    "labels",
+    "logits_to_keep",
+    "mm_token_type_ids",
+    "num_items_in_batch",
+    "output_hidden_states",
+    "past_key_values",
+    "position_embeddings",
+    "position_ids",
+    "shift_labels",
+    "token_type_ids",
+)
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    output_attentions: bool | None = False,
+    **others: object,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the output as `[B, Q, Hq, D]`, and the softmax's weights if they are asked for.
+
+    A mask, where there is one, already holds the causal order and the window. `s_aux` is a sink for each head.
+    """
+    check_model(type(module).__module__)
+    for name, given in others.items():
+        if given is not None and not isinstance(given, bool) and name not in _FOR_OTHER_LAYERS:
+            raise ValueError(f'attn_implementation="cutlass_ops" does not take {name}; use "sdpa" or "eager"')
+
+    mask, causal, window = attention_mask, False, None
+    queries = query.shape[2]
+    if mask is None:
+        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        if causal and 1 < queries < key.shape[2] and not output_attentions:
+            # With no mask, several queries are the first tokens: the rest of a static cache is still empty.
+            key, value = key[:, :, :queries], value[:, :, :queries]
+            position_bias = None if position_bias is None else position_bias[..., :queries]
+        if sliding_window is not None and sliding_window < key.shape[2]:
+            window = sliding_window
+
+    fits = not dropout and not output_attentions and _ops_take(query, key, value, mask, s_aux, position_bias)
+    is_decode = queries <= MAX_QUERIES
+    on_ops = fits and (is_decode or softcap is None)
+    on_sdpa = not on_ops and softcap is None and s_aux is None and not output_attentions
+
+    if on_ops:
+        flags_do = (causal or window is None) and (queries == 1 or queries == key.shape[2])
+    else:
+        flags_do = on_sdpa and window is None
+    if (causal or window is not None) and (position_bias is not None or not flags_do):
+        mask, causal, window = _visible(query, key, causal, window), False, None
+    if position_bias is not None:
+        mask = position_bias if mask is None else _masked(position_bias, mask)
+
+    if on_sdpa:
+        return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, causal)
+    weights = None
+    if not on_ops:
+        out, weights = _written_out(query, key, value, mask, scaling, softcap, s_aux, dropout)
+    elif is_decode:
+        out = cast(
+            Tensor,
+            cutlass_ops.decode_attention(
+                query, key, value, mask=mask, scale=scaling, window=window, causal=causal, softcap=softcap, sinks=s_aux
+            ),
+        )
+    else:
+        out = _prefill(query, key, value, mask, scaling, causal, window, s_aux)
+    return out.transpose(1, 2).contiguous(), weights if output_attentions else None
+
+
+def _ops_take(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> bool:
+    given = [tensor for tensor in (q, k, v, *extras) if tensor is not None]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
+        return False
+    return (
+        q.dtype in HALF
+        and q.dtype == k.dtype == v.dtype
+        and all(tensor.dtype in (q.dtype, torch.float32, torch.bool) for tensor in given)
+        and k.shape == v.shape
+        and q.shape[0] == k.shape[0]
+        and q.shape[3] % 8 == 0
+        and q.shape[3] <= MAX_HEAD_SIZE
+    )
+
+
+def _visible(q: Tensor, k: Tensor, causal: bool, window: int | None) -> Tensor:
+    """The mask that transformers left out. One query is the last token, and several are the first."""
+    queries, keys = q.shape[2], k.shape[2]
+    positions = torch.arange(queries, device=q.device) + (keys - 1 if queries == 1 else 0)
+    behind = (positions[:, None] - torch.arange(keys, device=q.device))[None, None]
+    if window is None:
+        return behind >= 0
+    return (behind < window) & (behind >= 0 if causal else behind > -window)
+
+
+def _masked(logits: Tensor, mask: Tensor) -> Tensor:
+    # Not -inf: a row of padding, which sees no key, would turn into NaN.
+    return torch.where(mask, logits, torch.finfo(logits.dtype).min) if mask.dtype == torch.bool else logits + mask
+
+
+def _prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    window: int | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    result = cutlass_ops.attention(
+        q, k, v, bias=mask, scale=scale, causal=causal, window=window, return_lse=sinks is not None
+    )
+    if sinks is None:
+        return cast(Tensor, result)
+    # A sink only joins the softmax's denominator, of which the keys keep this share.
+    out, lse = result
+    return (out * torch.sigmoid(lse - sinks[:, None]).unsqueeze(-1)).to(q.dtype)
+
+
+def _written_out(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    dropout: float,
+) -> tuple[Tensor, Tensor]:
+    """Matmul, softmax, matmul: for what neither our ops nor SDPA can do."""
+    k, v = (cache.repeat_interleave(q.shape[1] // cache.shape[1], dim=1) for cache in (k, v))
+    logits = (q @ k.mT).float() * (q.shape[3] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    if mask is not None:
+        logits = _masked(logits, mask)
+    weights = logits.softmax(-1)
+    if sinks is not None:
+        weights = weights * torch.sigmoid(logits.logsumexp(-1, keepdim=True) - sinks[:, None, None])
+    weights = F.dropout(weights.to(v.dtype), dropout)
+    return weights @ v, weights

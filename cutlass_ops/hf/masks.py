@@ -1,0 +1,40 @@
+"""The mask function of `attn_implementation="cutlass_ops"`, and the models that it can serve."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.masking_utils import sdpa_mask
+
+
+def make_mask(*args: Any, config: object = None, **kwargs: Any) -> Tensor | None:
+    """SDPA's mask: bool, so that our kernels can drop keys, or None where the causal flag says it all."""
+    check_model(type(config).__module__)
+    return sdpa_mask(*args, config=config, **kwargs)
+
+
+def check_model(source: str) -> None:
+    """transformers lets any model take a registered attention, even one that would misread the mask."""
+    if _has_its_own_attention(source):
+        raise ValueError(
+            f'attn_implementation="cutlass_ops" cannot serve the model of {source}, which has an attention of its own; '
+            "load it without that argument"
+        )
+
+
+@torch.compiler.assume_constant_result
+def _has_its_own_attention(source: str) -> bool:
+    """`source` names the Python module of a model's config or of one of its layers."""
+    modeling = source.replace(".configuration_", ".modeling_")
+    if ".modeling_" not in modeling or modeling not in sys.modules:
+        return False
+    names = vars(sys.modules[modeling])
+    models: list[Any] = [
+        value
+        for value in names.values()
+        if isinstance(value, type) and issubclass(value, PreTrainedModel) and value.__module__ == modeling
+    ]
+    is_swappable = any(model._supports_sdpa or model._supports_flex_attn for model in models)
+    return bool(models) and not (is_swappable and "ALL_ATTENTION_FUNCTIONS" in names)

@@ -1,0 +1,131 @@
+"""`attn_implementation="cutlass_ops"`, against transformers' eager attention in fp32."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from cutlass_ops.hf.attention import attention_forward
+from tests.hf.helpers import LAYERS, count_calls, generate, prompt, row_error, small_config
+
+TOLERANCE = 2**-5  # two layers in bf16
+WINDOW = 22  # past the prompt, and crossed while generating
+MODELS = {
+    "llama": {},
+    "mistral": {"sliding_window": 8},
+    "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16},
+    "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+def model_pair(kind, device):
+    torch.manual_seed(0)
+    config = small_config(kind, **MODELS[kind])
+    stock = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.bfloat16)
+    for name, parameter in stock.named_parameters():
+        if name.endswith("sinks"):
+            nn.init.normal_(parameter, 2.0)
+    model = copy.deepcopy(stock).to(device).eval()
+    model.set_attn_implementation("cutlass_ops")
+    return model, stock.float().eval()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", [0, 5])
+@pytest.mark.parametrize("kind", MODELS)
+def test_generate_matches_eager(device, monkeypatch, kind, padding, cache):
+    model, stock = model_pair(kind, device)
+    calls = count_calls(monkeypatch, "attention", "decode_attention")
+    logits, expected = generate(model, stock, prompt(padding), 5, cache_implementation=cache, disable_compile=True)
+    assert row_error(logits, expected) < TOLERANCE
+    assert calls["decode_attention"] == 4 * LAYERS
+    assert calls["attention"] == (0 if kind == "gemma2" else LAYERS)
+
+
+def test_an_encoder_and_cross_attention(device, monkeypatch):
+    """T5 has a position bias too."""
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=64, d_model=64, d_kv=16, d_ff=64, num_layers=1, num_heads=4)
+    models = []
+    for name in ("cutlass_ops", "eager"):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForSeq2SeqLM.from_config(copy.deepcopy(config), attn_implementation=name)
+        models.append(model.bfloat16().eval())
+    inputs = {**prompt(5), "decoder_input_ids": torch.randint(64, (2, 3))}
+    calls = count_calls(monkeypatch, "attention", "decode_attention")
+    with torch.no_grad():
+        logits = models[0].to(device)(**{name: x.to(device) for name, x in inputs.items()}).logits
+        assert row_error(logits, models[1].float()(**inputs).logits) < TOLERANCE
+    assert calls == {"attention": 1, "decode_attention": 2}
+
+
+def oracle(q, k, v, is_causal, sliding_window=None, softcap=None, s_aux=None, position_bias=None):
+    q, k, v = q.double(), k.double().repeat_interleave(2, 1), v.double().repeat_interleave(2, 1)
+    logits = q @ k.mT * 0.3
+    logits = logits if softcap is None else softcap * (logits / softcap).tanh()
+    logits = logits if position_bias is None else logits + position_bias
+    seen = torch.ones(logits.shape[2:], dtype=torch.bool, device=q.device)
+    own = k.shape[2] - 1 if q.shape[2] == 1 else 0
+    seen = seen.tril(own) if is_causal else seen
+    seen = seen if sliding_window is None else seen.triu(own - sliding_window + 1).tril(own + sliding_window - 1)
+    terms = logits.exp() * seen
+    weights = terms / (terms.sum(-1, keepdim=True) + (0 if s_aux is None else s_aux.double().exp()[:, None, None]))
+    return (weights @ v).transpose(1, 2), weights
+
+
+@pytest.mark.parametrize("how", ["bf16", "fp32", "narrow values", "gradients", "weights"])
+@pytest.mark.parametrize("option", [None, "sliding_window", "softcap", "s_aux", "position_bias"])
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_every_argument_counts_on_every_path(device, is_causal, option, how):
+    torch.manual_seed(0)
+    layer = nn.Module()
+    layer.num_key_value_groups = 2
+    for queries, keys in [(1, 24), (5, 24), (20, 24), (24, 24)]:
+        made = {"device": device, "dtype": torch.float32 if how == "fp32" else torch.bfloat16}
+        q = torch.randn(2, 4, queries, 16, **made, requires_grad=how == "gradients")
+        k, v = torch.randn(2, 2, keys, 16, **made), torch.randn(2, 2, keys, 8 if how == "narrow values" else 16, **made)
+        values = {"sliding_window": 4, "softcap": 1.0, "s_aux": torch.randn(4, **made) + 2}
+        values["position_bias"] = torch.randn(1, 4, queries, keys, **made)
+        given = {"is_causal": is_causal} | ({option: values[option]} if option else {})
+        out, weights = attention_forward(layer, q, k, v, None, scaling=0.3, output_attentions=how == "weights", **given)
+        expected, expected_weights = oracle(q, k, v, **given)
+        assert row_error(out.flatten(2), expected.flatten(2)) < 2**-6
+        if how == "weights":
+            assert row_error(weights, expected_weights) < 2**-6
+        if how == "gradients":
+            found, wanted = (torch.autograd.grad(x.sum(), q)[0].flatten(1) for x in (out, expected))
+            assert row_error(found, wanted) < 2**-6
+
+
+@pytest.mark.parametrize("softcap", [None, 1.0])
+def test_dropout_drops(device, softcap):
+    q = torch.randn(1, 2, 4, 16, dtype=torch.bfloat16, device=device)
+    kept, dropped = (attention_forward(nn.Module(), q, q, q, None, dropout=p, softcap=softcap)[0] for p in (0, 0.5))
+    assert row_error(dropped, kept) > 0.3
+
+
+@pytest.mark.parametrize("name", ["indices", "cu_seq_lens_q"])
+def test_an_unknown_argument_is_refused(name):
+    q = torch.randn(1, 2, 4, 16)
+    with pytest.raises(ValueError, match=f"does not take {name}"):
+        attention_forward(nn.Module(), q, q, q, None, **{name: torch.arange(4)})
+
+
+def test_a_model_with_its_own_attention_is_refused():
+    config = transformers.BloomConfig(vocab_size=64, hidden_size=32, n_layer=1, n_head=2)
+    with pytest.raises(ValueError, match="attention of its own"):
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="cutlass_ops")(**prompt(0))
+
+
+def test_transformers_is_imported_only_with_hf():
+    script = (
+        "import sys, cutlass_ops\n"
+        "assert 'transformers' not in sys.modules and not hasattr(cutlass_ops, 'other')\n"
+        "assert callable(cutlass_ops.hf.prepare)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
