@@ -6,6 +6,7 @@ import torch
 from torch._inductor import config, inductor_prims
 from torch.fx import Node
 
+from cutlass_ops import settings
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import aten, hints, known, value
@@ -62,6 +63,8 @@ def _why_dropout_stays(p: object) -> str | None:
         return "dropout is on, and fallback_random asks for the random numbers of eager mode"
     if routing.is_inside_autograd_function():
         return "dropout is on inside an autograd function, such as a checkpoint, whose backward may draw it again"
+    if settings.route() != "always":  # No guard keeps a checkpoint from reusing a graph that was compiled outside it.
+        return "dropout is on, and a checkpoint that reused this graph would draw it again on stock's kernel"
     return None
 
 

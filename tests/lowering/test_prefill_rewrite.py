@@ -182,6 +182,12 @@ def test_dropout_stays_where_a_checkpoint_will_draw_it_again():
 
 
 @torch._inductor.config.patch(fallback_random=True)
+def test_dropout_stays_by_default(default_route):
+    report = cutlass_ops.explain(partial(sdpa, dropout_p=0.25), *inputs(), target="sm90")
+
+    assert "a checkpoint that reused this graph" in only_reason(report)
+
+
 def test_dropout_stays_where_eager_random_numbers_are_asked_for():
     report = cutlass_ops.explain(partial(sdpa, dropout_p=0.25), *inputs(), target="sm90")
 
@@ -228,13 +234,13 @@ def test_the_kernel_is_asked_whether_stock_is_faster(default_route, monkeypatch)
     monkeypatch.setattr(dispatch, "kernel_module", lambda op, target: kernel)
 
     def attend(q, k, v, mask):
-        return sdpa(q, repeat_kv(k, 3), repeat_kv(v, 3), mask, dropout_p=0.1)
+        return sdpa(q, repeat_kv(k, 3), repeat_kv(v, 3), mask)
 
     report = cutlass_ops.explain(attend, *inputs(kv_heads=2), random_mask(17, 21), target="sm90")
 
     assert only_reason(report) == "stock is faster"
     sizes = dict(batch=2, heads=6, kv_heads=2, queries=17, length=21, head_size=16)
-    assert asked == [sizes | dict(bias=torch.bool, causal=False, dropout=True, saves_copy=True)]
+    assert asked == [sizes | dict(bias=torch.bool, causal=False, dropout=False, saves_copy=True)]
 
 
 def test_explain_names_the_kernel_for_an_h100():
