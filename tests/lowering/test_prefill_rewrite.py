@@ -181,13 +181,13 @@ def test_dropout_stays_where_a_checkpoint_will_draw_it_again():
     assert "such as a checkpoint" in only_reason(reports[0])
 
 
-@torch._inductor.config.patch(fallback_random=True)
 def test_dropout_stays_by_default(default_route):
     report = cutlass_ops.explain(partial(sdpa, dropout_p=0.25), *inputs(), target="sm90")
 
     assert "a checkpoint that reused this graph" in only_reason(report)
 
 
+@torch._inductor.config.patch(fallback_random=True)
 def test_dropout_stays_where_eager_random_numbers_are_asked_for():
     report = cutlass_ops.explain(partial(sdpa, dropout_p=0.25), *inputs(), target="sm90")
 
