@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cutlass_ops.hf.routes import BLOCK, ExpertsRoute, LayoutError, LinearRoute, Projection, Scheme
+from cutlass_ops.hf.routes import ExpertsRoute, LayoutError, LinearRoute, Projection, Scheme
+from cutlass_ops.ops.scales import BLOCK
 
 Reader = Callable[[Any], nn.Module]
 

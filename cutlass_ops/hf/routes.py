@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import cutlass_ops
-
-BLOCK = 128
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+from cutlass_ops.ops.checks import FP8
+from cutlass_ops.ops.scales import block_count
 
 
 class LayoutError(Exception):
@@ -64,7 +63,7 @@ class Projection(nn.Module):
         else:
             scaled = scaled.clamp(-torch.finfo(scheme.dtype).max, torch.finfo(scheme.dtype).max)
         if scheme.inputs == "block":
-            static_scale = static_scale.expand(x.shape[0], _blocks(x.shape[1]))
+            static_scale = static_scale.expand(x.shape[0], block_count(x.shape[1]))
         return scaled.to(scheme.dtype), static_scale
 
 
@@ -131,10 +130,6 @@ def stored(weight: Tensor) -> Tensor:
     return getattr(weight, "qdata", weight)
 
 
-def _blocks(size: int) -> int:
-    return (size + BLOCK - 1) // BLOCK
-
-
 def _arranged(scale: Tensor, weight: Tensor, granularity: str) -> Tensor:
     """A checkpoint's scale follows the weight's `[N, K]`, and the ops' follows `[K, N]`."""
     *stack, n, k = weight.shape
@@ -143,6 +138,6 @@ def _arranged(scale: Tensor, weight: Tensor, granularity: str) -> Tensor:
         return scale.reshape(-1, 1).repeat(1, n) if stack else scale.reshape(1)
     if granularity == "row" and scale.shape == (*stack, n, 1):
         return scale[..., 0] if stack else scale.T
-    if granularity == "block" and scale.shape == (*stack, _blocks(n), _blocks(k)):
+    if granularity == "block" and scale.shape == (*stack, block_count(n), block_count(k)):
         return scale.mT
     raise LayoutError(f"a scale of {list(scale.shape)} is not one by {granularity} of a {list(weight.shape)} weight")

@@ -1,12 +1,10 @@
 """Launches `attention` in Triton, on any card."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.common.attention import prefill_host
 from cutlass_ops.kernels.common.attention.arguments import Dropping
-from cutlass_ops.kernels.common.attention.views import MAX_KEYS
 from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.attend import config as rules
 from cutlass_ops.kernels.portable.attend.config import Config, Form
@@ -17,8 +15,6 @@ from cutlass_ops.kernels.portable.program import strided
 from cutlass_ops.kernels.runtime import layout
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import Target
-
-_DROPOUT_LEVELS = 2**16
 
 
 def describe(target: Target, head_size: int, bias: torch.dtype | None) -> str:
@@ -61,14 +57,9 @@ def launch(
     batch, heads, queries, head_size = q.shape
     capacity, device = capacity_of(k, page_table), out.device
     if out.numel() == 0 or capacity == 0:
-        out.zero_()
-        if lse is not None:
-            lse.fill_(-math.inf)
+        prefill_host.write_no_keys(out, lse)
         return
-    if capacity + queries > MAX_KEYS // 2:
-        raise ValueError(
-            f"q and k have {queries} and {capacity} tokens; together they must have at most {MAX_KEYS // 2}"
-        )
+    prefill_host.check_tokens(queries, capacity)
     result = out if layout.has_aligned_rows(out) else torch.empty_like(out, memory_format=torch.contiguous_format)
     q, k, v = map(layout.with_aligned_rows, (q, k, v))
 
@@ -79,8 +70,7 @@ def launch(
     if bias is not None:
         if problem.mask.stride3 == 1 and layout.has_aligned_rows(bias) and capacity * bias.itemsize % 16 == 0:
             run = 16 // bias.itemsize
-        # Planning reads the bias once more, which an additive one is worth only if heads or rows share it.
-        listed = bias.dtype == torch.bool or not (problem.mask.stride1 and problem.mask.stride2)
+        listed = prefill_host.is_worth_planning(bias.dtype, problem.mask.stride1, problem.mask.stride2)
         if listed:
             plan = make_plan(problem, PlanForm(config.keys, rows=16, keys=512, mask_run=run), 1, config.rows)
     form = Form(
@@ -88,9 +78,7 @@ def launch(
         paged=paged, listed=listed, masked=bias is not None, mask_run=run, dropout=seed is not None,
     )  # fmt: skip
 
-    threshold = round(dropout_p * _DROPOUT_LEVELS)
-    factor = 0.0 if threshold == _DROPOUT_LEVELS else 1 / (1 - dropout_p)
-    dropping = Dropping(program.null(torch.int64) if seed is None else seed, threshold, factor)
+    dropping = Dropping(program.null(torch.int64) if seed is None else seed, *prefill_host.dropout_terms(dropout_p))
     results = Results(strided(result), strided(lse), strided(None), strided(None))
     program.run(cutlass_ops_portable_attention, device, batch * heads * blocks, form, problem, results, plan, dropping)
     if result is not out:

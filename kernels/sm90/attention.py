@@ -1,14 +1,14 @@
 """Launches `attention` on Hopper."""
 
 import functools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.common.attention import prefill_host
 from cutlass_ops.kernels.common.attention.arguments import Features
-from cutlass_ops.kernels.common.attention.views import ABSENT, MAX_KEYS, broadcast_view, view
+from cutlass_ops.kernels.common.attention.views import ABSENT, broadcast_view, view
 from cutlass_ops.kernels.runtime import compiler, layout
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import Target, gpu_target
@@ -16,7 +16,6 @@ from cutlass_ops.kernels.sm90.prefill import config
 from cutlass_ops.kernels.sm90.prefill.config import TILE_ROWS, PrefillSpec
 
 _GROUP_BYTES = 16 * 2**20  # of K and V in use at once; each half of the L2 may hold a copy
-_DROPOUT_LEVELS = 2**16
 
 
 def describe(target: Target, head_size: int, bias: torch.dtype | None) -> str:
@@ -66,21 +65,15 @@ def launch(
     pool_pages, kv_heads, page_size, _ = k.shape
     capacity = page_size if page_table is None else page_size * page_table.shape[1]
     if out.numel() == 0 or capacity == 0:
-        out.zero_()
-        if lse is not None:
-            lse.fill_(-math.inf)
+        prefill_host.write_no_keys(out, lse)
         return
-    if capacity + queries > MAX_KEYS // 2:
-        raise ValueError(
-            f"q and k have {queries} and {capacity} tokens; together they must have at most {MAX_KEYS // 2}"
-        )
+    prefill_host.check_tokens(queries, capacity)
     result = out if layout.has_aligned_rows(out, 8) else torch.empty_like(out, memory_format=torch.contiguous_format)
     q, k, v = map(layout.with_aligned_rows, (q, k, v))
     dtypes = [None if tensor is None else tensor.dtype for tensor in (seqlens, bias, page_table)]
     bias_view = ABSENT if bias is None else broadcast_view(bias)
     staged = bias is not None and bias_view[4] == 1 and layout.has_aligned_rows(bias)
-    # Sorting reads the mask once more, which an additive one is worth only if heads or rows share it.
-    planned = bias is not None and (bias.dtype == torch.bool or not (bias_view[2] and bias_view[3]))
+    planned = bias is not None and prefill_host.is_worth_planning(bias.dtype, bias_view[2], bias_view[3])
     spec = _spec((q.dtype, q.dtype, head_size, *dtypes), staged, planned, seed is not None, not scale > 1e-30)
 
     ratio, blocks, device = heads // kv_heads, ceil_div(queries, TILE_ROWS), out.device
@@ -101,7 +94,8 @@ def launch(
     )  # fmt: skip
     group = min(max(_GROUP_BYTES // (4 * capacity * head_size), 1) * ratio, batch * heads)
     scratch = view(counter)[0], ABSENT if states is None else broadcast_view(states)
-    compiler.launch(spec, out.get_device(), (attention, group, *scratch, _dropping(dropout_p, seed)))
+    dropping = view(seed)[0], *prefill_host.dropout_terms(dropout_p)
+    compiler.launch(spec, out.get_device(), (attention, group, *scratch, dropping))
     if result is not out:
         out.copy_(result)
 
@@ -109,8 +103,3 @@ def launch(
 @functools.cache
 def _spec(features: tuple[Any, ...], *options: bool) -> PrefillSpec:
     return config.choose(Features(*features), *options)
-
-
-def _dropping(dropout_p: float, seed: Tensor | None) -> tuple[int, int, float]:
-    threshold = round(dropout_p * _DROPOUT_LEVELS)
-    return view(seed)[0], threshold, 0.0 if threshold == _DROPOUT_LEVELS else 1 / (1 - dropout_p)
