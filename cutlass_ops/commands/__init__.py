@@ -1,0 +1,1 @@
+"""One command a file. Its function `command` takes the name of the file."""

@@ -1,0 +1,25 @@
+"""What the commands have in common."""
+
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+from rich.console import Console
+
+from cutlass_ops.kernels.runtime import table
+
+
+def chosen_ops(ops: list[str] | None) -> Sequence[str]:
+    if unknown := [op for op in ops or () if op not in table.OPS]:
+        raise typer.BadParameter(f"{unknown[0]!r} is no op; choose from {', '.join(table.OPS)}")
+    return list(dict.fromkeys(ops or table.OPS))
+
+
+def new_console() -> Console:
+    return Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+
+
+def stop(message: str, code: int = 2) -> NoReturn:
+    typer.echo(message, err=True)
+    raise typer.Exit(code)
