@@ -3,7 +3,8 @@
 import importlib
 from types import ModuleType
 
-from cutlass_ops.compiler import disable, enable, explain, record
+from cutlass_ops import compat
+from cutlass_ops.compiler import check, disable, enable, explain, record
 from cutlass_ops.lowering.registration import register_backend
 from cutlass_ops.ops.attention import attention
 from cutlass_ops.ops.decode_attention import decode_attention
@@ -16,13 +17,16 @@ from cutlass_ops.ops.quantize import quantize
 from cutlass_ops.ops.rms_norm import rms_norm
 from cutlass_ops.ops.scaled_mm import scaled_mm
 from cutlass_ops.packing import MixedLinear, PackedWeight, from_awq, from_gptq, pack_weight
-from cutlass_ops.report import Report
+from cutlass_ops.report import MismatchError, Report
 
 __all__ = [
+    "MismatchError",
     "MixedLinear",
     "PackedWeight",
     "Report",
     "attention",
+    "check",
+    "compat",
     "decode_attention",
     "disable",
     "dual_mm",
