@@ -12,6 +12,7 @@ from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
+from cutlass_ops.lowering.lowerings.peak_memory import lower_the_peak
 from cutlass_ops.lowering.nodes import name_arguments, value
 from cutlass_ops.ops.shortcut import replayed
 
@@ -78,6 +79,7 @@ def _template(argument: Any) -> str:
 
 def call_kernel(name: str, layout: ir.Layout, **arguments: Any) -> Any:
     """The buffer that `run_into(**arguments, out=buffer)` fills."""
+    lower_the_peak()
     return ir.TensorBox.create(_KernelCall(name, layout, arguments))
 
 

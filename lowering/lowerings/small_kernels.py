@@ -6,6 +6,8 @@ Inductor can join such kernels, but its own grouping pulls work from all over a 
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -16,6 +18,7 @@ from torch._inductor.scheduler import ForeachKernelSchedulerNode, FusedScheduler
 from torch._inductor.virtualized import V
 
 from cutlass_ops.lowering import routing
+from cutlass_ops.lowering.lowerings.scheduling import while_scheduling
 
 _MAX_ELEMENTS = 1 << 19
 _MAX_REDUCED = 256  # a norm over a head
@@ -23,18 +26,15 @@ _CONTEXTS = ("node_to_stream", "node_to_mempool")  # torch 2.11 has neither
 
 
 def join_small_kernels() -> None:
-    """Takes effect for the graph that is being lowered, and no other."""
-    graph = V.graph
-    if config.combo_kernels or routing.why_disabled("small_kernels") or "_update_scheduler" in vars(graph):
-        return
-    schedule = graph._update_scheduler
+    if not (config.combo_kernels or routing.why_disabled("small_kernels")):
+        while_scheduling(__name__, _with_our_groups)
 
-    def schedule_with_groups() -> None:
-        grouping = mock.patch.object(ForeachKernelSchedulerNode, "group_algorithm_for_combo_kernels", _groups)
-        with config.patch(combo_kernels=True), grouping:
-            schedule()
 
-    graph._update_scheduler = schedule_with_groups  # type: ignore[method-assign]
+@contextmanager
+def _with_our_groups() -> Iterator[None]:
+    grouping = mock.patch.object(ForeachKernelSchedulerNode, "group_algorithm_for_combo_kernels", _groups)
+    with config.patch(combo_kernels=True), grouping:
+        yield
 
 
 def _groups(scheduler: Any) -> list[list[Any]]:
