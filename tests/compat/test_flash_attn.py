@@ -1,9 +1,9 @@
 import inspect
 import math
+import re
 
 import pytest
 import torch
-from torch._inductor.utils import run_and_get_code
 
 import cutlass_ops
 from cutlass_ops.compat import flash_attn_with_kvcache
@@ -264,7 +264,7 @@ def test_a_refused_call_names_its_argument_and_writes_nothing(name, error, chang
 @pytest.mark.parametrize(
     "case",
     [
-        dict(queries=4, new=4, rotary=32, page=16, window_size=(9, 1), alibi="head", softmax_scale=0.3),
+        dict(queries=7, new=5, rotary=32, page=16, window_size=(9, 1), alibi="head", softmax_scale=0.3),
         dict(queries=35, rows=(4, 0, 2), leftpad=(3, 0, 5), softcap=1.5, causal=True),
     ],
     ids=case_name,
@@ -277,13 +277,22 @@ def test_traces_whole_with_dynamic_shapes(case):
         check(make("cpu", **case | {"queries": case["queries"] + 3}), compiled)
 
 
+def test_inductor_does_not_copy_a_cache_that_is_a_view():
+    def step(q, k, v, lengths, layers):
+        return flash_attn_with_kvcache(q, layers[1, :, :, 0], layers[1, :, :, 1], k, v, cache_seqlens=lengths)
+
+    inputs, layers = make("cpu", new=1), blank(BF16, 2, 5, CAPACITY, 2, KV_HEADS, D)
+    report = cutlass_ops.explain(step, *map(inputs.get, ["q", "k", "v", "cache_seqlens"]), layers, target="sm90")
+    shapes = re.findall(r"empty_strided_cuda\(\((.*?)\)", report.code)
+    assert max(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes) == inputs["q"].numel()
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [dict(page=16), dict(rows=(4, 0, 2))], ids=case_name)
-def test_inductor_writes_the_cache_in_place(cuda, case):
+@pytest.mark.parametrize("case", [dict(page=16), dict(rows=(4, 0, 2), layout="packed")], ids=case_name)
+def test_compiled(cuda, case):
     torch.compiler.reset()
     inputs = make(cuda, queries=4, new=4, rotary=32, causal=True, **case)
-    _, (code,) = run_and_get_code(check, inputs, torch.compile(flash_attn_with_kvcache, fullgraph=True))
-    assert f"empty_strided_cuda({tuple(inputs['k_cache'].shape)}" not in code
+    check(inputs, torch.compile(flash_attn_with_kvcache, fullgraph=True))
 
 
 @pytest.mark.gpu

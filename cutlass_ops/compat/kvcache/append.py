@@ -35,5 +35,14 @@ def append(
     any_fits, one_that_fits = fits.any(), fits.byte().argmax()
     source = torch.arange(batch * new, device=k.device).where(fits, one_that_fits)
     place = pages.flatten()[source], slots.flatten()[source]
-    for cache, tokens in ((k_cache, k), (v_cache, v)):
-        cache.index_put_(place, tokens.flatten(0, 1)[source].where(any_fits, cache[place]))
+    k, v = (x.flatten(0, 1)[source].where(any_fits, cache[place]) for x, cache in ((k, k_cache), (v, v_cache)))
+    (_untraced if torch.compiler.is_compiling() else _write)(k_cache, v_cache, *place, k, v)
+
+
+def _write(k_cache: Tensor, v_cache: Tensor, pages: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    k_cache.index_put_((pages, slots), k)
+    v_cache.index_put_((pages, slots), v)
+
+
+# Given `index_put_` on a view, such as one layer's cache or the K half of one tensor, Inductor copies all of it.
+_untraced = torch.library.custom_op("cutlass_ops_compat::write", _write, mutates_args=("k_cache", "v_cache"))
