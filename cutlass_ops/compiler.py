@@ -38,11 +38,27 @@ def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **
     return explain(fn, args, kwargs, target)
 
 
-def record() -> AbstractContextManager[Report]:
+def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Compiles `fn` and runs it once, each rewrite beside the stock ops that it replaced, on the same inputs.
+
+    Unlike `explain`, it is a real call: what `fn` changes stays changed.
+
+    Raises:
+        MismatchError: for the first rewrite that disagrees, with its source line.
+    """
+    from cutlass_ops.lowering.inspection.explain import check
+
+    return check(fn, args, kwargs)
+
+
+def record(*, check: bool = False) -> AbstractContextManager[Report]:
     """Gives a report that fills with every graph that is compiled with our pass inside the block.
 
     It only watches: the pass is turned on by `backend="cutlass_ops"` or by `enable()`.
+
+    Args:
+        check: whether those graphs also compare each rewrite with stock, as in `check`, until the block ends.
     """
     from cutlass_ops.lowering.inspection.recording import record
 
-    return record()
+    return record(check)

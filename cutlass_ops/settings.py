@@ -40,6 +40,11 @@ def disabled() -> tuple[str, ...]:
     return tuple(name for name in SWITCHES if name in names)
 
 
+def check() -> bool:
+    """Whether compiled graphs run each rewrite beside the stock ops that it replaced."""
+    return _one_of("CUTLASS_OPS_CHECK", ("0", "1")) == "1"
+
+
 def cache_dir() -> Path:
     """The folder for compiled kernels. It holds loadable code, so the default is private to the user."""
     if chosen := os.environ.get("CUTLASS_OPS_CACHE_DIR"):

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node, map_arg
 
 from cutlass_ops.lowering.nodes import CAST, RESHAPES, aten, same_shape, value
 
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+_INHERITED = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "custom")
 
 
 class Builder:

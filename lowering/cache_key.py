@@ -13,13 +13,15 @@ from cutlass_ops import settings
 from cutlass_ops.kernels.runtime import dispatch, table
 from cutlass_ops.kernels.runtime.target import gpu_target
 from cutlass_ops.lowering import routing
-from cutlass_ops.lowering.inspection import recording
+from cutlass_ops.lowering.inspection import checking, recording
 
 
 def cache_key(their_pass: Any) -> tuple[object, ...]:
     """The key for our pass together with the user's, if any. Raises where the caches must not be used."""
     if recording.is_on():
         raise BypassFxGraphCache("cutlass_ops is recording, and a cache hit would skip its pass")
+    if checking.is_on():
+        raise BypassFxGraphCache("cutlass_ops is checking, and its checks belong to this process")
     their_key = their_pass.uuid() if hasattr(their_pass, "uuid") else None
     if their_pass and not their_key:
         raise BypassFxGraphCache("the pass that runs before cutlass_ops has no uuid")

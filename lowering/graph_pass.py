@@ -31,11 +31,13 @@ def route_graph(graph: Graph) -> None:
     fill_missing_values(graph)
 
     notes = GraphNotes(graph)
-    for node in _live_calls(graph):
-        _rewrite(node, notes)
-    if not routing.why_stand_aside():
-        share_inputs(graph)
-        _fuse(graph, notes)
+    with notes.watching():
+        for node in _live_calls(graph):
+            _rewrite(node, notes)
+        if not routing.why_stand_aside():
+            share_inputs(graph)
+            notes.changed()
+            _fuse(graph, notes)
 
     calls = [node for node in _live_calls(graph) if node.target in LOWERINGS]
     for node in calls:
@@ -57,6 +59,7 @@ def _rewrite(node: Node, notes: GraphNotes) -> None:
             builder = Builder(outcome.replaces, node)
             outcome.replaces.replace_all_uses_with(outcome.build(builder))
             _finish(node, [outcome.replaces], builder.added, outcome.folded)
+            notes.changed(builder.added)
             return
         reasons.append(outcome.reason)
     if reasons:
@@ -74,6 +77,7 @@ def _fuse(graph: Graph, notes: GraphNotes) -> None:
                 for old, new in zip(outcome.replaces, outcome.build(builder), strict=True):
                     old.replace_all_uses_with(new)
                 _finish(node, outcome.replaces, builder.added, outcome.folded)
+                notes.changed(builder.added)
 
 
 def _why_leave(node: Node) -> Skip | None:

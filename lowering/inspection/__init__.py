@@ -1,1 +1,1 @@
-"""`explain` and `record`: how a report is filled, and how a graph is compiled only to be looked at."""
+"""`explain`, `record` and `check`: how a report is filled, and how a graph is compiled to be looked at or checked."""

@@ -1,4 +1,4 @@
-"""`explain`: compiles each graph as far as its wrapper's source, and runs none of it."""
+"""`explain` compiles each graph as far as its wrapper's source, and runs none of it. `check` runs it."""
 
 import weakref
 from collections import defaultdict
@@ -20,6 +20,7 @@ from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.backend import backend
 from cutlass_ops.lowering.inspection import recording
 from cutlass_ops.lowering.inspection.absent_gpu import can_move_to_gpu, moved_to_gpu
+from cutlass_ops.lowering.inspection.stock import RunsAnywhere
 from cutlass_ops.lowering.inspection.undo import changes_undone
 from cutlass_ops.report import Report
 
@@ -27,33 +28,60 @@ _NO_LIMIT = 1 << 20
 
 
 def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None) -> Report:
-    if not callable(fn):
-        raise TypeError(f"fn is of type {type(fn).__name__}; it must be a function or a module")
+    fn = _uncompiled(fn)
     inspector = _Inspector(None if target is None else named_target(target))
-    if isinstance(fn, torch._dynamo.OptimizedModule):
-        fn = fn._orig_mod
-    with (
-        recording.record() as report,
-        _dynamo_undisturbed(inspector.traced),
-        changes_undone(fn, args, kwargs),
-        torch.compiler.set_stance(force_backend=inspector),  # Also for any `torch.compile` inside `fn`.
-    ):
+    with recording.record() as report, _compiled_by(inspector), changes_undone(fn, args, kwargs):
         torch.compile(fn, backend=inspector)(*args, **kwargs)
     return report
 
 
-class _Inspector:
-    """A dynamo backend. It hands back the graph uncompiled, so that the code after a graph break sees real values."""
+def check(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
+    fn, compiler = _uncompiled(fn), _PassingBackend()
+    with recording.record(check=True) as report, _compiled_by(compiler):
+        torch.compile(fn, backend=compiler)(*args, **kwargs)
+    return report
 
-    __name__ = "cutlass_ops.explain"
 
-    def __init__(self, target: Target | None) -> None:
-        self.target = target
+@contextmanager
+def explaining(target: str) -> Iterator[Report]:
+    """Each `torch.compile` in the block is judged for the target, and then runs uncompiled."""
+    with recording.record() as report, _compiled_by(_Inspector(named_target(target))), RunsAnywhere():
+        yield report
+
+
+def _uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    if not callable(fn):
+        raise TypeError(f"fn is of type {type(fn).__name__}; it must be a function or a module")
+    return fn._orig_mod if isinstance(fn, torch._dynamo.OptimizedModule) else fn
+
+
+class _PassingBackend:
+    """Ours under another identity, so that dynamo reuses no earlier code for it, and none of its code later."""
+
+    __name__ = "cutlass_ops.check"
+
+    def __init__(self) -> None:
         self.traced: dict[CodeType, list[CodeType]] = {}  # each with what it had been compiled to before
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         code = InstructionTranslator.current_tx().f_code
         self.traced.setdefault(code, [entry.code for entry in eval_frame._debug_get_cache_entry_list(code)])
+        return self.compile(module, inputs)
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return backend(module, inputs)
+
+
+class _Inspector(_PassingBackend):
+    """It hands back the graph uncompiled, so that the code after a graph break sees real values."""
+
+    __name__ = "cutlass_ops.explain"
+
+    def __init__(self, target: Target | None) -> None:
+        super().__init__()
+        self.target = target
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         copy = fx.GraphModule(module, _copy_of(module.graph))
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(GraphLowering, "compile_to_module", _stop_at_source))
@@ -81,16 +109,17 @@ def _stop_at_source(lowering: GraphLowering) -> Any:
 
 
 @contextmanager
-def _dynamo_undisturbed(traced: dict[CodeType, list[CodeType]]) -> Iterator[None]:
-    """Keeps these shapes from making a later compile dynamic, and these graphs from counting as recompiles."""
+def _compiled_by(compiler: _PassingBackend) -> Iterator[None]:
+    """For every `torch.compile` in the block. Its shapes make no later compile dynamic, and none is a recompile."""
     try:
         with (
             mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
             torch._dynamo.config.patch(recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT),
+            torch.compiler.set_stance(force_backend=compiler),
         ):
             yield
     finally:
-        for code, earlier in traced.items():
+        for code, earlier in compiler.traced.items():
             _forget(code, earlier)
 
 

@@ -1,24 +1,24 @@
-"""Carries the pass's decisions, and the wrapper that comes of them, into the reports that are open."""
+"""Carries the pass's decisions, and the wrapper that comes of them, into the log and the reports that are open."""
 
-import re
+import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import torch
 from torch._inductor.graph import GraphLowering
 from torch.fx import Graph, Node, map_arg
 
-import cutlass_ops
 from cutlass_ops.lowering import routing
+from cutlass_ops.lowering.inspection import checking
+from cutlass_ops.lowering.inspection.drawing import draw
+from cutlass_ops.lowering.inspection.history import History
+from cutlass_ops.lowering.inspection.origins import module_of, source_of
 from cutlass_ops.lowering.lowerings import LOWERINGS
 from cutlass_ops.lowering.nodes import FOLDED, REPLACES, arguments, has_size_from_data, is_tensor, op_name, value
 from cutlass_ops.lowering.patterns.masks import is_part_of_sdpa
 from cutlass_ops.report import Report, Routed, Shapes, Skipped
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_LIBRARIES = (Path(torch.__file__).parent, Path(cutlass_ops.__file__).parent)
+log = logging.getLogger("cutlass_ops")
 
 # Not per thread: a backward graph is compiled on autograd's.
 _open_reports: list[Report] = []
@@ -29,7 +29,7 @@ _this_thread = threading.local()
 
 
 @contextmanager
-def record() -> Iterator[Report]:
+def record(check: bool = False) -> Iterator[Report]:
     global _their_code_hook
     report = Report()
     with _lock:
@@ -37,7 +37,8 @@ def record() -> Iterator[Report]:
             _their_code_hook, GraphLowering.save_output_code = GraphLowering.save_output_code, note_code
         _open_reports.append(report)
     try:
-        yield report
+        with checking.switched_on() if check else nullcontext():
+            yield report
     finally:
         with _lock:
             _open_reports[:] = [other for other in _open_reports if other is not report]
@@ -58,40 +59,70 @@ def note_code(code: str) -> None:
 
 
 class GraphNotes:
-    """What the pass does to one graph. It costs nothing while no report is open."""
+    """What the pass does to one graph. It costs next to nothing unless a report, the log or the check mode asks."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._reports = list(_open_reports)
+        self._is_checked = checking.is_on() and not routing.why_stand_aside()
+        self._is_read = bool(self._reports) or log.isEnabledFor(logging.INFO)
+        self._history = History(graph) if self._reports or self._is_checked else None
         self._before = _text(graph) if self._reports else ""
         self._skipped: dict[Node, Skipped] = {}
         self._unfused: list[Skipped] = []
 
+    def watching(self) -> AbstractContextManager[None]:
+        return self._history.watching() if self._history else nullcontext()
+
+    def changed(self, added: Sequence[Node] = ()) -> None:
+        if self._history:
+            self._history.changed(added)
+
     def skipped(self, node: Node, reason: str) -> None:
-        if not self._reports:
+        if not self._is_read:
             return
         if is_part_of_sdpa(node) and "attention" not in op_name(node):  # One piece stands for the whole call.
-            self._skipped[node] = Skipped("aten.scaled_dot_product_attention", {}, reason, _source(node))
+            op, shapes = "aten.scaled_dot_product_attention", {}
         else:
-            self._skipped[node] = Skipped(op_name(node), _shapes(node), reason, _source(node))
+            op, shapes = op_name(node), _shapes(node)
+        self._skipped[node] = Skipped(op, shapes, reason, source_of(node), module_of(node))
 
     def unfused(self, fusion: str, node: Node, reason: str) -> None:
-        if self._reports:
-            self._unfused.append(Skipped(fusion, _shapes(node), reason, _source(node)))
+        if self._is_read:
+            self._unfused.append(Skipped(fusion, _shapes(node), reason, source_of(node), module_of(node)))
 
     def finish(self, calls: list[Node]) -> None:
         """`calls` are all the calls of our ops in the graph, those written by hand included."""
-        if not self._reports:
+        if self._is_read:
+            self._tell(calls)
+        if self._history and self._is_checked:
+            checks = checking.add_checks(self._history)
+            for report in self._reports:
+                report.checked += checks
+
+    def _tell(self, calls: list[Node]) -> None:
+        # A fusion may have taken what a rewrite left.
+        skipped = {node: note for node, note in self._skipped.items() if not node._erased}
+        is_detailed = self._reports or log.isEnabledFor(logging.DEBUG)
+        routed = {node: self._describe(node) for node in calls} if is_detailed else {}
+        for call in routed.values():
+            log.debug("%s: routed to %s (%s)", call.source, call.op, ", ".join((call.kernel, *call.folded)))
+        for note in skipped.values():
+            log.debug("%s: %s is left to stock: %s", note.source, note.op, note.reason)
+        for note in self._unfused:
+            log.debug("%s: %s is not fused: %s", note.source, note.op, note.reason)
+        log.info("compiled a graph: %d routed, %d left to stock", len(calls), len(skipped))
+        if not self._reports or not self._history:
             return
-        routed, after = [self._describe(node) for node in calls], _text(self._graph)
+        after, drawing = _text(self._graph), draw(self._history, routed, skipped)
         _this_thread.awaits_code = True
         for report in self._reports:
-            report.rewrites += routed
-            # A fusion may have taken what a rewrite left.
-            report.skipped += [note for node, note in self._skipped.items() if not node._erased]
+            report.rewrites += routed.values()
+            report.skipped += skipped.values()
             report.unfused += self._unfused
             report.before += self._before
             report.after += after
+            report.drawings.append(drawing)
             report.graphs += 1
 
     def _describe(self, node: Node) -> Routed:
@@ -102,7 +133,7 @@ class GraphNotes:
         else:
             problem = lowering.problem(map_arg(arguments(node), value))  # type: ignore[arg-type]
             kernel = routing.kernel_name(lowering.name, value(node.all_input_nodes[0]).device, **problem)
-        return Routed(lowering.name, replaces, _shapes(node), folded, kernel, _source(node))
+        return Routed(lowering.name, replaces, _shapes(node), folded, kernel, source_of(node), module_of(node))
 
 
 def _shapes(node: Node) -> Shapes:
@@ -115,17 +146,6 @@ def _shapes(node: Node) -> Shapes:
         for name, argument in given.items()
         if is_tensor(argument)
     }
-
-
-def _source(node: Node) -> str:
-    """The innermost line that is not in PyTorch, torchao or this package."""
-    frames = [(Path(path), line) for path, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    outside = [
-        (path, line)
-        for path, line in frames
-        if "torchao" not in path.parts and not any(path.is_relative_to(library) for library in _LIBRARIES)
-    ]
-    return "{}:{}".format(*(outside or frames)[-1]) if frames else ""
 
 
 def _text(graph: Graph) -> str:

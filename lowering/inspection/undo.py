@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
-from cutlass_ops.lowering.nodes import aten, name_arguments
-from cutlass_ops.lowering.patterns.block_scales import are_in_blocks
-from cutlass_ops.ops import scaled_mm
+from cutlass_ops.lowering.inspection.stock import RunsAnywhere
+from cutlass_ops.lowering.nodes import name_arguments
 
 # Batch norm writes these, though its schemas do not say so.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
@@ -36,32 +34,21 @@ def changes_undone(fn: Callable[..., Any], *others: object) -> Iterator[None]:
             restore()
 
 
-class _WriteJournal(TorchDispatchMode):
+class _WriteJournal(RunsAnywhere):
     """Saves a tensor that existed before the run to host memory, just before it is first written."""
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self._new_storages: set[int] = set()
         self._saved: dict[object, tuple[Tensor, Tensor]] = {}
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Or dynamo would trace nothing under this mode.
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(op, torch._ops.OpOverload):
-            return op(*args, **kwargs)
-        if any(map(is_traceable_wrapper_subclass, tree_leaves((args, kwargs)))):
-            return NotImplemented  # The subclass comes back with ops on its plain tensors.
+    def run(self, op: torch._ops.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         given = name_arguments(op, args, kwargs)
         for argument in op._schema.arguments:
             if (argument.alias_info and argument.alias_info.is_write) or argument.name in _UNDECLARED_WRITES:
                 for tensor in _with_memory(given[argument.name]):
                     self._save(tensor)
-        result = _run(op, args, kwargs, given)
+        result = super().run(op, args, kwargs)
         self._new_storages |= set(map(_storage, _with_memory(result))) - set(map(_storage, _with_memory(given)))
         return result
 
@@ -74,17 +61,6 @@ class _WriteJournal(TorchDispatchMode):
         with torch.inference_mode():  # The only mode that may write every kind of tensor.
             for tensor, contents in reversed(self._saved.values()):
                 tensor.copy_(contents)
-
-
-def _run(op: torch._ops.OpOverload, args: Any, kwargs: dict[str, Any], given: dict[str, Any]) -> Any:
-    # A model for a GPU must get through this run on a CPU, where torch 2.11 has no rowwise FP8 matmul,
-    # and no version a blockwise one.
-    if op is aten._scaled_mm.default and given["self"].is_cpu and given["scale_result"] is None:
-        a, b, scale_a, scale_b, bias = (given[name] for name in ("self", "mat2", "scale_a", "scale_b", "bias"))
-        is_rowwise = scale_a.shape == (len(a), 1) and scale_b.shape == (1, b.shape[1])
-        if is_rowwise or are_in_blocks(a, b, scale_a, scale_b):
-            return scaled_mm.reference(a, b, scale_a, scale_b, bias, None, None, given["out_dtype"] or a.dtype, None)
-    return op(*args, **kwargs)
 
 
 def _with_memory(tree: object) -> list[Tensor]:

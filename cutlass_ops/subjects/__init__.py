@@ -1,0 +1,5 @@
+"""What `cutlass-ops explain` can look at: a script, or a transformers model. Each gives a function that runs it."""
+
+
+class SubjectError(Exception):
+    """It cannot be found or built. The message is for the user."""

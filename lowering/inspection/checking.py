@@ -1,0 +1,168 @@
+"""The check mode: after each rewrite's results, the graph calls an op that compares them with stock's.
+
+The ops go in when the pass is over, so they change none of its decisions, and they see what the compiled kernels
+really read and wrote. Each check starts from the real inputs, so one wrong kernel makes one check fail.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+from cutlass_ops import settings
+from cutlass_ops.lowering.inspection import tolerance
+from cutlass_ops.lowering.inspection.history import History
+from cutlass_ops.lowering.inspection.origins import module_of, source_of
+from cutlass_ops.lowering.inspection.regions import Region, regions
+from cutlass_ops.lowering.inspection.stock import Disturb, run_stock
+from cutlass_ops.lowering.lowerings import LOWERINGS
+from cutlass_ops.lowering.nodes import (
+    FOLDED,
+    REPLACES,
+    aten,
+    first_input,
+    is_pointwise,
+    is_tensor,
+    is_view,
+    known,
+    readers_of,
+    value,
+)
+from cutlass_ops.ops.checks import HALF
+from cutlass_ops.report import Checked, MismatchError
+
+log = logging.getLogger("cutlass_ops")
+
+_open_blocks: list[object] = []  # Not per thread: a backward graph runs on autograd's.
+_CHECKS: list["_Check"] = []  # Compiled code names a check by its place here, so it never enters a graph cache.
+
+
+def is_on() -> bool:
+    return bool(_open_blocks) or settings.check()
+
+
+@contextmanager
+def switched_on() -> Iterator[None]:
+    _open_blocks.append(object())
+    try:
+        yield
+    finally:
+        _open_blocks.pop()
+
+
+def add_checks(history: History) -> list[Checked]:
+    """Gives a record for each, which fills as the graph runs."""
+    graph, found = history.graph, regions(history)
+    checks = [_Check(region) for region in found]
+    turn = None
+    runnable = [(check, region) for check, region in zip(checks, found, strict=True) if not region.why_unchecked]
+    for check, region in sorted(runnable, key=lambda pair: max([*pair[1].results, *pair[1].inputs])):
+        tensors = [node for node in region.inputs if is_tensor(node)]
+        sizes = [node for node in region.inputs if not is_tensor(node)]
+        place = max([*region.results, *region.inputs]).next
+        while place.target is _CHECK or place is turn:
+            place = place.next
+        with graph.inserting_before(place):
+            if turn is None:
+                # Every check claims to write this tensor, which keeps them in the graph and in this order.
+                like = value(region.results[0])
+                turn = graph.call_function(aten.full.default, ([1], 0), {"dtype": torch.int32, "device": like.device})
+                with V.fake_mode:
+                    turn.meta["val"] = torch.full([1], 0, dtype=torch.int32, device=like.device)
+            graph.call_function(_CHECK, (turn, len(_CHECKS), region.results, tensors, sizes)).meta["val"] = None
+        _CHECKS.append(check)
+    graph.lint()
+    return [check.record for check in checks]
+
+
+class _Check:
+    def __init__(self, region: Region) -> None:
+        named = region.calls[-1] if region.calls else region.results[0]
+        op = " + ".join(LOWERINGS[call.target].name for call in region.calls) or named.meta[REPLACES]
+        self.record = Checked(op, named.meta.get(FOLDED, ()), source_of(named), module_of(named))
+        self._stock = region.stock
+        self._is_quantization = op == "quantize"
+        self._may_be_unrounded = list(map(_may_be_unrounded, region.inputs))
+        if region.why_unchecked:
+            self._give_up(region.why_unchecked)
+
+    def run(self, ours: Sequence[Tensor], tensors: Sequence[Tensor], sizes: Sequence[int]) -> None:
+        given = {True: iter(tensors), False: iter(sizes)}
+        inputs = [_as_traced(next(given[is_tensor(x)]), x) for x in self._stock.find_nodes(op="placeholder")]
+
+        def run_disturbed(disturb: Disturb) -> list[Tensor]:
+            moved = zip(inputs, self._may_be_unrounded, strict=True)
+            return run_stock(
+                self._stock, [disturb(x, torch.finfo(x.dtype).eps) if may else x for x, may in moved], disturb
+            )
+
+        try:
+            stock = run_stock(self._stock, inputs)
+            allowances = tolerance.allowances(run_disturbed, stock)
+        except (RuntimeError, TypeError, ValueError) as error:
+            self._give_up("the stock ops do not run here: " + str(error).partition("\n")[0])
+            return
+        if self._is_quantization:  # Stock gives a row of zeros the scale 0, and NaN for its values. Ours is 1.
+            stock = [x.masked_fill(x == 0, torch.nan) if x.dtype.itemsize > 1 else x for x in stock]
+
+        worst = max(map(tolerance.distance, ours, stock, allowances), key=lambda distance: distance.share)
+        self.record.runs += 1
+        self.record.worst = max(self.record.worst, worst.share)
+        if worst.share > 1:
+            self.record.mismatch = worst.detail
+            raise MismatchError(self.record)
+        log.debug("%s agrees with stock, at %.2f of the tolerance", self.record.name, worst.share)
+
+    def _give_up(self, reason: str) -> None:
+        if not self.record.why_unchecked:
+            log.warning("%s is not checked: %s", self.record.name, reason)
+        self.record.why_unchecked = reason
+
+
+def _may_be_unrounded(node: Node) -> bool:
+    """Inductor keeps a 16-bit value in fp32 within a kernel, so only one that our own kernel reads is surely rounded."""
+    if not is_tensor(node) or value(node).dtype not in HALF:
+        return False
+    while is_view(node):
+        node = first_input(node)
+    return is_pointwise(node) and not any(reader.target in LOWERINGS for reader in readers_of(node))
+
+
+def _as_traced(given: Any, placeholder: Node) -> Any:
+    """Inductor lays a buffer out for our kernel, and a stock op may insist on the innermost dimension that it had."""
+    if not is_tensor(placeholder):
+        return given
+    traced = value(placeholder)
+    dims = [dim for dim in range(given.ndim) if given.shape[dim] > 1 and known(traced.stride(dim) == 1)]
+    if not dims or given.stride(dims[-1]) == 1:
+        return given
+    return given.movedim(dims[-1], -1).contiguous().movedim(-1, dims[-1])
+
+
+def _run(turn: Tensor, index: int, ours: list[Tensor], tensors: list[Tensor], sizes: list[int]) -> None:
+    is_captured = turn.is_cuda and torch.cuda.is_current_stream_capturing()
+    if is_on() and not is_captured:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            _CHECKS[index].run(ours, tensors, sizes)
+
+
+_LIBRARY = torch.library.Library("cutlass_ops", "FRAGMENT")
+_LIBRARY.define(
+    "_check(Tensor(a!) turn, int index, Tensor[] ours, Tensor[] tensors, SymInt[] sizes) -> ()",
+    tags=(torch.Tag.flexible_layout,),
+)
+_LIBRARY.impl("_check", _run, "CompositeExplicitAutograd")
+_CHECK = torch.ops.cutlass_ops._check.default
+torch.library.register_fake(_CHECK, lambda *arguments: None, lib=_LIBRARY)
+
+
+@register_lowering(_CHECK, type_promotion_kind=None)
+def _lower(*arguments: Any) -> Any:
+    V.graph.disable_cudagraphs_reason = "cutlass_ops is checking its rewrites, and reads their results on the host"
+    return fallback_handler(_CHECK, add_to_fallback_set=False)(*arguments)

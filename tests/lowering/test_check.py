@@ -1,0 +1,225 @@
+"""The check mode: right rewrites pass, whatever roundings they drop, and the first wrong kernel is named."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor.select_algorithm import extern_kernels
+
+import cutlass_ops
+from cutlass_ops import MismatchError
+from cutlass_ops.ops import mm, scaled_mm
+from tests.lowering.expert_helpers import (
+    batched_experts,
+    layer_inputs,
+    operands,
+    rewrite_and_run,
+    sorted_experts,
+    with_router,
+)
+from tests.lowering.helpers import (
+    BF16,
+    FP8_LAYER,
+    HEAD,
+    half,
+    left_padded_prompt,
+    linear,
+    matmul_inputs,
+    quantize_rows,
+    quantize_to_fp8,
+    rms_norm,
+    run_pass,
+    tiny_model,
+)
+from tests.lowering.test_inspection import line_of
+
+
+@pytest.fixture
+def checking(monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_CHECK", "1")
+
+
+def agreed(report):
+    """The ops that were checked. Every one must have run, and agreed."""
+    assert all(check.runs and check.worst <= 1 and not check.why_unchecked for check in report.checked), report
+    return [check.op for check in report.checked]
+
+
+def plant(monkeypatch, module, fault):
+    """On a CPU an op's reference is its kernel."""
+    right = module.reference
+    monkeypatch.setattr(module, "reference", lambda *args, **kwargs: fault(right(*args, **kwargs)))
+
+
+def plant_in_wrapper(monkeypatch, op, fault, calls=(0,)):
+    """Spoils the output of these calls of a kernel, as compiled code makes them."""
+    import cutlass_ops.lowering.lowerings  # noqa: F401  It registers the kernels.
+
+    right, seen = getattr(extern_kernels, f"cutlass_ops_{op}"), []
+
+    def wrong(*args, out, **kwargs):
+        right(*args, out=out, **kwargs)
+        if len(seen) in calls:
+            out.copy_(fault(out))
+        seen.append(op)
+
+    monkeypatch.setattr(extern_kernels, f"cutlass_ops_{op}", wrong)
+
+
+def three_layers(x, first, second, third):
+    x = F.silu(x @ first.t())
+    x = F.gelu(x @ second.t())
+    return F.relu(x @ third.t())
+
+
+def test_first_wrong_kernel_is_named_with_its_line(monkeypatch, device):
+    args = [half(*shape).to(device) for shape in [(8, 64), (64, 64), (64, 64), (64, 64)]]
+    assert agreed(cutlass_ops.check(three_layers, *args)) == ["mm"] * 3
+
+    plant_in_wrapper(monkeypatch, "mm", lambda out: out * 1.1, calls=(1, 2))
+    with pytest.raises(MismatchError) as raised:
+        cutlass_ops.check(three_layers, *args)
+
+    source = line_of(three_layers, "second.t()")
+    assert raised.value.checked.source == source
+    assert str(raised.value).startswith(f"mm (gelu) at {source} disagrees with stock: ")
+
+
+def one_element(change):
+    def fault(out):
+        out = out.clone()
+        out[-1, -1] = change(out[-1, -1])
+        return out
+
+    return fault
+
+
+FAULTS = {
+    "5% too large": lambda out: out * 1.05,
+    "one element off": one_element(lambda x: x + 0.5),
+    "one NaN": one_element(lambda x: torch.nan),
+    "one infinity": one_element(lambda x: torch.inf),
+    "last row unwritten": lambda out: torch.cat([out[:-1], torch.zeros_like(out[-1:])]),
+    "columns shifted": lambda out: out.roll(1, 1),
+}
+
+
+def test_each_kind_of_fault_is_found(checking, monkeypatch):
+    def layer(x, w, residual):
+        return x @ w.t() + residual
+
+    args = half(8, 256), half(512, 256), torch.randn(8, 512, dtype=BF16)
+    args[2][:, 0] = 1000  # An outlier must not hide the rest of its row.
+    assert agreed(run_pass(layer, *args)[1]) == ["mm"]
+
+    for name, fault in FAULTS.items():
+        with monkeypatch.context() as patch:
+            plant(patch, mm, fault)
+            with pytest.raises(MismatchError, match="values are off"):
+                run_pass(layer, *args)
+                pytest.fail(f"{name} passed")
+
+
+def test_fp32_results_are_held_to_fp32(checking, monkeypatch):
+    def layer(x, w, scale):
+        return torch._scaled_mm(x, w.t(), scale, scale, out_dtype=torch.float32)
+
+    args = *matmul_inputs()[:2], torch.tensor(0.5)
+    assert agreed(run_pass(layer, *args)[1]) == ["scaled_mm"]
+
+    plant(monkeypatch, scaled_mm, lambda out: out.bfloat16().float())
+    with pytest.raises(MismatchError):
+        run_pass(layer, *args)
+
+
+def test_dropped_rounding_passes_where_the_residual_cancels_the_product(checking):
+    x, w = half(8, 256), half(64, 256)
+
+    result, report = run_pass(lambda x, w, residual: x @ w.t() + residual, x, w, -(x @ w.t()))
+
+    assert result.any()  # Stock gives 0 everywhere.
+    assert agreed(report) == ["mm"]
+
+
+def test_quantization_passes_with_a_row_of_zeros(checking):
+    def layer(x, weight, w, scale_w):
+        q, scale = quantize_rows(rms_norm(x, weight))
+        return linear(q, w, scale, scale_w, BF16)
+
+    x = half(8, 64)
+    x[3] = 0
+
+    assert agreed(run_pass(layer, x, half(64), *matmul_inputs()[1::2])[1]) == ["quantize", "scaled_mm"]
+
+
+def test_rows_past_the_last_group_are_not_compared(checking):
+    a, b, offs = operands()
+    offs[-1] = 9
+
+    assert agreed(rewrite_and_run(torch._grouped_mm, a, b, offs)[1]) == ["grouped_mm"]
+
+
+@pytest.mark.parametrize("experts", [sorted_experts, batched_experts])
+def test_expert_layers_pass(checking, experts):
+    _, report = rewrite_and_run(with_router(experts, top=8), *layer_inputs(experts=12))
+
+    assert " ".join(agreed(report)).count("grouped_mm") == 2
+
+
+@torch.no_grad()
+def test_every_call_of_a_quantized_model_is_checked(checking):
+    model = tiny_model()
+    quantize_to_fp8(model.model)
+    prompt, mask = left_padded_prompt([9, 2])
+
+    _, report = run_pass(lambda: model(prompt, attention_mask=mask, use_cache=False).logits)
+
+    assert agreed(report) == [op for op, *_ in (*FP8_LAYER, *HEAD)]
+    assert report.checked[4].module == "model.model.layers.0.self_attn.o_proj"
+
+
+def test_dropout_is_named_as_unchecked(checking, caplog):
+    def attend(q):
+        return torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, None, False, 0.5)[0]
+
+    report = cutlass_ops.explain(attend, torch.empty(1, 2, 32, 64, dtype=BF16, device="meta"), target="sm90")
+
+    assert [check.why_unchecked for check in report.checked] == ["dropout draws other random numbers than stock's"]
+    assert any(record.levelno == logging.WARNING and "is not checked" in record.message for record in caplog.records)
+
+
+def test_record_checks_forward_and_backward_at_every_size_and_only_inside_the_block(device):
+    w = half(32, 64).to(device).requires_grad_()
+    compiled = torch.compile(lambda x: x @ w.t(), backend="cutlass_ops", dynamic=True)
+    inputs = [half(rows, 64).to(device) for rows in (8, 24)]
+    generator = torch.get_rng_state()
+
+    with cutlass_ops.record(check=True) as report:
+        for x in inputs:
+            compiled(x).sum().backward()
+    compiled(inputs[0])
+
+    assert agreed(report) == ["mm", "mm"]
+    assert [check.runs for check in report.checked] == [2, 2]
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_variable_checks_code_that_the_graph_cache_already_has(monkeypatch):
+    def run():
+        torch.compiler.reset()
+        torch.compile(lambda x, w: x @ w.t(), backend="cutlass_ops")(half(8, 64), half(32, 64))
+
+    run()
+    plant_in_wrapper(monkeypatch, "mm", torch.zeros_like)
+    monkeypatch.setenv("CUTLASS_OPS_CHECK", "1")
+
+    with pytest.raises(MismatchError):
+        run()
+
+
+def test_bad_value_of_the_variable(monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_CHECK", "yes")
+
+    with pytest.raises(Exception, match="CUTLASS_OPS_CHECK is 'yes'; it must be one of 0, 1"):
+        run_pass(linear, *matmul_inputs())
