@@ -8,6 +8,7 @@ from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -54,10 +55,29 @@ def is_claimed_int8_matmul(node: Node) -> bool:
     return isinstance(node.target, functools.partial) and getattr(node.target, "__name__", None) == "woq_int8"
 
 
+def wrapped_op(node: Node) -> torch._ops.OpOverload | None:
+    """The op inside a wrapper: one that writes to an argument, or has an effect, is called through such a node."""
+    if not isinstance(node.target, torch._ops.HigherOrderOperator):
+        return None
+    return next((x for x in node.args if isinstance(x, torch._ops.OpOverload)), None)
+
+
+def triton_kernel_of(node: Node) -> Any:
+    """The `@triton.jit` function that the node launches, or None."""
+    if not isinstance(node.target, torch._ops.HigherOrderOperator) or "kernel_idx" not in node.kwargs:
+        return None
+    kernel = kernel_side_table.get_kernel(cast(int, node.kwargs["kernel_idx"]))
+    while not hasattr(kernel, "src") and hasattr(kernel, "fn"):  # An autotuner.
+        kernel = kernel.fn
+    return kernel if hasattr(kernel, "src") else None
+
+
 def op_name(node: Node) -> str:
     if is_claimed_int8_matmul(node):
         return "aten._weight_int8pack_mm"  # what that function calls
-    return str(node.target).removesuffix(".default")
+    if kernel := triton_kernel_of(node):
+        return f"triton.{kernel.fn.__name__}"
+    return str(wrapped_op(node) or node.target).removesuffix(".default")
 
 
 def is_view(node: Node) -> bool:
@@ -92,6 +112,9 @@ def arguments(node: Node) -> dict[str, Any]:
     """The arguments of a call by their names in the schema, defaults included."""
     if is_claimed_int8_matmul(node):
         return dict(node.kwargs)
+    if isinstance(node.target, torch._ops.HigherOrderOperator):  # It has no schema.
+        named: Any = node.kwargs["kwargs"] if triton_kernel_of(node) else node.kwargs
+        return {str(index): x for index, x in enumerate(node.args)} | dict(named)
     assert isinstance(node.target, torch._ops.OpOverload)
     return name_arguments(node.target, node.args, node.kwargs)
 

@@ -1,6 +1,9 @@
-"""Attention masks: the user's own behind the one that SDPA prepared, and SDPA's causal one."""
+"""Attention masks: the user's own behind the one that SDPA prepared, SDPA's causal one, and spelled-out ones."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
 
 import torch
 from torch.fx import Node
@@ -10,6 +13,20 @@ from cutlass_ops.lowering.nodes import arguments, aten, constant_of, first_input
 
 # What SDPA puts for False when it calls cuDNN, and the same rounded to bf16.
 _CUDNN_FILLS = (-65504.0, -65536.0)
+
+# A finite value under this, such as `finfo.min`, swallows any logit that is added to it in fp32.
+FAR_BELOW = -1e30
+# A key of an additive mask's meta: the same with its weightless keys dropped, so that the layers share it.
+_SHARPENED = "cutlass_ops_sharpened"
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A logit stays where `condition` equals `keeps`, and becomes `number` elsewhere."""
+
+    condition: Node
+    keeps: bool
+    number: float
 
 
 def recover_mask(bias: Node, attention: Node) -> Node:
@@ -49,6 +66,50 @@ def build_causal_from_first_key(graph: Builder, query: Node, keys: Node, mask: N
         return graph.call(aten.logical_and.default, causal, mask)
     never = graph.call(aten.full.default, [], -math.inf, dtype=value(mask).dtype, device=device)
     return graph.call(aten.where.self, causal, mask, never)
+
+
+def drops_only(masks: Sequence[Node | Fill]) -> bool:
+    """Whether they amount to a bool mask."""
+    return all(isinstance(mask, Fill) and mask.number == -math.inf for mask in masks)
+
+
+def build_one_mask(graph: Builder, masks: Sequence[Node | Fill]) -> Node:
+    """The mask that does what these do in turn. A node among them is added to the logits."""
+    if drops_only(masks):
+        kept = [_build_kept(graph, mask) for mask in masks if isinstance(mask, Fill)]
+        return reduce(partial(graph.call, aten.logical_and.default), kept)
+    bias = None
+    for mask in masks:
+        if isinstance(mask, Fill):
+            options = dict(dtype=torch.float32, device=value(mask.condition).device)
+            zero, fill = (graph.call(aten.full.default, [], number, **options) for number in (0.0, mask.number))
+            bias = graph.call(aten.where.self, _build_kept(graph, mask), bias or zero, fill)
+        elif bias is None:
+            bias = _unexpanded(mask)
+        else:
+            bias = graph.call(aten.add.Tensor, graph.cast(bias, torch.float32), _unexpanded(mask))
+    assert bias is not None
+    if _SHARPENED not in bias.meta:
+        bias.meta[_SHARPENED] = _build_sharpened(graph, bias)
+    return bias.meta[_SHARPENED]
+
+
+def _build_kept(graph: Builder, fill: Fill) -> Node:
+    condition = _unexpanded(fill.condition)
+    return condition if fill.keeps else graph.call(aten.logical_not.default, condition)
+
+
+def _build_sharpened(graph: Builder, bias: Node) -> Node:
+    """-inf for each key that lies far below another of its row: it has no weight, and so its tile need not be read.
+
+    A row that is all `finfo.min` stays so, and still attends to every key.
+    """
+    given = value(bias)
+    if torch.finfo(given.dtype).min > FAR_BELOW:
+        return bias
+    gap = graph.call(aten.sub.Tensor, bias, graph.call(aten.amax.default, bias, [-1], True))
+    never = graph.call(aten.full.default, [], -math.inf, dtype=given.dtype, device=given.device)
+    return graph.call(aten.where.self, graph.call(aten.lt.Scalar, gap, FAR_BELOW), never, bias)
 
 
 def _is_made_for_cudnn(bias: Node, attention: Node) -> bool:

@@ -28,9 +28,15 @@ def rewrite(node: Node) -> Rewrite | Skip:
 
     keys, values = undo_repeat_kv(call.key, call.value)
     mask = None if call.bias is None else recover_mask(call.bias, node)
+    if reason := why_stock_is_better(call, keys, masked=mask is not None or call.causal_from_first_key):
+        return Skip(reason)
+    return Rewrite(call.output, partial(_build, call, keys, values, mask, call.output), call.folded(keys, mask))
+
+
+def why_stock_is_better(call: AttentionCall, keys: Node, masked: bool) -> str | None:
     batch, heads, queries, head_size = hints(value(call.query).shape)
     _, kv_heads, length, _ = hints(value(keys).shape)
-    if reason := routing.why_stock_is_better(
+    return routing.why_stock_is_better(
         "decode_attention",
         value(call.query).device,
         batch=batch,
@@ -39,11 +45,9 @@ def rewrite(node: Node) -> Rewrite | Skip:
         queries=queries,
         length=length,
         head_size=head_size,
-        masked=mask is not None or call.causal_from_first_key,
+        masked=masked,
         saves_copy=keys is not call.key,
-    ):
-        return Skip(reason)
-    return Rewrite(call.output, partial(_build, call, keys, values, mask, call.output), call.folded(keys, mask))
+    )
 
 
 def _build(call: AttentionCall, keys: Node, values: Node, mask: Node | None, output: Node, graph: Builder) -> Node:

@@ -1,0 +1,82 @@
+"""Attention written as matmul, softmax, matmul, with a few query tokens, becomes `decode_attention`."""
+
+import operator
+from functools import partial
+
+from torch._inductor import config
+from torch.fx import Node
+
+from cutlass_ops import settings
+from cutlass_ops.lowering.builder import Builder
+from cutlass_ops.lowering.nodes import can_run_as_one, known, value
+from cutlass_ops.lowering.outcome import Rewrite, Skip
+from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_limited_epilogue
+from cutlass_ops.lowering.patterns.masks import build_one_mask, drops_only, is_part_of_sdpa
+from cutlass_ops.lowering.patterns.repeat_kv import undo_repeat_kv
+from cutlass_ops.lowering.patterns.sdpa import AttentionCall
+from cutlass_ops.lowering.patterns.spelled_attention import SpelledAttention, reads_softmax
+from cutlass_ops.lowering.rewrites.decode_attention import why_stock_is_better
+from cutlass_ops.ops import decode_attention
+from cutlass_ops.ops.decode_attention import MAX_QUERIES
+
+
+def is_candidate(node: Node) -> bool:
+    return reads_softmax(node) and not is_part_of_sdpa(node)
+
+
+def rewrite(node: Node) -> Rewrite | Skip:
+    spelled = SpelledAttention.of(node)
+    if spelled is None:
+        return Skip(
+            "it follows a softmax, but not one of q @ k.mT on [batch, heads, tokens, head size]"
+            " with only a constant scale, a softcap, masks and sinks, in that order"
+        )
+    q, logits = value(spelled.query), spelled.logits
+    if not known(q.shape[2] <= MAX_QUERIES):
+        return Skip(f"attention that is spelled out is taken only with at most {MAX_QUERIES} query tokens")
+    if (steps := spelled.steps(node)) is None:
+        return Skip("a gradient is needed, or something else reads the attention's logits or probabilities")
+    call = AttentionCall(spelled.query, spelled.key, spelled.value, None, 0.0, spelled.scale, False, False, node)
+    if reason := call.why_unfit():
+        return Skip(reason)
+    if any(value(operand).device != q.device for operand in spelled.operands):
+        return Skip("the operands are on different devices")
+    if config.emulate_precision_casts:
+        return Skip("emulate_precision_casts asks for the roundings of the logits and the probabilities")
+    ending = match_limited_epilogue(node, None, q.dtype, lambda longer: not longer.folded)
+    if ending is None:
+        return Skip(f"the result is read in {value(node).dtype}, not in the query's dtype")
+    if not can_run_as_one([*steps, ending.last]):
+        return Skip("something is written, or the stream changes, between the two matmuls")
+
+    keys, values = undo_repeat_kv(call.key, call.value)
+    if reason := why_stock_is_better(call, keys, masked=bool(logits.masks)):
+        return Skip(reason)
+    if settings.route() != "always" and not all(known(value(x).stride(3) == 1) for x in (keys, values)):
+        return Skip("the keys or the values are not contiguous within a head, so they would be copied")
+    is_folded = {
+        "softmax": True,
+        "repeat_kv": keys is not call.key,
+        "bool mask" if drops_only(logits.masks) else "additive mask": logits.masks,
+        "softcap": logits.softcap,
+        "sinks": logits.sinks,
+    }
+    folded = tuple(name for name in is_folded if is_folded[name])
+    return Rewrite(ending.last, partial(_build, node, spelled, keys, values, ending), folded)
+
+
+def _build(node: Node, spelled: SpelledAttention, keys: Node, values: Node, ending: Epilogue, graph: Builder) -> Node:
+    query, logits = spelled.query, spelled.logits
+    attention = graph.call(
+        decode_attention.OP,
+        query,
+        keys,
+        values,
+        # Ahead of every later attention, which may share it.
+        mask=build_one_mask(graph.at(node), logits.masks) if logits.masks else None,
+        scale=spelled.scale,
+        softcap=logits.softcap,
+        sinks=logits.sinks and graph.reshape(logits.sinks, [-1]),
+    )
+    result = graph.call(operator.getitem, attention, 0)
+    return ending.build_shape(graph, graph.reshape(result, [-1, graph.size(query, 2), graph.size(query, 3)]))
