@@ -9,7 +9,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import cutlass_ops
 from cutlass_ops.hf.masks import check_model
-from cutlass_ops.ops.attend.checks import MAX_HEAD_SIZE
+from cutlass_ops.ops import attention
+from cutlass_ops.ops.attend import checks
 from cutlass_ops.ops.checks import HALF
 from cutlass_ops.ops.decode_attention import MAX_QUERIES
 
@@ -108,7 +109,7 @@ def _ops_take(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> bool:
         and k.shape == v.shape
         and q.shape[0] == k.shape[0]
         and q.shape[3] % 8 == 0
-        and q.shape[3] <= MAX_HEAD_SIZE
+        and q.shape[3] <= checks.MAX_HEAD_SIZE
     )
 
 
@@ -137,6 +138,13 @@ def _prefill(
     window: int | None,
     sinks: Tensor | None,
 ) -> Tensor:
+    if mask is None and sinks is None and not torch.compiler.is_compiling() and type(q) is Tensor:
+        # Written with the tokens outside the heads, as the model reads it, the result needs no copy.
+        checks.checked_capacity(q, k, v, None, None, (q.dtype,))
+        checks.check_scale_and_window(scale, window)
+        out = q.new_empty(q.transpose(1, 2).shape).transpose(1, 2)
+        attention.run_into(out, None, q, k, v, scale=scale, window=window, causal=causal)
+        return out
     result = cutlass_ops.attention(
         q, k, v, bias=mask, scale=scale, causal=causal, window=window, return_lse=sinks is not None
     )

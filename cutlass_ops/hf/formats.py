@@ -146,7 +146,9 @@ def _torchao_linear(layer: Any) -> LinearRoute:
         raise LayoutError(f"its inputs are scaled by {granularity}")
     fast_accum = by_weight != "block" and weight.mm_config is not None and weight.mm_config.use_fast_accum
     scheme = Scheme(by_weight, by_input, inputs.float8_dtype, inputs.hp_value_ub, fast_accum)
-    return LinearRoute(scheme, weight.qdata, weight.scale, None)
+    route = LinearRoute(scheme, weight.qdata, weight.scale, None)
+    route.unwrapped = weight.qdata
+    return route
 
 
 def _check_is_linear(layer: nn.Module) -> None:

@@ -1,7 +1,8 @@
 """What a prepared layer runs. A route holds the layer's scales in fp32; the weights stay where they are."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -68,8 +69,16 @@ class Projection(nn.Module):
 
 
 class LinearRoute(Projection):
+    # The values inside a wrapped weight. Read through the wrapper, they would have it checked at every compiled step.
+    unwrapped: Tensor | None = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self.unwrapped is not None and fn(self.weight_scale).device != self.unwrapped.device:
+            self.unwrapped = None  # The layer is about to move its weight.
+        return super()._apply(fn, recurse)
+
     def forward(self, layer: Any, input: Tensor) -> Tensor:
-        weight = stored(layer.weight)
+        weight = stored(layer.weight) if self.unwrapped is None else self.unwrapped
         rows, scale = self.quantize(input.reshape(-1, input.shape[-1]), self.input_scale)
         out = cutlass_ops.scaled_mm(
             rows,
