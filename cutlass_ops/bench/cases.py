@@ -100,7 +100,7 @@ class Limits:
     compile_seconds: float = 900  # for a whole round of compiling
 
 
-# Takes cases, its limits, and a way to say what it is doing. Yields a result a case.
+# Takes cases, its limits, and a way to say what it is doing. Yields a result a case, or newer ones.
 Runner = Callable[[Sequence[Any], Limits, Callable[[str], None]], Iterator[Result]]
 
 

@@ -49,7 +49,7 @@ def run(
                 for result in runner(cases, limits, lambda status: progress.update(task, description=status)):
                     results[result.case] = result
                     save()
-                    progress.advance(task)
+                    progress.update(task, completed=len(results))
     finally:
         report.show(console, suites, results)
     return results

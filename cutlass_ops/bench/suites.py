@@ -5,6 +5,7 @@ from cutlass_ops.bench import (
     blockwise,
     dual,
     fmha,
+    generate,
     grouped,
     host,
     int8,
@@ -34,5 +35,6 @@ _MODULES = (
     host,
     model,
     prefill,
+    generate,
 )
 SUITES = {module.SUITE.name: module.SUITE for module in _MODULES}

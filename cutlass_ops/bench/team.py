@@ -57,6 +57,15 @@ COST_TARGETS = [
 ]
 
 
+def why_wrong(error: float, stocks: float) -> str | None:
+    """Both are distances from float32."""
+    if not stocks < 1:
+        return f"stock's result is {stocks:.3g} from float32, so ours cannot be judged"
+    if not error < _ERROR_OVER_STOCKS * stocks:
+        return f"wrong result: {error:.3g} from float32, where stock's is {stocks:.3g}"
+    return None
+
+
 class Team:
     """Serves the cases of one setup, which differ only in their length."""
 
@@ -113,10 +122,8 @@ class Team:
             if name not in errors:
                 doing, error = next(iter(self.variants[name].failures.items()))
                 return f"{name} failed in {doing}: {error}"
-        if not errors[STOCK] < 1:
-            return f"stock's result is {errors[STOCK]:.3g} from float32, so ours cannot be judged"
-        if not errors[OURS] < _ERROR_OVER_STOCKS * errors[STOCK]:
-            return f"wrong result: {errors[OURS]:.3g} from float32, where stock's is {errors[STOCK]:.3g}"
+        if reason := why_wrong(errors[OURS], errors[STOCK]):
+            return reason
         if case.needs_our_kernels and not self._ran_our_kernels():
             return "no kernel of ours ran"
         return None

@@ -23,7 +23,7 @@ class Variant:
         self.first_step: dict[str, float] | None = None  # its seconds, and counts of what it compiled
         self._worker: Worker | None = None
 
-    def build(self, workload: type[Workload], setup: Setup, deadline: float) -> None:
+    def build(self, workload: Callable[[Setup, str], Any], setup: Setup, deadline: float) -> None:
         if (seconds := deadline - time.monotonic()) <= 0:
             self.failures["starting"] = "no time was left to start it"
             return
@@ -65,7 +65,7 @@ class Variant:
             return None
 
     def _environment(self) -> Mapping[str, str]:
-        return (forced() if self.name == OURS else {"CUTLASS_OPS_ROUTE": "never"}) | {
+        return (forced() if self.name.startswith(OURS) else {"CUTLASS_OPS_ROUTE": "never"}) | {
             "TORCHINDUCTOR_CACHE_DIR": str(self.caches / "inductor"),
             "TRITON_CACHE_DIR": str(self.caches / "triton"),
             "CUTLASS_OPS_CACHE_DIR": str(self.caches / "cutlass_ops"),
@@ -78,7 +78,7 @@ class Variant:
 _workloads: list[Workload] = []
 
 
-def _build(workload: type[Workload], setup: Setup, variant: str) -> None:
+def _build(workload: Callable[[Setup, str], Any], setup: Setup, variant: str) -> None:
     _workloads.append(workload(setup, variant))
     release_memory()
 

@@ -88,15 +88,11 @@ class Workload(abc.ABC):
         """What the GPU ran in `PROFILED_STEPS` steps, in order. Later steps are slower for it."""
         self._rewind(filled, PROFILED_STEPS)
         self._synchronize()
-        with torch.profiler.profile(activities=list(torch.profiler.supported_activities())) as profile:
+        with new_profiler() as profiler:
             for _ in range(PROFILED_STEPS):
                 self._step()
             self._synchronize()
-        return sorted(
-            Launch(event.time_range.start, event.time_range.elapsed_us(), event.name)
-            for event in profile.events()
-            if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
-        )
+        return gpu_launches(profiler)
 
     def park(self) -> None:
         """Gives the weights' memory back. The tensors stay the same objects, so the compiled code still fits them."""
@@ -136,10 +132,7 @@ class Workload(abc.ABC):
         return model
 
     def _to_fp8(self, layers: torch.nn.Module) -> None:
-        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
-
-        quantize_(layers, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
-        torch.set_float32_matmul_precision("highest")  # Older torchao turns TF32 on, which blurs the rotary angles.
+        to_fp8(layers)
 
     def _random_tokens(self, length: int) -> Tensor:
         torch.manual_seed(1)
@@ -147,6 +140,25 @@ class Workload(abc.ABC):
 
     def _synchronize(self) -> None:
         torch.get_device_module(self._setup.device).synchronize()
+
+
+def to_fp8(layers: torch.nn.Module) -> None:
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    quantize_(layers, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
+    torch.set_float32_matmul_precision("highest")  # Older torchao turns TF32 on, which blurs the rotary angles.
+
+
+def new_profiler() -> torch.profiler.profile:
+    return torch.profiler.profile(activities=list(torch.profiler.supported_activities()))
+
+
+def gpu_launches(profiler: torch.profiler.profile) -> list[Launch]:
+    return sorted(
+        Launch(event.time_range.start, event.time_range.elapsed_us(), event.name)
+        for event in profiler.events()
+        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
+    )
 
 
 def release_memory() -> None:
