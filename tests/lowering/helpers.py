@@ -131,7 +131,7 @@ def tiny_model(family="Llama", layers=1, device="cpu", **config):
     config = getattr(transformers, f"{family}Config")(
         num_hidden_layers=layers, initializer_range=0.06, eos_token_id=None, **sizes | config
     )
-    model = getattr(transformers, f"{family}ForCausalLM")(config)
+    model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
     # Not in the config: that would zero the token's embedding, and torchao quantizes a row of zeros to NaN.
     model.generation_config.pad_token_id = 0
     return model.to(device, BF16).eval()
@@ -185,8 +185,8 @@ def why_unfused(report, fusion):
     return " ".join(call.reason for call in report.unfused if call.op == fusion)
 
 
-def run_pass(fn, *args, dynamic=False):
-    """As `compile_and_run`, but the graph that our pass leaves is run node by node, and no kernel is compiled."""
+def without_codegen():
+    """A block in which the graph that our pass leaves is run node by node, and no kernel is compiled."""
     from torch._inductor import compile_fx
 
     def interpret(module, inputs, **_):
@@ -195,7 +195,12 @@ def run_pass(fn, *args, dynamic=False):
             compile_fx._recursive_post_grad_passes(module, is_inference=not torch.is_grad_enabled())
         return torch._functorch.aot_autograd.make_boxed_func(module.forward)
 
-    with mock.patch.object(compile_fx, "_compile_fx_inner", interpret):
+    return mock.patch.object(compile_fx, "_compile_fx_inner", interpret)
+
+
+def run_pass(fn, *args, dynamic=False):
+    """As `compile_and_run`, but `without_codegen`."""
+    with without_codegen():
         torch.compiler.reset()
         return compile_and_run(fn, *args, dynamic=dynamic)
 
