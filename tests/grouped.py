@@ -40,6 +40,9 @@ FEW = (1, 0, 7, 3, 0, 16, 2)
 MANY = (300, 1, 0, 130, 513, 257)
 M, N, K = 136, 272, 400
 FUSED = dict(bias=BF16, activation="silu", gated=True, gather=torch.int64, row_weight=BF16)
+# gpt-oss's gate, with a limit that sums of order one often reach.
+CLAMPED = dict(activation="silu", gated=True, gate_limit=1.25, gate_alpha=1.702, up_offset=1.0)
+INTERLEAVED = FUSED | CLAMPED | dict(interleaved=True, layout="row-row")
 BLOCKWISE = dict(a=E4M3, blockwise=True)
 
 
@@ -161,7 +164,7 @@ def _stacked_oracle(
     return out
 
 
-def _group_oracle(a, b, scale_a, scale_b, bias, activation=None, gated=False, fast_accum=False):
+def _group_oracle(a, b, scale_a, scale_b, bias, activation=None, gated=False, fast_accum=False, **gate):
     if scale_a is not None:
         sums = scaled_mm_oracle(a, b, scale_a, scale_b, bias, fast_accum=fast_accum)
     else:
@@ -169,11 +172,25 @@ def _group_oracle(a, b, scale_a, scale_b, bias, activation=None, gated=False, fa
         # The products are exact. The tensor cores cut their running sum to fp32, where other hardware rounds it.
         summing = math.sqrt(a.shape[1] + 16) * 2.0**-22 * (a.abs() @ b.abs())
         sums = Expected(a @ b + bias, summing + FP32_STEPS * bias.abs())
-    half = b.shape[1] // 2
-    result = sums[:, :half] if gated else sums
-    if activation is not None:  # No activation is steeper than gelu's 1.13.
-        result = Expected(ACTIVATIONS[activation](result.value), 1.13 * result.slack + FP32_STEPS * result.value.abs())
-    return _times(result, sums[:, half:]) if gated else result
+    return _gated(sums, activation, **gate) if gated else _activated(sums, activation)
+
+
+def _activated(x, activation, alpha=None):
+    if activation is None:
+        return x
+    value = ACTIVATIONS[activation](x.value) if alpha is None else x.value / (1 + (-alpha * x.value).exp())
+    return Expected(value, 1.13 * x.slack + FP32_STEPS * x.value.abs())  # No activation is steeper than gelu's 1.13.
+
+
+def _gated(sums, activation, interleaved=False, gate_limit=None, gate_alpha=None, up_offset=None):
+    half = sums.value.shape[1] // 2
+    gate, up = (sums[:, ::2], sums[:, 1::2]) if interleaved else (sums[:, :half], sums[:, half:])
+    if gate_limit is not None:
+        gate = Expected(gate.value.clamp(max=gate_limit), gate.slack)
+        up = Expected(up.value.clamp(-gate_limit, gate_limit), up.slack)
+    if up_offset is not None:
+        up = Expected(up.value + up_offset, up.slack + FP32_STEPS * abs(up_offset))
+    return _times(_activated(gate, activation, gate_alpha), up)
 
 
 def _times(x, y):

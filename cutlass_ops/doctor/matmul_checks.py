@@ -11,10 +11,11 @@ from torch import Tensor
 
 import cutlass_ops
 from cutlass_ops.doctor.check import Check, Draw
-from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.common.epilogue import Epilogue, Gate
 from cutlass_ops.kernels.common.gemm_arguments import Form
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.sm90.gemm.config import SCALE_BLOCK, STAGE_K_BYTES, GemmSpec, Packed
+from cutlass_ops.ops.grouped.gate import gate_arguments
 
 _BF16, _FP16, _FP32 = torch.bfloat16, torch.float16, torch.float32
 _E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -107,7 +108,7 @@ class Matmul(Check):
         return partial(
             cutlass_ops.grouped_mm, a, b, offs, scale_a=scale_a, scale_b=scale_b, bias=self._bias(draw, groups, n),
             activation=terms.activation, gated=terms.gated, gather=gather,
-            row_weight=_optional(draw, (total,), terms.row_weight), **self._options(),
+            row_weight=_optional(draw, (total,), terms.row_weight), **gate_arguments(terms.gate), **self._options(),
         )  # fmt: skip
 
     def _grouped_mm_list(self, draw: Draw) -> Callable[[], Any]:
@@ -217,6 +218,9 @@ def _variations(plain: Matmul) -> Iterator[tuple[str, Matmul]]:
         other = replace(plain, a=_FP16, b=_FP16, epilogue=replace(plain.epilogue, out=_FP16))
         yield "fp16 with N innermost", replace(other, k_major=(True, False))
     if op == "grouped_mm":
+        gated = replace(terms, activation="silu", gate=Gate(interleaved=True, limit=1.5, alpha=1.702, offset=1.0))
+        k_major = (True, plain.a.itemsize == 1)
+        yield "an interleaved, clamped gate", replace(plain, epilogue=gated, gather=gather, k_major=k_major)
         yield "a batch", replace(plain, form=Form.BATCHED)
         yield "groups along K", replace(plain, form=Form.RAGGED_K, k=264, k_major=(plain.a.itemsize == 1,) * 2)
 

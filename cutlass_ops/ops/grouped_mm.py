@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.common.epilogue import Gate
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops import grouped_mm_list, library, scales, shortcut
 from cutlass_ops.ops.checks import (
@@ -18,6 +19,7 @@ from cutlass_ops.ops.checks import (
     refuse_type,
 )
 from cutlass_ops.ops.grouped import backward, reference
+from cutlass_ops.ops.grouped.gate import check_gate_types, why_invalid
 from cutlass_ops.ops.grouped.options import OPERAND_DTYPES, SCALE_DTYPES, check_options, partner_dtypes
 
 Tensors = Tensor | Sequence[Tensor]
@@ -37,6 +39,10 @@ def grouped_mm(
     row_weight: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     fast_accum: bool = False,
+    interleaved: bool = False,
+    gate_limit: float | None = None,
+    gate_alpha: float | None = None,
+    up_offset: float | None = None,
 ) -> Any:
     """Returns `activation(a @ b * scale_a * scale_b + bias) * row_weight` for each group, rounded once.
 
@@ -69,17 +75,27 @@ def grouped_mm(
         out_dtype: bf16, fp16 or fp32. By default bf16 for FP8 operands, and else their dtype.
         fast_accum: for FP8, keep the running sum in the tensor cores, which lose small terms. Not with blockwise
             scales.
+        interleaved: the gate takes the even columns and the odd ones, in place of the halves. Not with blockwise
+            scales. This and the next three need `gated` and a 3D `b`; each new number compiles a kernel.
+        gate_limit: first of all, the gate is clamped to at most this, and the other factor to within plus or minus it.
+        gate_alpha: "silu" becomes `x * sigmoid(gate_alpha * x)`.
+        up_offset: is added to the other factor, after its clamp.
     """
     check_option_types(activation, out_dtype, fast_accum)
     if not isinstance(gated, bool):
         refuse_type("gated", gated, "True or False")
+    numbers = {"gate_limit": gate_limit, "gate_alpha": gate_alpha, "up_offset": up_offset}
+    check_gate_types(interleaved, **numbers)
     per_group = {"scale_a": scale_a, "scale_b": scale_b, "bias": bias}
     stacked_only = {"offs": offs, "gather": gather, "row_weight": row_weight}
     if not isinstance(a, (list, tuple)):
         check_are_tensors({"a": a, "b": b}, {**per_group, **stacked_only})
-        return OP(a, b, offs, scale_a, scale_b, bias, activation, gated, gather, row_weight, out_dtype, fast_accum)
+        arguments = (a, b, offs, scale_a, scale_b, bias, activation, gated, gather, row_weight)
+        return OP(*arguments, out_dtype, fast_accum, interleaved, gate_limit, gate_alpha, up_offset)
 
-    for name, value in stacked_only.items():
+    if interleaved:
+        raise ValueError("interleaved is True, but a is a list of groups; it must be False")
+    for name, value in {**stacked_only, **numbers}.items():
         if value is not None:
             raise ValueError(f"{name} was given, but a is a list of groups; it must be None")
     operands = _as_list("a", a, len(a)), _as_list("b", b, len(a))
@@ -110,26 +126,32 @@ def run_into(
     gather: Tensor | None = None,
     row_weight: Tensor | None = None,
     fast_accum: bool = False,
+    interleaved: bool = False,
+    gate_limit: float | None = None,
+    gate_alpha: float | None = None,
+    up_offset: float | None = None,
 ) -> None:
     """Writes the result to `out`, whose rows are contiguous. The arguments are already checked."""
-    blockwise = False
-    if scale_a is not None and scale_b is not None:
-        blockwise = b.ndim == 3 and (_is_in_blocks(scale_a, a) or _is_in_blocks(scale_b, b))
-        if not blockwise:
-            shape_a, shape_b = _scale_shapes(a, b, offs)
-            scale_a, scale_b = _view_scale(scale_a, shape_a), _view_scale(scale_b, shape_b)
+    gate, blockwise = Gate(interleaved, gate_limit, gate_alpha, up_offset), _is_blockwise(a, b, scale_a, scale_b)
+    if scale_a is not None and scale_b is not None and not blockwise:
+        shape_a, shape_b = _scale_shapes(a, b, offs)
+        scale_a, scale_b = _view_scale(scale_a, shape_a), _view_scale(scale_b, shape_b)
     arguments = (a, b, offs, scale_a, scale_b, bias, activation, gated, gather, row_weight)
     kernel = dispatch.kernel_for("grouped_mm", out.device)
     if kernel is None:
-        out.copy_(reference.stacked(*arguments))
+        out.copy_(reference.stacked(*arguments, gate))
     elif blockwise:
-        kernel(out, *arguments, fast_accum, blockwise=True)
+        kernel(out, *arguments, fast_accum, blockwise=True, gate=gate)
     else:
-        kernel(out, *arguments, fast_accum)
+        kernel(out, *arguments, fast_accum, gate=gate)
 
 
-def _is_in_blocks(scale: Tensor, operand: Tensor) -> bool:
-    return scale.ndim == operand.ndim and scale.numel() != 1
+def _is_blockwise(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> bool:
+    return b.ndim == 3 and (_is_in_blocks(scale_a, a) or _is_in_blocks(scale_b, b))
+
+
+def _is_in_blocks(scale: Tensor | None, operand: Tensor) -> bool:
+    return scale is not None and scale.ndim == operand.ndim and scale.numel() != 1
 
 
 def _scale_shapes(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -157,6 +179,10 @@ def _checked_output(
     row_weight: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     fast_accum: bool = False,
+    interleaved: bool = False,
+    gate_limit: float | None = None,
+    gate_alpha: float | None = None,
+    up_offset: float | None = None,
 ) -> Tensor:
     """Checks the arguments and returns the output, unwritten. This is also the op's fake."""
     device = a.device
@@ -184,6 +210,9 @@ def _checked_output(
         if n % 2 != 0:
             refuse_shape("b", b, "[G, K, N] with N even, as gated is True")
         n = n // 2
+    gate = Gate(interleaved, gate_limit, gate_alpha, up_offset)
+    if reason := why_invalid(gate, gated, activation, interleaved and _is_blockwise(a, b, scale_a, scale_b)):
+        raise ValueError(reason)
     for name, by_row in (("gather", gather), ("row_weight", row_weight)):
         if by_row is not None and a.ndim >= b.ndim:
             raise ValueError(f"{name} was given with a {a.ndim}D a and a {b.ndim}D b; it must be None except in 2D×3D")
@@ -250,17 +279,23 @@ def _run(
     row_weight: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     fast_accum: bool = False,
+    interleaved: bool = False,
+    gate_limit: float | None = None,
+    gate_alpha: float | None = None,
+    up_offset: float | None = None,
 ) -> Tensor:
     arguments = (a, b, offs, scale_a, scale_b, bias, activation, gated, gather, row_weight)
-    out = _checked_output(*arguments, out_dtype, fast_accum)
-    run_into(out, *arguments, fast_accum)
+    gate = (interleaved, gate_limit, gate_alpha, up_offset)
+    out = _checked_output(*arguments, out_dtype, fast_accum, *gate)
+    run_into(out, *arguments, fast_accum, *gate)
     return out
 
 
 OP = library.define(
     "grouped_mm(Tensor a, Tensor b, Tensor? offs=None, Tensor? scale_a=None, Tensor? scale_b=None,"
     " Tensor? bias=None, str? activation=None, bool gated=False, Tensor? gather=None, Tensor? row_weight=None,"
-    " ScalarType? out_dtype=None, bool fast_accum=False) -> Tensor",
+    " ScalarType? out_dtype=None, bool fast_accum=False, bool interleaved=False, float? gate_limit=None,"
+    " float? gate_alpha=None, float? up_offset=None) -> Tensor",
     shortcut.replayed("grouped_mm", _run),
     _checked_output,
     backward.stacked,

@@ -10,6 +10,12 @@ from typing import Any
 
 Activation = Callable[[Any, Any], Any]
 
+
+def swish(f: Any, x: Any, alpha: float) -> Any:
+    """silu, with a sigmoid that is `alpha` times as steep."""
+    return x * f.sigmoid(alpha * x)
+
+
 ACTIVATIONS: dict[str, Activation] = {
     "relu": lambda f, x: f.relu(x),
     "gelu": lambda f, x: 0.5 * x * (1.0 + f.erf(x * math.sqrt(0.5))),

@@ -12,6 +12,10 @@ def relu(x: Float32) -> Float32:
     return cute.arch.fmax(x, Float32(0), nan=True)
 
 
+def clamp(x: Float32, low: float | None, high: float) -> Float32:
+    return cute.arch.fmin(x if low is None else cute.arch.fmax(x, Float32(low), nan=True), Float32(high), nan=True)
+
+
 def erf(x: Float32) -> Float32:
     return cute.math.erf(x)
 

@@ -6,7 +6,24 @@ from typing import Any
 
 import torch
 
-from cutlass_ops.kernels.common.activations import ACTIVATIONS
+from cutlass_ops.kernels.common.activations import ACTIVATIONS, swish
+
+
+@dataclass(frozen=True)
+class Gate:
+    """How a gate differs from `activation(first half) * second half`. A number that is None is left out."""
+
+    interleaved: bool = False  # The sides are the even and the odd columns of one weight.
+    limit: float | None = None  # The first side is clamped from above, and the second both ways.
+    alpha: float | None = None  # The activation is silu, and becomes `swish`.
+    offset: float | None = None  # is added to the second side, after its clamp
+
+    def columns(self, n: int) -> tuple[slice, slice]:
+        """Each side's share of a weight's `n` columns."""
+        return (slice(0, n, 2), slice(1, n, 2)) if self.interleaved else (slice(0, n // 2), slice(n // 2, n))
+
+
+PLAIN_GATE = Gate()
 
 
 @dataclass(frozen=True)
@@ -23,6 +40,7 @@ class Epilogue:
     out_scale: bool = False
     zero_point: bool = False
     channel_scale: torch.dtype | None = None  # a scale_b with no scale_a
+    gate: Gate = PLAIN_GATE
 
     @property
     def sides(self) -> int:
@@ -60,11 +78,23 @@ def affine(product: Any, scale_a: Any = None, scale_b: Any = None, bias: Any = N
     return product if bias is None else product + bias
 
 
-def finish(f: Any, sides: Sequence[Any], activation: str | None, residual: Any = None, factor: Any = None) -> Any:
+def finish(
+    f: Any,
+    sides: Sequence[Any],
+    activation: str | None,
+    residual: Any = None,
+    factor: Any = None,
+    gate: Gate = PLAIN_GATE,
+) -> Any:
     """The output before it is rounded. `f` is a namespace of elementwise functions, as in `activations`."""
-    result = sides[0] if activation is None else ACTIVATIONS[activation](f, sides[0])
+    if gate.limit is not None:
+        sides = f.clamp(sides[0], None, gate.limit), f.clamp(sides[1], -gate.limit, gate.limit)
+    if gate.alpha is not None:
+        result = swish(f, sides[0], gate.alpha)
+    else:
+        result = sides[0] if activation is None else ACTIVATIONS[activation](f, sides[0])
     if len(sides) == 2:
-        result = result * sides[1]
+        result = result * (sides[1] if gate.offset is None else sides[1] + gate.offset)
     if residual is not None:
         result = result + residual
     return result if factor is None else result * factor

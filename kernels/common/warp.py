@@ -37,6 +37,11 @@ def from_below(value: Int32, distance: int, otherwise: Int32) -> Int32:
     return ptx.select(lane >= distance, from_lane(value, lane - distance), otherwise)
 
 
+def from_partner(value: Float32, distance: int) -> Float32:
+    """From the lane whose index differs in the bits of `distance`."""
+    return Float32(cute.arch.shuffle_sync_bfly(value, distance))
+
+
 def across_quad(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
     """Reduces over the four lanes that share a row of an MMA's result."""
     for distance in (1, 2):

@@ -3,14 +3,22 @@
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.common.epilogue import PLAIN_GATE, Epilogue, Gate
 from cutlass_ops.kernels.common.gemm_arguments import Form, Grouping, Side
 from cutlass_ops.kernels.portable.gemm import host
 from cutlass_ops.kernels.portable.gemm.arguments import Arguments, Matmul
 from cutlass_ops.kernels.portable.gemm.spec import Config, Layout, Variant
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import Target, capability
-from cutlass_ops.kernels.sm90.gemm.host import by_column, by_row, check_sizes, dtype_of, matrix_view, scale_views
+from cutlass_ops.kernels.sm90.gemm.host import (
+    by_column,
+    by_columns,
+    by_row,
+    check_sizes,
+    dtype_of,
+    matrix_view,
+    scale_views,
+)
 
 
 def describe(target: Target, m: int, n: int, k: int, groups: int, dtype: torch.dtype, fast_accum: bool) -> str:
@@ -40,6 +48,7 @@ def launch(
     fast_accum: bool,
     config: Config | None = None,
     blockwise: bool = False,
+    gate: Gate = PLAIN_GATE,
 ) -> None:
     """The scales and the bias are `[G, M]` and `[G, N]`, or 1D along a ragged dimension. Or they are blocks."""
     if a.ndim == 3 and b.ndim == 2:  # Ragged along N, which is the transpose of ragged along M.
@@ -56,11 +65,12 @@ def launch(
     a_layout = host.layout_of([a])
     if gather is not None and a_layout is Layout.ROW_MAJOR:
         a_layout = Layout.STRIDED
-    layouts, aligned = host.access([a_layout, host.layout_of(host.weights_of(b, gated))], [out])
+    halves = gated and not gate.interleaved
+    layouts, aligned = host.access([a_layout, host.layout_of(host.weights_of(b, halves))], [out])
     scaled = scale_a is not None and not blockwise
-    epilogue = Epilogue(out.dtype, scaled, dtype_of(bias), activation, gated, None, dtype_of(row_weight))
+    epilogue = Epilogue(out.dtype, scaled, dtype_of(bias), activation, gated, None, dtype_of(row_weight), gate=gate)
     variant = Variant(
-        a.dtype, b.dtype, epilogue, form, fast_accum, blockwise, gated, dtype_of(gather), None, layouts, aligned
+        a.dtype, b.dtype, epilogue, form, fast_accum, blockwise, halves, dtype_of(gather), None, layouts, aligned
     )
     if form == Form.RAGGED_M:
         spec = host.specify(out.device, variant, config, ceil_div(m, groups), n, k, min(groups, m))
@@ -72,7 +82,11 @@ def launch(
         tiles = groups * spec.tiles(m, n)
 
     scale_a_view, scale_b_view = scale_views(scale_a, scale_b, blockwise)
-    side = Side(matrix_view(b.mT), scale_b_view, by_column(bias))
-    matmul = Matmul(m, n, k, matrix_view(a), scale_a_view, matrix_view(out), (side,))
+    weight = matrix_view(b.mT)
+    if gate.interleaved:
+        sides = tuple(Side(weight, by_columns(scale_b, each), by_columns(bias, each)) for each in gate.columns(2 * n))
+    else:
+        sides = (Side(weight, scale_b_view, by_column(bias)),)
+    matmul = Matmul(m, n, k, matrix_view(a), scale_a_view, matrix_view(out), sides)
     grouping = Grouping(by_row(offs), by_row(gather), a.shape[-2], by_row(row_weight))
     host.launch(spec, tiles, Arguments(matmul, groups, grouping=grouping), out.device)

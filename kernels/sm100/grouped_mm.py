@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.common.epilogue import PLAIN_GATE, Epilogue, Gate
 from cutlass_ops.kernels.common.gemm_arguments import Form
 from cutlass_ops.kernels.runtime.compiler import KernelSpec
 from cutlass_ops.kernels.runtime.layout import ceil_div
@@ -44,11 +44,12 @@ def launch(
     fast_accum: bool,
     config: GemmConfig | None = None,
     blockwise: bool = False,
+    gate: Gate = PLAIN_GATE,
 ) -> None:
     """The scales and the bias are `[G, M]` and `[G, N]`, or 1D along a ragged dimension."""
     forms.check_supported(a.dtype, blockwise)
     epilogue = scale_a, scale_b, bias, activation, gated, gather, row_weight
-    hopper.launch(out, a, b, offs, *epilogue, fast_accum, config, specifier=grouped_spec)
+    hopper.launch(out, a, b, offs, *epilogue, fast_accum, config, specifier=grouped_spec, gate=gate)
 
 
 def grouped_spec(

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.epilogue import Epilogue
-from cutlass_ops.kernels.common.gemm_arguments import ABSENT, Form, GemmArguments, Grouping, Side, View
+from cutlass_ops.kernels.common.epilogue import PLAIN_GATE, Epilogue, Gate
+from cutlass_ops.kernels.common.gemm_arguments import ABSENT, Form, GemmArguments, Grouping, Side
 from cutlass_ops.kernels.runtime import compiler
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import Target, gpu_target
 from cutlass_ops.kernels.sm90.gemm import host
 from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose, choose_grouped, specify
 from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmConfig, GemmSpec
-from cutlass_ops.kernels.sm90.gemm.host import by_column, by_row, dtype_of, matrix_view
+from cutlass_ops.kernels.sm90.gemm.host import by_columns, by_row, dtype_of, matrix_view
 
 
 def describe(target: Target, m: int, n: int, k: int, groups: int, dtype: torch.dtype, fast_accum: bool) -> str:
@@ -45,6 +45,7 @@ def launch(
     config: Any = None,
     blockwise: bool = False,
     specifier: Callable[..., Any] | None = None,
+    gate: Gate = PLAIN_GATE,
 ) -> None:
     """The scales and the bias are `[G, M]` and `[G, N]`, or 1D along a ragged dimension. Or they are blocks.
 
@@ -64,21 +65,23 @@ def launch(
     if k == 0:
         k, (a, b) = 16, host.with_some_k(a, b)
         scale_a, scale_b, blockwise = (None, None, False) if blockwise else (scale_a, scale_b, False)
-    host.check_sizes(max(m, a.shape[-2]), n, k)
+    host.check_sizes(max(m, a.shape[-2]), 2 * n if gate.interleaved else n, k)
 
-    halves = [slice(0, n), slice(n, None)] if gated else None
-    weights = [b[..., half].mT for half in halves] if halves else [b.mT]
+    shares = gate.columns(2 * n) if gated else (slice(0, n),)
+    weights = [b[..., share].mT for share in shares] if gated and not gate.interleaved else [b.mT]
     k_major = (gather is not None or host.is_k_major(a), host.is_k_major(weights[0]))
     a, weights = host.readable(a, k_major[0]), [host.readable(weight, k_major[1]) for weight in weights]
+    if gate.interleaved:  # It is loaded as it lies, half a tile for each side.
+        weights *= 2
     scale_a_view, blocks = host.scale_views(scale_a, scale_b, blockwise)
     sides = tuple(
-        Side(matrix_view(weight.mT), blocks if blockwise else _from_column(scale_b, i * n), _from_column(bias, i * n))
-        for i, weight in enumerate(weights)
+        Side(matrix_view(weight.mT), blocks if blockwise else by_columns(scale_b, share), by_columns(bias, share))
+        for weight, share in zip(weights, shares, strict=True)
     )
 
     device = out.get_device()
     scaled = scale_a is not None and not blockwise
-    epilogue = Epilogue(out.dtype, scaled, dtype_of(bias), activation, gated, None, dtype_of(row_weight))
+    epilogue = Epilogue(out.dtype, scaled, dtype_of(bias), activation, gated, None, dtype_of(row_weight), gate=gate)
     each = ceil_div(m, groups) if form == Form.RAGGED_M else m
     depth = ceil_div(k, groups) if form == Form.RAGGED_K else k
     promote = host.promotes(a.dtype, fast_accum)
@@ -117,8 +120,3 @@ def grouped_spec(
         config = choose(target.sm_count, problem) if form == Form.BATCHED else choose_grouped(problem, gathers)
     variant = {"form": form, "k_major": problem.k_major, "gather": gather, "blockwise": blockwise}
     return specify(config, a, b, epilogue, problem.promote, aligned, **variant)
-
-
-def _from_column(vector: Tensor | None, column: int) -> View:
-    view = by_column(vector)
-    return view if vector is None else view._replace(address=view.at(vector.dtype, 0, column, 0))

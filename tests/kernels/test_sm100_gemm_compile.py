@@ -11,7 +11,7 @@ from cutlass.cute.nvgpu import tcgen05
 from cutlass.utils import blackwell_helpers
 
 from cutlass_ops.kernels.common.dtypes import dsl_type
-from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.common.epilogue import Epilogue, Gate
 from cutlass_ops.kernels.common.gemm_arguments import Form
 from cutlass_ops.kernels.runtime import compiler
 from cutlass_ops.kernels.sm90.gemm.operands import operand_layouts
@@ -25,10 +25,12 @@ FP32 = torch.float32
 _, SKINNY, LONE, PAIR = grouped_configs()
 UP = Epilogue(BF16, scaled=True, bias=BF16, activation="silu", gated=True, row_weight=BF16)
 GATHERED = {"form": Form.RAGGED_M, "gather": torch.int64}
+GPT_OSS = Epilogue(BF16, bias=BF16, activation="silu", gated=True, gate=Gate(True, 7.0, 1.702, 1.0))
 
 VARIANTS = {  # Each of the family's other members gets a swapped, a one-SM and a two-SM kernel.
     "sm103-fused-experts-pair": specify("sm103", PAIR, E4M3, E4M3, UP, True, **GATHERED),
     "sm103-fused-experts-swap": specify("sm103", grouped_configs(2)[1], E4M3, E4M3, UP, True, **GATHERED),
+    "sm103-interleaved-pair": specify("sm103", PAIR, BF16, BF16, GPT_OSS, True, k_major=(True, False), **GATHERED),
     "sm103-whole-epilogue": specify(
         "sm103", LONE, E4M3, E5M2, Epilogue(E4M3, True, FP32, "gelu", residual=FP16, out_scale=True), False
     ),

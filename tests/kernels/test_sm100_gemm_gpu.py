@@ -9,7 +9,7 @@ from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.kernels.sm100 import grouped_mm, grouped_mm_list, hardware, mm, scaled_mm
 from cutlass_ops.kernels.sm100.gemm.choice import dense_configs, grouped_configs
 from tests.card import CARD
-from tests.grouped import FUSED, LAYOUTS, check_grouped, check_list, grouped_inputs, list_inputs
+from tests.grouped import FUSED, INTERLEAVED, LAYOUTS, check_grouped, check_list, grouped_inputs, list_inputs
 from tests.helpers import BF16, E4M3, E5M2, FP16, case_name, check_scaled_mm, scaled_mm_inputs
 from tests.layer import check_mm, mm_inputs
 
@@ -84,6 +84,7 @@ def test_mm(cuda, force, config, transposed):
         ("2Dx3D", dict(a=BF16)),
         ("2Dx3D", dict(a=E4M3, **FUSED)),
         ("2Dx3D", dict(a=FP16, layout="row-row", **FUSED)),
+        ("2Dx3D", INTERLEAVED),
         ("3Dx3D", dict(a=BF16)),
         ("3Dx2D", dict(a=E4M3)),
         ("2Dx2D", dict(a=E4M3)),

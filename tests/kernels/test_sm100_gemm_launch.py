@@ -137,6 +137,7 @@ def test_mm(launches, m, layout):
         *((form, dict(layout=layout)) for form in grouped.FORMS for layout in grouped.LAYOUTS),
         *((form, dict(a=E4M3)) for form in grouped.FORMS),
         ("2Dx3D", grouped.FUSED | dict(a=E4M3)),
+        ("2Dx3D", grouped.INTERLEAVED),
         ("2Dx3D", grouped.FUSED | dict(a=FP16, layout="row-row")),
     ],
     ids=case_name,

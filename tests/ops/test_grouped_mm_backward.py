@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cutlass_ops
-from tests.grouped import FEW, FUSED, MANY, ends, grouped_inputs, grouped_oracle, list_inputs, list_oracle
+from tests.grouped import FEW, FUSED, INTERLEAVED, MANY, ends, grouped_inputs, grouped_oracle, list_inputs, list_oracle
 from tests.helpers import ACTIVATIONS, BF16, E4M3, FP16, FP32, capture, case_name, poison, same_bits
 
 DIFFERENTIABLE = ("a", "b", "bias", "row_weight")
@@ -101,6 +101,11 @@ def test_each_option(device, form, options):
 @pytest.mark.parametrize("form", ["2Dx3D", "3Dx2D"])
 def test_each_activation(form, activation):
     check_gradients(grouped_inputs(form, FEW, "cpu", activation=activation))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_clamped_gate(interleaved):
+    check_gradients(grouped_inputs("2Dx3D", FEW, "cpu", **INTERLEAVED | dict(interleaved=interleaved)))
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 import cutlass_ops
 from tests import helpers
-from tests.grouped import BLOCKWISE, FEW, FORMS, FUSED, grouped_inputs, list_inputs
+from tests.grouped import BLOCKWISE, FEW, FORMS, FUSED, INTERLEAVED, grouped_inputs, list_inputs
 from tests.helpers import BF16, E4M3, FP16, FP32, blank, case_name, kernels_launched, same_bits
 
 INT32 = torch.int32
@@ -19,6 +19,7 @@ CALLS = {
         for form in FORMS
     },
     "fused": lambda device, x=1: grouped_inputs("2Dx3D", [x * size for size in FEW], device, **FUSED),
+    "interleaved": lambda device, x=1: grouped_inputs("2Dx3D", [x * size for size in FEW], device, **INTERLEAVED),
     "list": lambda device, x=1: list_inputs([(8 * x, 64, 144), (3 * x, 96, 80)], device, **LISTED),
     "fp8-list": lambda device, x=1: list_inputs([(8 * x, 64, 144), (3 * x, 96, 80)], device, a=E4M3, **LISTED),
     "blockwise": lambda device, x=1: grouped_inputs("2Dx3D", [x * size for size in FEW], device, **BLOCKWISE),

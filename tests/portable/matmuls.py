@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from cutlass_ops.kernels.portable.gemm import choice, host
-from tests.grouped import BLOCKWISE, FUSED, check_grouped, check_list, grouped_inputs, list_inputs
+from tests.grouped import BLOCKWISE, CLAMPED, FUSED, INTERLEAVED, check_grouped, check_list, grouped_inputs, list_inputs
 from tests.helpers import (
     ACTIVATIONS,
     BF16,
@@ -133,6 +133,12 @@ CASES = {
     "grouped-fused": partial(grouped, a=E4M3, **FUSED),
     "grouped-fused-blockwise": partial(grouped, sizes=(0, 5), n=176, k=144, **FUSED, **BLOCKWISE),
     "grouped-gated-row-major": partial(grouped, layout="row-row", gated=True, gather=torch.int32),
+    "grouped-interleaved": partial(grouped, n=208, **INTERLEAVED),
+    "grouped-interleaved-fp8-odd-sizes": partial(grouped, a=E4M3, n=70, **INTERLEAVED),
+    "grouped-interleaved-split": split(
+        partial(grouped, form="3Dx3D", sizes=(3, 8), k=208, interleaved=True, **CLAMPED)
+    ),
+    "grouped-clamped-halves": partial(grouped, **CLAMPED),
     "grouped-gate-of-one-column": gate_of_one_column,
     "grouped-gather-from-no-rows": gather_from_no_rows,
     "grouped-column-major": partial(grouped_beside_nan, form="2Dx3D", layout="column-column"),
@@ -157,6 +163,7 @@ EVERY_CONFIG = {
     "blockwise": partial(scaled, m=150, n=272, k=656, **IN_BLOCKS),
     "mixed": partial(mixed, m=150, n=272, k=384, **FORMATS[1]),
     "experts": partial(grouped, sizes=(150, 0, 3), n=544, k=400, **FUSED),
+    "experts-interleaved": partial(grouped, sizes=(150, 0, 3), n=544, k=400, **INTERLEAVED),
     "experts-blockwise": partial(grouped, sizes=(150, 0, 3), n=544, k=400, **FUSED, **BLOCKWISE),
     "weight-gradient": partial(grouped, form="2Dx2D", sizes=(403, 0, 3), m=152, n=272, layout="column-row"),
 }

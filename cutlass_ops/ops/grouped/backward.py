@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.common.epilogue import PLAIN_GATE, Gate
 from cutlass_ops.ops.checks import FP8
 from cutlass_ops.ops.gradients import is_column_major, pull_back
 from cutlass_ops.ops.grouped.reference import activate, group_bounds, source_rows, take_rows
@@ -30,12 +31,14 @@ def stacked(
     gated: bool = False,
     gather: Tensor | None = None,
     row_weight: Tensor | None = None,
-    *_: object,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+    *gate: Any,
 ) -> Tensor:
     """The result of `run`, with its gradient attached."""
     if a.dtype in FP8:
         return without_gradient(_REFUSED, run, a, b, scale_a, scale_b, bias, row_weight)
-    return _Stacked.apply(a, b, bias, row_weight, offs, gather, activation, gated, run)
+    return _Stacked.apply(a, b, bias, row_weight, offs, gather, activation, gated, Gate(*gate), run)
 
 
 def listed(
@@ -58,7 +61,7 @@ def listed(
 class _Stacked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        *tensors, ctx.activation, ctx.gated, run = args
+        *tensors, ctx.activation, ctx.gated, ctx.gate, run = args
         ctx.save_for_backward(*tensors)
         return run()
 
@@ -76,11 +79,11 @@ class _Stacked(torch.autograd.Function):
         if needs_row_weight:
             rows = grad.shape[0]
             is_live = torch.arange(rows, device=grad.device) < group_bounds(offs, rows)[-1]
-            grad_row_weight = (grad * activate(sums, ctx.activation, ctx.gated)).sum(1).where(is_live, 0)
+            grad_row_weight = (grad * activate(sums, ctx.activation, ctx.gated, ctx.gate)).sum(1).where(is_live, 0)
         if row_weight is not None:
             grad = grad * row_weight.float().unsqueeze(1)
         if not is_linear:
-            grad = _through_activation(grad, sums, ctx.activation, ctx.gated)
+            grad = _through_activation(grad, sums, ctx.activation, ctx.gated, ctx.gate)
         rounded = grad.to(a.dtype).contiguous()
 
         if needs_a and gather is None:
@@ -95,7 +98,7 @@ class _Stacked(torch.autograd.Function):
         elif needs_bias:
             ones = rounded.new_ones(1, rounded.shape[0])
             grad_bias = matmul(ones, rounded, offs, out_dtype=torch.float32).squeeze(1)
-        return grad_a, grad_b, grad_bias, grad_row_weight, *[None] * 5
+        return grad_a, grad_b, grad_bias, grad_row_weight, *[None] * 6
 
 
 class _Listed(torch.autograd.Function):
@@ -134,8 +137,10 @@ class _Listed(torch.autograd.Function):
         return None, None, None, *grad_a, *grad_b, *grad_bias
 
 
-def _through_activation(grad: Tensor, sums: Tensor, activation: str | None, gated: bool) -> Tensor:
-    return pull_back(grad, lambda whole: activate(whole, activation, gated), sums)[0]
+def _through_activation(
+    grad: Tensor, sums: Tensor, activation: str | None, gated: bool, gate: Gate = PLAIN_GATE
+) -> Tensor:
+    return pull_back(grad, lambda whole: activate(whole, activation, gated, gate), sums)[0]
 
 
 def _add_into_rows(grad: Tensor, gather: Tensor, rows: int) -> Tensor:

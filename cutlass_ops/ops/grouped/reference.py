@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cutlass_ops.kernels.common.epilogue import affine, finish
+from cutlass_ops.kernels.common.epilogue import PLAIN_GATE, Gate, affine, finish
 from cutlass_ops.ops.scales import blockwise_product
 
 
@@ -22,21 +22,22 @@ def one_group(
     bias: Tensor | None,
     activation: str | None,
     gated: bool,
+    gate: Gate = PLAIN_GATE,
 ) -> Tensor:
     """`[M, K]` by `[K, N]`, or a batch of them."""
     added = None if bias is None else bias.unsqueeze(-2)
     if scale_a is not None and scale_b is not None and scale_b.ndim == b.ndim:
-        return activate(affine(blockwise_product(a, b, scale_a, scale_b), bias=added), activation, gated)
+        return activate(affine(blockwise_product(a, b, scale_a, scale_b), bias=added), activation, gated, gate)
     with torch.autocast(a.device.type, enabled=False):
         product = a.float() @ b.float()
     by_row = None if scale_a is None else scale_a.unsqueeze(-1)
     by_column = None if scale_b is None else scale_b.unsqueeze(-2)
-    return activate(affine(product, by_row, by_column, added), activation, gated)
+    return activate(affine(product, by_row, by_column, added), activation, gated, gate)
 
 
-def activate(sums: Tensor, activation: str | None, gated: bool) -> Tensor:
-    half = sums.shape[-1] // 2
-    return finish(torch, [sums[..., :half], sums[..., half:]] if gated else [sums], activation)
+def activate(sums: Tensor, activation: str | None, gated: bool, gate: Gate = PLAIN_GATE) -> Tensor:
+    sides = [sums[..., share] for share in gate.columns(sums.shape[-1])] if gated else [sums]
+    return finish(torch, sides, activation, gate=gate)
 
 
 def stacked(
@@ -50,9 +51,10 @@ def stacked(
     gated: bool,
     gather: Tensor | None,
     row_weight: Tensor | None,
+    gate: Gate = PLAIN_GATE,
 ) -> Tensor:
     if offs is None:
-        return one_group(a, b, scale_a, scale_b, bias, activation, gated)
+        return one_group(a, b, scale_a, scale_b, bias, activation, gated, gate)
     if a.ndim == 3:  # Groups of columns are groups of rows of the transpose.
         return stacked(b.T, a.mT, offs, scale_b, scale_a, None, activation, False, None, None).T
     if b.ndim == 2:
@@ -70,7 +72,7 @@ def stacked(
     for group, (span, inside) in enumerate(_groups(offs, len(a))):
         if len(inside):
             vectors = _at(scale_a, span), _at(scale_b, group), _at(bias, group)
-            result = one_group(a[span], b[group], *vectors, activation, gated)
+            result = one_group(a[span], b[group], *vectors, activation, gated, gate)
             if row_weight is not None:
                 result = result * row_weight[span, None]
             out[span] = result.where(inside, out[span])

@@ -40,7 +40,7 @@ def write(
         factor = load(args.grouping.row_weight, element(spec.epilogue.row_weight), 0, rows, 0, is_own)[:, None]
     if spec.epilogue.out_scale:
         factor = tl.div_rn(1.0, tl.load(pointer(args.out_scale, tl.float32)))
-    result = finish(first, second_side, spec.epilogue.activation, residual, factor)
+    result = finish(first, second_side, spec.epilogue.activation, residual, factor, spec.epilogue.gate)
     # A dead tile's sums are zeros already. And given a choice made straight on them, ptxas 12.8 drops the WGMMAs.
     has_terms: tl.constexpr = (
         spec.epilogue.scaled or spec.epilogue.bias is not None or spec.epilogue.row_weight is not None

@@ -39,6 +39,11 @@ class _Functions:
         return x.apply(tl.maximum, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
     @staticmethod
+    def clamp(x: _Value, low: float | None, high: float) -> _Value:
+        x = x if low is None else x.apply(tl.maximum, low, propagate_nan=tl.PropagateNan.ALL)
+        return x.apply(tl.minimum, high, propagate_nan=tl.PropagateNan.ALL)
+
+    @staticmethod
     def erf(x: _Value) -> _Value:
         return x.apply(tl.erf)
 

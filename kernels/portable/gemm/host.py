@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.common.epilogue import Epilogue, Gate
 from cutlass_ops.kernels.common.gemm_arguments import Form
 from cutlass_ops.kernels.portable.gemm import compiler
 from cutlass_ops.kernels.portable.gemm.arguments import Arguments
@@ -80,7 +80,7 @@ def spec_for(arch: str, variant: Variant, config: Config) -> Spec:
 def stages_of(spec: Spec) -> tuple[Spec, Spec]:
     """Of a split matmul. The number of splits is an argument, and the first stage has no use for the epilogue."""
     spec = replace(spec, config=replace(spec.config, splits=1))
-    bare = Epilogue(torch.float32, gated=spec.epilogue.gated)
+    bare = Epilogue(torch.float32, gated=spec.epilogue.gated, gate=Gate(spec.epilogue.gate.interleaved))
     return replace(spec, stage=Stage.SPLIT, epilogue=bare, aligned=False), replace(spec, stage=Stage.FINISH)
 
 

@@ -46,6 +46,9 @@ def products(args: Arguments, matmul: Matmul, tile: Tile, rows: Lines, spec: tl.
         first, second = _step(args, matmul, tile, rows, ends, begin, first, second, spec)
     if spec.swaps:
         first, second = tl.trans(first), tl.trans(second)
+    if spec.epilogue.gate.interleaved:  # So far they are two adjacent runs of the weight's columns.
+        in_order = tl.permute(tl.join(first, second), (0, 2, 1))
+        first, second = tl.split(tl.reshape(in_order, (spec.tile_m, spec.tile_n, 2)))
     return first, second
 
 
@@ -85,7 +88,10 @@ def _add_product(
     sums: tl.tensor, index: tl.constexpr, spec: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     layout: tl.constexpr = spec.layouts[1 + index].name
-    side, column, columns = side_of(matmul, tile, index, run_of(element(spec.b)) if layout == "ROW_MAJOR" else 1, spec)
+    grain: tl.constexpr = run_of(element(spec.b)) if layout == "ROW_MAJOR" else 1
+    side, column, columns = side_of(matmul, tile, index, grain, spec)
+    if spec.epilogue.gate.interleaved:
+        columns = lines(2 * tile.column + index * spec.tile_n, spec.tile_n, 2 * matmul.n.to(tl.int32), grain)
     if spec.packed is not None:
         b = packed_weight(matmul, args.zeros, tile, columns, ks, k, spec)
     else:

@@ -35,8 +35,10 @@ class Sums:
         spec, values = self.spec, dict[int, Float32]()
         for side in range(spec.epilogue.sides):
             for octet in octets[::OCTETS_A_LOAD]:
-                place = (side * spec.out_tile_n + 8 * octet) // 2
-                values.update(enumerate(self._read(spec.sum_column(side, 8 * octet), OCTETS_A_LOAD), place))
+                place, column = side * spec.out_tile_n + 8 * octet, spec.sum_column(side, 8 * octet)
+                if spec.interleaved:  # The sums lie in the weight's order, and these octets have twice as many.
+                    place = column = 8 * (2 * octet + side * OCTETS_A_LOAD)
+                values.update(enumerate(self._read(column, OCTETS_A_LOAD), place // 2))
         return values
 
     def _read(self, column: int, octets: int) -> Sequence[Float32]:

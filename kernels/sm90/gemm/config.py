@@ -244,6 +244,8 @@ class GemmSpec:
             "its room is that of another variant": config.room
             == Room.needed(self.epilogue, self.blockwise, self.packed),
             "blockwise scales need promotion": self.promote or not self.blockwise,
+            "an interleaved gate needs stacked groups, and no blockwise scales": not self.interleaved
+            or (self.form in (Form.RAGGED_M, Form.BATCHED) and not self.blockwise),
             "packed weights take WGMMA's rows, and are not shared": not self.packed
             or (config.swap and config.cluster_m == 1 and self.form == Form.DENSE),
         }
@@ -254,6 +256,7 @@ class GemmSpec:
         marks = {
             self.form.name.lower(): self.form != Form.DENSE,
             "gated": self.epilogue.gated,
+            "interleaved": self.interleaved,
             "blockwise": self.blockwise,
             f"int{self.packed.bits if self.packed else 8}": self.packed or self.a == torch.int8,
         }
@@ -266,6 +269,10 @@ class GemmSpec:
     @property
     def out_tile_n(self) -> int:
         return self.config.tile_n // self.epilogue.sides
+
+    @property
+    def interleaved(self) -> bool:
+        return self.epilogue.gate.interleaved
 
     @property
     def weights(self) -> int:

@@ -64,6 +64,15 @@ def by_column(vector: Tensor | None) -> View:
     return ABSENT if vector is None else View(vector.data_ptr(), 0, vector.stride(-1), _group_stride(vector, 2))
 
 
+def by_columns(vector: Tensor | None, columns: slice) -> View:
+    """Of one side's share of `[N]` or `[groups, N]`."""
+    if vector is None:
+        return ABSENT
+    view = by_column(vector)
+    address = view.at(vector.dtype, 0, columns.start, 0)
+    return View(address, 0, view.column_stride * (columns.step or 1), view.group_stride)
+
+
 def scale_views(scale_a: Tensor | None, scale_b: Tensor | None, blockwise: bool) -> tuple[View, View]:
     return (matrix_view(scale_a), matrix_view(scale_b)) if blockwise else (by_row(scale_a), by_column(scale_b))
 

@@ -235,7 +235,7 @@ class Gemm:
 
     def _tensor_maps(self, arguments: GemmArguments) -> TensorMaps:
         spec, (m, n, k, groups) = self.spec, arguments[:4]
-        widths = arguments.grouping if spec.form == Form.MERGED else [n] * spec.weights
+        widths = arguments.grouping if spec.form == Form.MERGED else [2 * n if spec.interleaved else n] * spec.weights
         if spec.packed:
             weights = packed_tensor_maps(spec, arguments)
         else:

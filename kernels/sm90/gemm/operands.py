@@ -61,6 +61,7 @@ class OperandLayout:
     sharers: int = 1  # CTAs that each load a slice of a part, and multicast it to the others
     majors: tuple[bool, ...] = (True,)  # for each part, whether it is K-major
     row_bytes: int = STAGE_K_BYTES
+    interleaved: bool = False  # The parts follow each other in one tensor, which has two rows for each of the output's.
 
     @property
     def parts(self) -> int:
@@ -104,11 +105,10 @@ class OperandLayout:
 def operand_layouts(spec: GemmSpec) -> tuple[OperandLayout, OperandLayout]:
     config, (a_bytes, b_bytes) = spec.config, spec.config.room.operand_bytes
     majors = (spec.k_major[1], spec.k_major[-1])[: spec.epilogue.sides]
+    b = torch.uint8 if spec.packed else spec.b
     return (
         OperandLayout(spec.a, config.tile_m, config.stages, config.cluster_n, spec.k_major[:1], a_bytes),
-        OperandLayout(
-            torch.uint8 if spec.packed else spec.b, config.tile_n, config.stages, config.cluster_m, majors, b_bytes
-        ),
+        OperandLayout(b, config.tile_n, config.stages, config.cluster_m, majors, b_bytes, spec.interleaved),
     )
 
 
@@ -157,6 +157,8 @@ class OperandLoader:
         layout, tensor_map = self.layout, self.maps[part]
         address = self.address + stage * layout.stage_bytes + part * layout.stage_bytes // layout.parts
         sTile = layout.tensor(address, layout.part_shape[0], part=part)[None, None, 0]
+        if layout.interleaved:
+            row = 2 * row + part * layout.part_shape[0]
         gTile = box(tensor_map, layout.part_shape, row, k, group_coordinate(self.views[part], group))
         return cpasync.tma_partition(
             tensor_map.atom,

@@ -16,7 +16,7 @@ from cutlass_ops.kernels.common.integers import divide
 from cutlass_ops.kernels.common.tiles import Tile
 from cutlass_ops.kernels.sm90.gemm.config import STORE_BUFFER_BYTES, WARP_ROWS, GemmSpec
 from cutlass_ops.kernels.sm90.gemm.operands import TensorMap, box, global_tensor, group_coordinate
-from cutlass_ops.kernels.sm90.gemm.results import Results
+from cutlass_ops.kernels.sm90.gemm.results import Results, interleaved_position
 
 _OCTETS_AT_ONCE = 4  # bounds the registers that residuals take
 
@@ -91,7 +91,11 @@ class StagedStore:
     def _fill(self, buffer: Int32, values: list[Float32]) -> None:
         dtype, lane = self.spec.epilogue.out, cute.arch.lane_idx()
         pairs = [values[i : i + 2] for i in range(0, len(values), 2)]
-        if dtype.itemsize == 2:
+        if self.spec.interleaved:  # A lane's columns are not adjacent.
+            for index, value in enumerate(values):
+                row, column = interleaved_position(*divmod(index, 4))
+                ptx.store_rounded("shared", dtype, self._swizzled(buffer, row, column * dtype.itemsize), [value])
+        elif dtype.itemsize == 2:
             for square in range(len(pairs) // 4):
                 words = [ptx.pack(dtype, *pair) for pair in pairs[4 * square : 4 * square + 4]]
                 ptx.store_matrices(self._square(buffer, square), words, transpose=self.spec.config.swap)
