@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 from torch.fx import Node
 
-from cutlass_ops.kernels.common.activations import ACTIVATIONS
+from cutlass_ops.kernels.common.activations import ACTIVATIONS, swish
 from cutlass_ops.lowering.nodes import CAST, aten, is_tensor, value
 from cutlass_ops.ops.checks import FLOATS
 
@@ -41,9 +41,10 @@ _FORMULAS: dict[object, Callable[..., Any]] = {
 class Activation:
     name: str
     last: Node
+    alpha: float | None = None  # It is silu in the form of `swish`.
 
 
-def match_activation(source: Node) -> Activation | None:
+def match_activation(source: Node, takes_alpha: bool = False) -> Activation | None:
     """The activation that is applied to `source`, if nothing else reads `source` or any step on the way."""
     formulas = {source: _X}
     unread = set(source.users)
@@ -56,6 +57,8 @@ def match_activation(source: Node) -> Activation | None:
         unread.remove(node)
         if not unread and (name := _known_formulas().get(_normal_form(formula))):
             return Activation(name, node)
+        if not unread and takes_alpha and (alpha := _alpha_of(formula)) is not None:
+            return Activation("silu", node, alpha)
         unread.update(node.users)
     return None
 
@@ -72,6 +75,15 @@ def _formula(node: Node, formulas: dict[Node, Any]) -> Any:
     if node.target not in _FORMULAS or not all(isinstance(n, (int, float)) and math.isfinite(n) for n in numbers):
         return None
     return _FORMULAS[node.target](*(formulas[x] if isinstance(x, Node) else sympy.Float(x) for x in node.args))
+
+
+def _alpha_of(formula: Any) -> float | None:
+    """The number with which `swish` is this formula."""
+    for exponential in formula.atoms(_exp):
+        alpha = sympy.expand(-exponential.args[0] / _X)
+        if alpha.is_Number and _normal_form(formula) == _normal_form(swish(_FUNCTIONS, _X, alpha)):
+            return float(alpha)
+    return None
 
 
 def _normal_form(formula: Any) -> Any:

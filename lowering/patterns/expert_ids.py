@@ -85,7 +85,7 @@ class ExpertSort:
     def is_expert_of_row(self, index: Node) -> bool:
         """Whether `index` holds each row's group, for the rows before the last offset."""
         while is_call(index, *CLAMPS):
-            low, high = _clamp_range(index)
+            low, high = clamp_range(index)
             if low > 0 or high < self.experts - 1:
                 return False
             index = first_input(index)
@@ -100,7 +100,7 @@ def bounds(ids: Node) -> tuple[float, float]:
         may_wrap = is_call(ids, CAST) and max(-low, high) >= 2 ** (8 * value(ids).itemsize - 1)
         return (-math.inf, math.inf) if may_wrap else (low, high)
     if is_call(ids, *CLAMPS):
-        floor, ceiling = _clamp_range(ids)
+        floor, ceiling = clamp_range(ids)
         if floor <= ceiling:
             low, high = (min(max(bound, floor), ceiling) for bound in bounds(first_input(ids)))
             return low, high
@@ -128,7 +128,7 @@ def row_lookup(node: object) -> tuple[Node, Node] | None:
     return (table, index) if is_index_vector(index) and all(other is None for other in others) else None
 
 
-def _clamp_range(clamp: Node) -> tuple[float, float]:
+def clamp_range(clamp: Node) -> tuple[float, float]:
     """Empty where a limit is not a constant."""
     limits = [arguments(clamp).get(name) for name in ("min", "max")]
     if any(isinstance(limit, Node) for limit in limits):

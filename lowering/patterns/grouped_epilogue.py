@@ -1,24 +1,22 @@
 """What follows a grouped matmul and fits our op: `gate(activation(product * row * column + bias)) * row_weight`."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch._inductor import config
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
+from cutlass_ops.kernels.common.epilogue import PLAIN_GATE, Gate
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
     CAST,
     REGROUPINGS,
     Size,
-    arguments,
     aten,
     can_run_as_one,
     constant_of,
-    first_input,
     is_call,
     is_contiguous,
     is_tensor,
@@ -29,9 +27,9 @@ from cutlass_ops.lowering.nodes import (
 )
 from cutlass_ops.lowering.patterns.activation import match_activation
 from cutlass_ops.lowering.patterns.expert_ids import ExpertSort, row_lookup
+from cutlass_ops.lowering.patterns.grouped_gate import match_gate
 from cutlass_ops.ops.checks import FLOATS
-
-_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
+from cutlass_ops.ops.grouped.gate import gate_arguments
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,7 @@ class GroupedEpilogue:
     bias: Node | None = None
     activation: str | None = None
     gated: bool = False
+    gate: Gate = PLAIN_GATE
     row_weights: tuple[Node, ...] = ()
     has_zeroed_rows: bool = False  # by a mask, so that what follows meets real zeros past the last offset
     folded: tuple[str, ...] = ()
@@ -67,6 +66,7 @@ class GroupedEpilogue:
             "activation": self.activation,
             "gated": self.gated,
             "out_dtype": value(self.last).dtype,
+            **gate_arguments(self.gate),
         }
         if self.bias is not None:
             options["bias"] = build_product(graph, (self.bias,), -1, [graph.size(b, 0), graph.size(b, 2)])
@@ -113,9 +113,10 @@ def _step(epilogue: GroupedEpilogue, slots: Slots) -> GroupedEpilogue | None:
     if epilogue.activation is None and not epilogue.row_weights:
         if activation := match_activation(last):
             return _fold(epilogue, activation.name, last=activation.last, activation=activation.name)
-        if slots.bias_and_gate and (gate := _match_gate(last)):
-            name, end = gate
-            return _fold(epilogue, f"{name} gate", last=end, activation=name, gated=True)
+        if slots.bias_and_gate and (match := match_gate(last)):
+            name, gate, end = match
+            extras = (argument.replace("_", " ") for argument in gate_arguments(gate))
+            return _fold(epilogue, f"{name} gate", *extras, last=end, activation=name, gated=True, gate=gate)
     node = only_user(last)
     while is_call(node, *REGROUPINGS) and not same_shape(value(node).shape, value(last).shape):  # type: ignore[arg-type]
         node = only_user(node)  # type: ignore[arg-type]
@@ -141,8 +142,8 @@ def _step(epilogue: GroupedEpilogue, slots: Slots) -> GroupedEpilogue | None:
     return fold(replace(epilogue, last=node), operand, slots)
 
 
-def _fold(epilogue: GroupedEpilogue, name: str, **changes: Any) -> GroupedEpilogue:
-    return replace(epilogue, folded=(*epilogue.folded, name), **changes)
+def _fold(epilogue: GroupedEpilogue, *names: str, **changes: Any) -> GroupedEpilogue:
+    return replace(epilogue, folded=(*epilogue.folded, *names), **changes)
 
 
 def _fold_factor(epilogue: GroupedEpilogue, factor: Node, slots: Slots) -> GroupedEpilogue | None:
@@ -181,48 +182,3 @@ def _by_column(operand: Node, result: Node, slots: Slots) -> Node | None:
 
 def _is_constant_along(operand: Node, dim: int) -> bool:
     return value(operand).ndim < -dim or known(value(operand).shape[dim] == 1)
-
-
-def _match_gate(source: Node) -> tuple[str, Node] | None:
-    """The activation and the result of `activation(first half) * second half`, if nothing else reads a step."""
-    halves = _halves(source)
-    activation = halves and match_activation(halves[0])
-    if not halves or not activation:
-        return None
-    gate, up = _after_casts(activation.last), _after_casts(halves[1])
-    product = only_user(gate)
-    if product is None or product is not only_user(up) or not is_call(product, aten.mul.Tensor):
-        return None
-    return activation.name, product
-
-
-def _halves(source: Node) -> tuple[Node, Node] | None:
-    """The two halves of the columns, if they are all that is read."""
-    parts = _reads(source)
-    halves = {_which_half(part, source): part for part in parts}
-    return (halves[0], halves[1]) if len(parts) == 2 and halves.keys() == {0, 1} else None
-
-
-def _reads(node: Node) -> list[Node]:
-    """Through reshapes and splits. After an in-place op on a view, each half has a copy of those for itself."""
-    return [read for user in node.users for read in (_reads(user) if is_call(user, *REGROUPINGS, *_SPLITS) else [user])]
-
-
-def _which_half(part: Node, source: Node) -> Any:
-    *rows, n = value(source).shape
-    if not is_tensor(part) or not same_shape(value(part).shape[:-1], rows) or not known(2 * value(part).shape[-1] == n):
-        return None
-    if is_call(part, operator.getitem) and is_call(first_input(part), *_SPLITS):
-        split = first_input(part)
-        is_in_two = len(split.meta["val"]) == 2 and same_shape(value(first_input(split)).shape, value(source).shape)
-        return part.args[1] if is_in_two else None
-    if is_call(part, aten.slice.Tensor) and same_shape(value(first_input(part)).shape, value(source).shape):
-        start, step = map_arg((arguments(part)["start"] or 0, arguments(part)["step"]), value)
-        return None if not known(step == 1) else 0 if known(start == 0) else 1 if known(2 * start == n) else None
-    return None
-
-
-def _after_casts(node: Node) -> Node:
-    while (user := only_user(node)) and is_call(user, CAST) and value(user).dtype in FLOATS:
-        node = user
-    return node

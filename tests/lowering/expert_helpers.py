@@ -1,5 +1,6 @@
 """Expert layers in plain PyTorch, their float64 oracle, and a way to run a rewritten graph uncompiled."""
 
+import copy
 from unittest import mock
 
 import torch
@@ -19,6 +20,7 @@ from tests.lowering.helpers import BF16, E4M3, tiny_model
 G, K, N = 4, 32, 48
 ENDS = (5, 5, 6, 16)
 FORMS = ("2d-3d", "3d-3d", "3d-2d", "2d-2d")
+GPT_OSS_GATE = ("silu gate", "interleaved", "gate limit", "gate alpha", "up offset")
 
 
 def rewrite_and_run(fn, *args, dynamic=False):
@@ -159,3 +161,30 @@ def tiny_moe(family, implementation, layers=1, device="cpu"):
     model.set_experts_implementation(implementation)
     pin_routing(model)
     return model
+
+
+class GptOssLayer(torch.nn.Module):
+    """transformers' experts, with sums that often pass the limit. It takes the router's scores."""
+
+    def __init__(self, implementation, device="cpu"):
+        from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExperts
+
+        super().__init__()
+        config = GptOssConfig(hidden_size=K, intermediate_size=N, num_local_experts=2 * G)
+        config._experts_implementation = implementation
+        self.experts, self.device = GptOssExperts(config).to(device, BF16).requires_grad_(False), device
+        for parameter in self.parameters():
+            parameter.normal_()
+
+    def inputs(self, tokens):
+        return randn(tokens, K, device=self.device), torch.rand(tokens, 2 * G, device=self.device)
+
+    def forward(self, x, scores):
+        weights, ids = scores.topk(4)
+        return self.experts(x, ids, weights.to(x.dtype))
+
+    def in_float64(self, x, scores):
+        """By transformers' own loop over the experts."""
+        wide = copy.deepcopy(self).double()
+        wide.experts.config._experts_implementation = "eager"
+        return wide(x.double(), scores)

@@ -6,7 +6,9 @@ from torch._dynamo.utils import counters
 
 import cutlass_ops
 from tests.lowering.expert_helpers import (
+    GPT_OSS_GATE,
     G,
+    GptOssLayer,
     assert_near,
     batched_experts,
     exact,
@@ -69,6 +71,17 @@ def test_batched_layer_with_tied_and_nan_scores(cuda):
 
     report = replay(layer, inputs, check)
     assert len(folded(report)) == 2 and "aten.topk." not in report.after
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
+def test_gpt_oss(cuda, implementation):
+    layer = GptOssLayer(implementation, cuda)
+
+    def check(result, *args):
+        assert_near(result, layer.in_float64(*args), roundings=4)
+
+    gate_up, down = folded(replay(layer, lambda: layer.inputs(3), check))
+    assert {"bias", *GPT_OSS_GATE} <= set(gate_up) and "bias" in down
 
 
 def test_sentinels(cuda):
