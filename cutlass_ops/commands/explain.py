@@ -51,13 +51,10 @@ def command(
     """
     _refuse_bad_options(target, check, html)
     html = html and html.absolute()  # The script may change the folder.
-    if subject.startswith(model.PREFIX) and not check and target is None:
-        card = target_of(torch.device("cuda")) if torch.cuda.is_available() else None
-        target = card.arch if card and card.arch in NAMED_ARCHS else "sm90"
-        typer.echo(f"Answering for {target}; --target names another GPU.", err=True)
-
     with _stdout_to_stderr() if json else nullcontext():
         run = _load(subject, arguments or [], check)
+        if subject.startswith(model.PREFIX) and not check:
+            target = target or _default_target()
         with _watching(target, check) as report:
             failure = _failure_of(run, subject)
 
@@ -94,6 +91,13 @@ def _load(subject: str, arguments: list[str], needs_values: bool) -> Callable[[]
         return model.load(subject.removeprefix(model.PREFIX), arguments, device)
     except SubjectError as error:
         stop(str(error))
+
+
+def _default_target() -> str:
+    card = target_of(torch.device("cuda")) if torch.cuda.is_available() else None
+    target = card.arch if card and card.arch in NAMED_ARCHS else "sm90"
+    typer.echo(f"Answering for {target}; --target names another GPU.", err=True)
+    return target
 
 
 def _watching(target: str | None, check: bool) -> AbstractContextManager[Report]:

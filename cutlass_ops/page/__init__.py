@@ -1,4 +1,4 @@
-"""A report as one HTML page. What comes from the user's model enters it only escaped, or as JSON that is set as text."""
+"""A report as one HTML page. The user's names and source enter it only escaped, or as JSON that is set as text."""
 
 import base64
 import hashlib

@@ -47,13 +47,23 @@ def lay_out(nodes: Sequence[GraphNode]) -> dict[str, Place]:
 
 def _levels(nodes: Sequence[GraphNode], readers: dict[str, list[GraphNode]]) -> dict[str, int]:
     """A node sinks to just above its first reader, or every weight would sit in the top row."""
-    levels: dict[str, int] = {}
-    for node in nodes:
-        levels[node.name] = 1 + max((levels[name] for name in node.inputs), default=0)
+    levels = dict.fromkeys((node.name for node in nodes), 0)
+
+    def push_below_inputs() -> None:
+        for node in nodes:
+            levels[node.name] = max([levels[node.name], *(levels[name] + 1 for name in node.inputs)])
+
+    push_below_inputs()
+    # What leads to no output, such as the update of a layer's counter, holds nothing up: it follows its inputs down.
+    leads_out = {nodes[-1].name}
     for node in reversed(nodes):
+        onward = [reader for reader in readers[node.name] if reader.name in leads_out]
+        if onward:
+            leads_out.add(node.name)
         # What only leaves the graph stays with what made it.
-        below = [levels[reader.name] for reader in readers[node.name] if reader.op != "output" or not node.inputs]
-        levels[node.name] = min(below, default=levels[node.name] + 1) - 1
+        if below := [levels[each.name] for each in onward or readers[node.name] if each.op != "output"]:
+            levels[node.name] = min(below) - 1
+    push_below_inputs()
     return levels
 
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 
@@ -37,9 +38,13 @@ def load(name: str, arguments: Sequence[str], device: str) -> Callable[[], None]
     model, is_decoder = _build(config, _DTYPES[options.dtype], device)
     if options.fp8:
         _quantize(model)
-    inputs = (_decoder_inputs if is_decoder else _encoder_inputs)(model, options, torch.device(device))
+    if not is_decoder and options.context:
+        raise SubjectError("--context is for a model with a KV cache; this one is an encoder.")
+    if max(options.context or 0, options.tokens or 0) > _positions(model) and device != "meta":
+        raise SubjectError(f"The model has only {_positions(model)} positions, so it cannot run on more tokens.")
 
     def run() -> None:
+        inputs = (_decoder_inputs if is_decoder else _encoder_inputs)(model, options, torch.device(device))
         with torch.no_grad():
             torch.compile(model)(**inputs)
 
@@ -129,8 +134,6 @@ def _quantize(model: Any) -> None:
 
 
 def _encoder_inputs(model: Any, options: argparse.Namespace, device: torch.device) -> dict[str, Any]:
-    if options.context:
-        raise SubjectError("--context is for a model with a KV cache; this one is an encoder.")
     tokens = _random_tokens(model, options.batch, options.tokens or min(_ENCODER_TOKENS, _positions(model)), device)
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
@@ -141,12 +144,19 @@ def _decoder_inputs(model: Any, options: argparse.Namespace, device: torch.devic
 
     count = options.tokens or 1
     context = options.context or max(count, min(2048, _positions(model)))
-    tokens = _random_tokens(model, options.batch, count, device)
-    positions = torch.arange(count, device=device).repeat(options.batch, 1)
-    mask = torch.ones(options.batch, context, dtype=torch.int64, device=device)
-    cache = StaticCache(model.config, context)
-    inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions, "past_key_values": cache}
-    return inputs | {"use_cache": True}
+    tokens = _random_tokens(model, options.batch, context, device)
+    positions = torch.arange(context, device=device).repeat(options.batch, 1)
+    shared = {"attention_mask": torch.ones_like(tokens), "past_key_values": StaticCache(model.config, context)}
+
+    def inputs(part: slice) -> dict[str, Any]:
+        own = {"input_ids": tokens[:, part].clone(), "position_ids": positions[:, part].clone()}
+        return own | shared | {"use_cache": True}
+
+    if count < context:
+        # transformers reads its masks on the host unless it is being compiled, and a meta tensor has no values.
+        with torch.no_grad(), mock.patch("torch.compiler.is_compiling", return_value=True):
+            model(**inputs(slice(-count)))
+    return inputs(slice(-count, None))
 
 
 def _positions(model: Any) -> int:

@@ -126,7 +126,7 @@ class _Check:
 
 
 def _may_be_unrounded(node: Node) -> bool:
-    """Inductor keeps a 16-bit value in fp32 within a kernel, so only one that our own kernel reads is surely rounded."""
+    """Inductor keeps a 16-bit value in fp32 within a kernel, so only one that our kernel reads is surely rounded."""
     if not is_tensor(node) or value(node).dtype not in HALF:
         return False
     while is_view(node):

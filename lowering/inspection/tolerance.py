@@ -41,7 +41,9 @@ def allowances(run: Callable[[Disturb], Sequence[Tensor]], stock: Sequence[Tenso
     spreads = [torch.zeros_like(result, dtype=torch.float32) for result in stock]
     for disturb in (upwards, *[at_random] * _RANDOM_RUNS):
         for spread, moved, result in zip(spreads, run(disturb), stock, strict=True):
-            torch.maximum(spread, (moved.float() - result.float()).abs().nan_to_num(0, 0), out=spread)
+            # An element that a rounding can turn into NaN, as in a row with every key masked, may be any number.
+            step = (moved.float() - result.float()).abs().nan_to_num(torch.inf, torch.inf)
+            torch.maximum(spread, step.masked_fill(~result.float().isfinite(), 0), out=spread)
     return [_allowance(result, spread) for result, spread in zip(stock, spreads, strict=True)]
 
 

@@ -1,0 +1,218 @@
+"""`cutlass-ops explain`, on scripts and on models that are only a config."""
+
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import transformers
+from typer.testing import CliRunner
+
+from cutlass_ops import cli
+from tests.lowering.helpers import BF16_LAYER, FP8_LAYER, HEAD
+from tests.lowering.test_check import plant_in_wrapper
+
+SCRIPT = """\
+import sys
+import torch
+from neighbour import WIDTH
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.narrow = torch.nn.Linear(WIDTH, WIDTH, bias=False, dtype=torch.bfloat16)
+        self.wide = torch.nn.Linear(WIDTH, WIDTH, bias=False)
+
+    def forward(self, x):
+        x = self.narrow(x).relu()
+        return self.wide(x.float()).bfloat16(), torch.nn.functional.scaled_dot_product_attention(q, q, q)
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(Block() for _ in range(3))
+
+    def forward(self, x):
+        return [layer(x + index) for index, layer in enumerate(self.layers)]
+
+if __name__ == "__main__":
+    print("arguments:", sys.argv[1:])
+    q = torch.randn(1, 2, 1, 64)
+    with torch.no_grad():
+        torch.compile(Model(), mode="reduce-overhead")(torch.randn(4, WIDTH, dtype=torch.bfloat16))
+"""
+MATMUL = """\
+import torch
+x = torch.randn(8, 64, dtype=torch.bfloat16, device="cuda" if torch.cuda.is_available() else "cpu")
+torch.compile(lambda x, w: x @ w.t())(x, x.clone())
+"""
+
+
+def run(*arguments):
+    return CliRunner().invoke(cli.app, ["explain", *map(str, arguments)], catch_exceptions=False)
+
+
+def rows(result):
+    return [line.split() for line in result.stdout.splitlines()]
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text):
+        (tmp_path / "neighbour.py").write_text("WIDTH = 64")
+        (tmp_path / "job.py").write_text(textwrap.dedent(text))
+        return tmp_path / "job.py"
+
+    return write
+
+
+@pytest.fixture
+def llama(tmp_path):
+    sizes = dict(hidden_size=256, intermediate_size=512, num_attention_heads=4, num_key_value_heads=2, vocab_size=128)
+    transformers.LlamaConfig(num_hidden_layers=2, **sizes).save_pretrained(tmp_path)
+    return f"hf:{tmp_path}"
+
+
+def test_script_gets_its_arguments_and_layers_share_a_row(script, default_route):
+    argv = list(sys.argv)
+
+    result = run(script(SCRIPT), "-n", 3, "--target", "sm90", "--batch=2", "--", "--json")
+
+    assert result.exit_code == 0, result.output
+    assert "arguments: ['-n', '3', '--batch=2', '--json']" in result.stdout
+    assert ["3", "mm", "job.py:12", "layers.{0-2}.narrow"] in [row[:4] for row in rows(result)]
+    (skip,) = (row for row in rows(result) if "attention" in " ".join(row))
+    assert skip[2] == "job.py:13" and "the inputs are torch.float32" in " ".join(skip)
+    assert sys.argv == argv
+
+
+def test_json_is_all_of_stdout(script):
+    path = script(MATMUL + "import os; print('Python'); os.system('echo child'); raise SystemExit(0)")
+
+    done = subprocess.run(
+        [sys.executable, "-m", "cutlass_ops", "explain", "--json", path],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    (call,) = report["rewrites"]
+    assert (report["version"], call["op"], call["source"], call["shapes"]["a"]) == (1, "mm", f"{path}:3", [8, 64])
+    assert "cutlass_ops_mm" in report["code"] and "Python" in done.stderr and "child" in done.stderr
+
+
+def test_check_passes_and_then_names_a_wrong_kernel(script, monkeypatch):
+    path = script(MATMUL)
+    right = run("--check", path)
+    plant_in_wrapper(monkeypatch, "mm", lambda out: out.flip(0))
+    wrong = run("--check", "--json", path)
+
+    assert right.exit_code == 0 and rows(right)[-1] == ["1", "mm", "job.py:3", "-", "agrees"]
+    assert wrong.exit_code == 1 and f"mm at {path}:3 disagrees with stock" in wrong.stderr
+    assert json.loads(wrong.stdout)["checked"][0]["worst"] > 1
+
+
+def test_check_of_nothing_is_no_success(script, monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_ROUTE", "never")
+
+    result = run("--check", script(MATMUL))
+
+    assert result.exit_code == 1 and "Nothing was checked" in result.stderr
+
+
+def test_script_that_raises_still_gets_its_report(script, tmp_path):
+    path = script(MATMUL + "raise KeyError('its own')")
+
+    result = run(path, "--target", "sm90", "--html", tmp_path / "page.html")
+
+    assert result.exit_code == 1 and "1 routed" in result.stdout and (tmp_path / "page.html").exists()
+    assert f'(most recent call last):\n  File "{path}", line 4' in result.stderr
+    assert "KeyError: 'its own'" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x = 1", "Nothing was compiled"),
+        ("import sys; sys.exit(3)", "exited with 3"),
+        ("def broken(:", "SyntaxError"),
+    ],
+)
+def test_script_that_compiles_nothing(script, text, message):
+    result = run(script(text), "--json")
+
+    assert (result.exit_code, result.stdout) == (1, "") and message in result.stderr
+
+
+@pytest.mark.parametrize(("options", "layer"), [([], BF16_LAYER), (["--fp8"], FP8_LAYER)], ids=["bf16", "fp8"])
+def test_model_from_its_config_alone(llama, default_route, options, layer):
+    result = run(llama, "--target", "sm90", "--json", "--batch", 4, "--context", 512, *options)
+
+    assert result.exit_code == 0, result.stderr
+    calls = json.loads(result.stdout)["rewrites"]
+    assert [(call["op"], *call["folded"]) for call in calls] == [*layer * 2, *HEAD]
+    assert (calls[2]["shapes"]["k"], calls[2]["module"]) == ([4, 2, 512, 64], "model.layers.0.self_attn")
+    assert all(call["kernel"].startswith("sm90_") for call in calls)
+
+
+def test_prefill_gives_each_plain_matmul_its_line(llama, default_route):
+    result = run(llama, "--target", "sm90", "--tokens", 2048, "--layers", 1)
+
+    (head,) = (row for row in rows(result) if "lm_head" in row)
+    assert head[:2] == ["1", "aten.mm"] and head[2].startswith("modeling_llama.py:")
+    assert "layers.1" not in result.stdout and "q[1, 4, 2048, 64]" in result.stdout
+
+
+def test_encoder_and_the_default_target(tmp_path):
+    transformers.BertConfig(num_hidden_layers=1).save_pretrained(tmp_path)
+
+    result = run(f"hf:{tmp_path}")
+
+    assert result.exit_code == 0 and "Answering for sm" in result.stderr
+    assert "q[1, 12, 128, 64]" in result.stdout
+
+
+@pytest.mark.gpu
+def test_check_of_a_model_on_the_gpu(llama, cuda):
+    result = run(llama, "--check", "--json", "--fp8", "--layers", 1, "--batch", 16, "--context", 256)
+
+    assert result.exit_code == 0, result.stderr
+    checked = json.loads(result.stdout)["checked"]
+    assert [(check["op"], check["runs"]) for check in checked] == [(op, 1) for op, *_ in (*FP8_LAYER, *HEAD)], checked
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.py", "The script missing.py does not exist."),
+        ("some/model", "write hf:some/model"),
+        ("empty", "is a folder"),
+        ("job.py --target sm9", "--target is 'sm9'; it must be one of sm80"),
+        ("job.py --target sm90 --check", "cannot go with --target"),
+        ("job.py --html missing/page.html", "its folder is missing"),
+        ("hf:", "must be followed by"),
+        ("hf:./missing", "does not exist"),
+        ("hf:empty", "has no config.json"),
+        ("hf:nobody/nothing", "Cannot read the config of the model nobody/nothing"),
+        ("hf:unknown", "no_such_type"),
+        ("hf:t5", "neither a causal language model nor a text encoder"),
+        ("hf:. --batch 0", "'0' is not a whole number of 1 or more"),
+        ("hf:. --tokens 9 --context 8", "do not fit"),
+        ("hf:. --colour", "unrecognized arguments: --colour"),
+    ],
+)
+def test_what_cannot_start_says_why(script, llama, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(script("raise AssertionError('it ran')").parent)
+    for folder, config in {"empty": None, "unknown": "no_such_type", "t5": "t5"}.items():
+        (tmp_path / folder).mkdir()
+        if config:
+            (tmp_path / folder / "config.json").write_text(json.dumps({"model_type": config}))
+
+    result = run(*arguments.split())
+
+    assert (result.exit_code, result.stdout) == (2, "") and message in result.stderr
