@@ -87,7 +87,7 @@ def _check_are_local(tensors: list[nn.Parameter]) -> None:
 
 def _settle_decompression(layers: dict[str, Any], report: Prepared) -> None:
     """At the first forward, a hook of compressed-tensors widens every weight. It must go, or nothing may change."""
-    ours = [name for name, format_name in report.changed.items() if format_name == COMPRESSED_TENSORS]
+    ours = [name for name, format_name in report.changed.items() if format_name.startswith(COMPRESSED_TENSORS)]
     owners = [layer for layer in layers.values() if "ct_decompress_hook" in vars(layer)]
     if not ours or not owners:
         return

@@ -165,5 +165,5 @@ _TRANSFORMERS_LAYERS: dict[str, tuple[str, Reader]] = {
     "FP8Linear": ("fine-grained FP8", _fine_grained_linear),
     "FP8Experts": ("fine-grained FP8", _fine_grained_experts),
     "FbgemmFp8Linear": ("FBGEMM FP8", _fbgemm_linear),
-    "CompressedTensorsFP8Linear": ("compressed-tensors FP8", _compressed_fp8_linear),
+    "CompressedTensorsFP8Linear": (f"{COMPRESSED_TENSORS} FP8", _compressed_fp8_linear),
 }

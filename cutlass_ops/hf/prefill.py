@@ -32,11 +32,14 @@ def compile_prefill(model: nn.Module) -> list[str]:
         if "expert" in name or (own is not None and getattr(own, "func", None) not in (_block, _attention)):
             continue
         if _is_dense_block(layer):
-            layer.forward = functools.partial(_block, layer)
+            function = _block
         elif _divert_rotary(type(layer).forward):
-            layer.forward = functools.partial(_attention, layer)
+            function = _attention
         else:
             continue
+        # A bound method would not survive pickling, but compressed-tensors takes every forward for one.
+        layer.forward = functools.partial(function, layer)
+        vars(layer.forward)["__func__"] = function
         changed.append(name)
     return changed
 

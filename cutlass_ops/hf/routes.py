@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import cutlass_ops
+from cutlass_ops.ops import fusable
 from cutlass_ops.ops.checks import FP8
 from cutlass_ops.ops.scales import block_count
 
@@ -57,6 +58,8 @@ class Projection(nn.Module):
         if static_scale is None:
             if scheme.bound is not None:
                 x = x.clamp(-scheme.bound, scheme.bound)
+            if torch.compiler.is_compiling():
+                return fusable.QUANTIZE(x, scheme.dtype, scheme.inputs)
             return cutlass_ops.quantize(x, scheme.dtype, granularity=scheme.inputs)
         scaled = x.float() / static_scale
         if scheme.dtype == torch.int8:
@@ -80,15 +83,11 @@ class LinearRoute(Projection):
     def forward(self, layer: Any, input: Tensor) -> Tensor:
         weight = stored(layer.weight) if self.unwrapped is None else self.unwrapped
         rows, scale = self.quantize(input.reshape(-1, input.shape[-1]), self.input_scale)
-        out = cutlass_ops.scaled_mm(
-            rows,
-            weight.T,
-            scale,
-            self.weight_scale,
-            bias=layer.bias,
-            out_dtype=input.dtype,
-            fast_accum=self.scheme.fast_accum,
-        )
+        operands, fast_accum = (rows, weight.T, scale, self.weight_scale), self.scheme.fast_accum
+        if torch.compiler.is_compiling():
+            out = fusable.SCALED_MM(*operands, layer.bias, input.dtype, fast_accum)
+        else:
+            out = cutlass_ops.scaled_mm(*operands, bias=layer.bias, out_dtype=input.dtype, fast_accum=fast_accum)
         return out.view(*input.shape[:-1], weight.shape[0])
 
 

@@ -3,6 +3,7 @@
 Only the matmul's argument changes. Whatever else reads the later copy, a graph output included, keeps it.
 """
 
+import operator
 from collections import deque
 from typing import Any
 
@@ -13,10 +14,12 @@ from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import erase_unused
 from cutlass_ops.lowering.nodes import (
     FOLDED,
+    REPLACES,
     RESHAPES,
     arguments,
     aten,
     can_run_as_one,
+    first_input,
     is_call,
     is_pointwise,
     is_tensor,
@@ -25,6 +28,7 @@ from cutlass_ops.lowering.nodes import (
     value,
 )
 from cutlass_ops.lowering.patterns.product import half_operands, is_half_matmul, is_routed_matmul
+from cutlass_ops.ops import quantize
 
 # A value that is kept for a distant matmul raises the peak memory.
 _REACH = 4
@@ -59,6 +63,12 @@ def _inputs(matmul: Node) -> list[Node]:
     return list(dict.fromkeys(x for name, x in arguments(matmul).items() if x and name in ("a", "scale_a", "azp")))
 
 
+def _is_routed_quantization(node: Node) -> bool:
+    """Either result of a `quantize` that a rewrite has added."""
+    source = first_input(node) if node.target is operator.getitem else None
+    return source is not None and source.target is quantize.OP and REPLACES in source.meta
+
+
 def _is_same(one: Any, other: Any, twins: dict[Node, Node]) -> bool:
     """Whether two arguments always hold the same. `twins` collects the pairs of distinct nodes that do."""
     if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
@@ -69,6 +79,10 @@ def _is_same(one: Any, other: Any, twins: dict[Node, Node]) -> bool:
         return True
     if len(twins) >= _MAX_NODES or one.target != other.target or not is_tensor(one) or not is_tensor(other):
         return False
+    if all(map(_is_routed_quantization, (one, other))):
+        twins[one] = other
+        mine, theirs = ([node.args[1], *arguments(first_input(node)).values()] for node in (one, other))
+        return _is_same(mine, theirs, twins)
     if not isinstance(one.target, OpOverload):
         return False
     if not (is_view(one) or is_pointwise(one) or is_call(one, aten.full.default, *_REDUCTIONS)):
