@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
 
 import cutlass_ops
+import cutlass_ops.hf
 
 
 def main() -> None:
@@ -30,6 +31,8 @@ def main() -> None:
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
         quantize_(model.get_decoder(), Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
+    print(cutlass_ops.hf.prepare(model))  # the quantized layers, if there are any
+    cutlass_ops.hf.compile_prefill(model)  # for long prompts
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")

@@ -1,13 +1,14 @@
 """Small checkpoints in each format, each with the fp32 model that its weights stand for."""
 
 import json
-from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers import CompressedTensorsConfig
 
 from tests.hf.helpers import small_config
 
@@ -82,7 +83,10 @@ def fine_grained(folder, kind="qwen2", tile=BLOCK, activations="dynamic"):
 
 def fbgemm(folder):
     stock = _write(folder, "qwen2", {"quant_method": "fbgemm_fp8"}, ROW, "weight_scale")
-    with (  # Loading asks for a GPU and for FBGEMM, and uses neither.
+    with (  # Loading asks for a GPU and for FBGEMM, and uses neither. Of accelerate it uses this one function.
+        mock.patch(
+            "transformers.integrations.fbgemm_fp8.init_empty_weights", lambda **_: torch.device("meta"), create=True
+        ),
         mock.patch("transformers.quantizers.quantizer_fbgemm_fp8.FbgemmFp8HfQuantizer.validate_environment"),
         mock.patch("transformers.integrations.fbgemm_fp8.get_quantize_fp8_per_row"),
     ):
@@ -115,41 +119,47 @@ def torchao(folder, granularity="row", weight_only=False, **options):
     return model, stock
 
 
-def compressed_tensors(folder, dtype=E4M3, weights="channel", inputs="token"):
-    """Not loaded, since that takes the package: the layers are given the attributes and the hook that it gives them."""
-    model, stock = dense_model(), dense_model().float()
-    shared = {"num_bits": 8, "type": "int" if dtype == torch.int8 else "float", "symmetric": True}
-    for name, layer in _projections(model):
-        tile = {"channel": ROW, "tensor": TENSOR, "block": BLOCK}[weights]
-        values, scale, stock.get_submodule(name).weight.data = quantized(layer.weight.data, tile, dtype, torch.bfloat16)
-        layer.weight = nn.Parameter(values, requires_grad=False)
-        layer.weight_scale = nn.Parameter(scale.flatten() if weights == "tensor" else scale, requires_grad=False)
-        if inputs == "static":
-            largest = 5.0 if layer.in_features == 256 and "o_proj" not in name else 1.5
-            layer.input_scale = nn.Parameter(torch.tensor([largest / 127], dtype=torch.bfloat16), requires_grad=False)
-        strategy = "tensor" if inputs == "static" else inputs
-        layer.quantization_scheme = SimpleNamespace(
-            weights=SimpleNamespace(**shared, strategy=weights, block_structure=list(BLOCK)),
-            input_activations=SimpleNamespace(**shared, strategy=strategy, dynamic=inputs != "static", group_size=128),
-            output_activations=None,
+def _load_compressed(folder, **options):
+    with pytest.warns(UserWarning, match="You passed `quantization_config`"):
+        return _load(folder, dtype=torch.bfloat16, quantization_config=CompressedTensorsConfig(**options))
+
+
+def compressed_tensors(folder, preset="FP8_DYNAMIC", static=False, zero_points=False, optimized=False):
+    """Quantized and written by the package itself. `static` and `zero_points` change a preset's inputs."""
+    package = pytest.importorskip("compressed_tensors")
+    from compressed_tensors import quantization as ct
+
+    scheme = ct.preset_name_to_scheme(preset, ["Linear"])
+    if static:
+        scheme.input_activations = ct.QuantizationArgs(num_bits=8, type=scheme.weights.type, strategy="tensor")
+    groups = {"all": scheme}
+    if zero_points:  # in one layer
+        inputs = scheme.input_activations.model_copy(update={"symmetric": False})
+        groups["one"] = scheme.model_copy(
+            update={"targets": ["model.layers.1.mlp.up_proj"], "input_activations": inputs}
         )
-
-    def decompress(*_):
-        raise AssertionError("the weights would be widened")
-
-    model.ct_decompress_hook = model.register_forward_pre_hook(decompress)
-    return model, stock
-
-
-def compressed_tensors_optimized(folder):
-    """Not loaded either, but the layers are transformers' own."""
-    from transformers.integrations.compressed_tensors import CompressedTensorsFP8Linear
-
     model, stock = dense_model(), dense_model().float()
+    ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+    tile = {"channel": ROW, "tensor": TENSOR, "block": BLOCK}[scheme.weights.strategy]
+    dtype = torch.int8 if scheme.weights.type == "int" else E4M3
     for name, layer in _projections(model):
-        values, scale, stock.get_submodule(name).weight.data = quantized(layer.weight.data, ROW)
-        new = CompressedTensorsFP8Linear(layer.in_features, layer.out_features)
-        new.load_state_dict({"weight": values, "weight_scale": scale.T})
-        new.bias = layer.bias
-        model.set_submodule(name, new)
-    return model, stock
+        scale = quantized(layer.weight.data, tile, dtype, torch.bfloat16)[1]
+        layer.weight_scale.data = scale.view_as(layer.weight_scale)
+        if hasattr(layer, "input_scale"):
+            layer.input_scale.data.fill_((5.0 if layer.in_features == 256 and "o_proj" not in name else 1.5) / 127)
+    compressor = package.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+    for name, layer in _projections(_load_compressed(folder, dequantize=True)):
+        stock.get_submodule(name).weight.data = layer.weight.data.float()
+    if not optimized:
+        return _load(folder, dtype=torch.bfloat16), stock
+
+    def allow(quantizer, *args, **kwargs):  # Loading asks for a GPU, and does not use it.
+        quantizer.use_fp8_kernel = True
+
+    quantizer = "transformers.quantizers.quantizer_compressed_tensors.CompressedTensorsHfQuantizer"
+    with mock.patch(f"{quantizer}.validate_environment", allow):
+        return _load_compressed(folder, use_optimized_inference=True), stock

@@ -3,14 +3,18 @@
 import copy
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from cutlass_ops.hf.attention import attention_forward
-from tests.hf.helpers import LAYERS, count_calls, generate, prompt, row_error, small_config
+from cutlass_ops.hf.masks import make_mask
+from cutlass_ops.ops import attention
+from tests.hf.helpers import LAYERS, PROMPT, count_calls, generate, prompt, row_error, small_config
 
 TOLERANCE = 2**-5  # two layers in bf16
 WINDOW = 22  # past the prompt, and crossed while generating
@@ -44,6 +48,25 @@ def test_generate_matches_eager(device, monkeypatch, kind, padding, cache):
     assert row_error(logits, expected) < TOLERANCE
     assert calls["decode_attention"] == 4 * LAYERS
     assert calls["attention"] == (0 if kind == "gemma2" else LAYERS)
+
+
+def test_an_unpadded_prefill_reads_only_the_filled_keys_and_needs_no_mask(monkeypatch):
+    model, _ = model_pair("llama", "cpu")
+    run_into = mock.Mock(wraps=attention.run_into)
+    monkeypatch.setattr(attention, "run_into", run_into)
+    model.generate(**prompt(0), max_new_tokens=9, cache_implementation="static", disable_compile=True)
+    assert run_into.call_count == LAYERS
+    (out, _, _, keys, _), options = run_into.call_args
+    assert (keys.shape[2], options["causal"], options.get("bias")) == (PROMPT, True, None)
+    assert out.transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize("width", [None, 7, 12, 15])
+@pytest.mark.parametrize("offset", [6, torch.tensor(6)])
+def test_a_steps_mask_is_sdpas(width, offset):
+    given = dict(batch_size=3, q_length=1, kv_length=12, q_offset=offset, kv_offset=0, allow_is_causal_skip=False)
+    given |= dict(mask_function=causal_mask_function, attention_mask=width and torch.rand(3, width) < 0.6)
+    assert torch.equal(make_mask(**given), sdpa_mask(**given))
 
 
 def test_an_encoder_and_cross_attention(device, monkeypatch):
@@ -84,12 +107,15 @@ def test_every_argument_counts_on_every_path(device, is_causal, option, how):
     torch.manual_seed(0)
     layer = nn.Module()
     layer.num_key_value_groups = 2
+
+    def randn(*shape):  # Drawn on the CPU, so that a GPU gets the same values.
+        return torch.randn(shape, dtype=torch.float32 if how == "fp32" else torch.bfloat16).to(device)
+
     for queries, keys in [(1, 24), (5, 24), (20, 24), (24, 24)]:
-        made = {"device": device, "dtype": torch.float32 if how == "fp32" else torch.bfloat16}
-        q = torch.randn(2, 4, queries, 16, **made, requires_grad=how == "gradients")
-        k, v = torch.randn(2, 2, keys, 16, **made), torch.randn(2, 2, keys, 8 if how == "narrow values" else 16, **made)
-        values = {"sliding_window": 4, "softcap": 1.0, "s_aux": torch.randn(4, **made) + 2}
-        values["position_bias"] = torch.randn(1, 4, queries, keys, **made)
+        q = randn(2, 4, queries, 16).requires_grad_(how == "gradients")
+        k, v = randn(2, 2, keys, 16), randn(2, 2, keys, 8 if how == "narrow values" else 16)
+        values = {"sliding_window": 4, "softcap": 1.0, "s_aux": randn(4) + 2}
+        values["position_bias"] = randn(1, 4, queries, keys)
         given = {"is_causal": is_causal} | ({option: values[option]} if option else {})
         out, weights = attention_forward(layer, q, k, v, None, scaling=0.3, output_attentions=how == "weights", **given)
         expected, expected_weights = oracle(q, k, v, **given)

@@ -1,6 +1,7 @@
 """`prepare`, against the dequantized model."""
 
 import copy
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -8,11 +9,19 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._guards import detect_fake_mode
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._inductor.virtualized import V
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 
 import cutlass_ops
 from cutlass_ops.hf import prepare
 from cutlass_ops.hf.routes import stored
+from cutlass_ops.lowering.graph_pass import route_graph
+from cutlass_ops.lowering.lowerings import LOWERINGS
 from tests.hf import checkpoints
 from tests.hf.checkpoints import BLOCK, TENSOR, quantized
 from tests.hf.helpers import LAYERS, count_calls, generate, prompt, row_error, small_config
@@ -30,11 +39,11 @@ FORMATS = {
     "torchao tensor": partial(checkpoints.torchao, granularity="tensor"),
     "torchao block": partial(checkpoints.torchao, granularity="block"),
     "compressed fp8": checkpoints.compressed_tensors,
-    "compressed fp8 static": partial(checkpoints.compressed_tensors, weights="tensor", inputs="static"),
-    "compressed fp8 block": partial(checkpoints.compressed_tensors, weights="block", inputs="group"),
-    "compressed fp8 optimized": checkpoints.compressed_tensors_optimized,
-    "compressed int8": partial(checkpoints.compressed_tensors, dtype=torch.int8),
-    "compressed int8 static": partial(checkpoints.compressed_tensors, dtype=torch.int8, inputs="static"),
+    "compressed fp8 static": partial(checkpoints.compressed_tensors, preset="FP8"),
+    "compressed fp8 block": partial(checkpoints.compressed_tensors, preset="FP8_BLOCK"),
+    "compressed fp8 optimized": partial(checkpoints.compressed_tensors, optimized=True),
+    "compressed int8": partial(checkpoints.compressed_tensors, preset="W8A8"),
+    "compressed int8 static": partial(checkpoints.compressed_tensors, preset="W8A8", static=True),
 }
 
 
@@ -76,6 +85,7 @@ def test_generate_compiles_one_graph_with_our_attention(device, tmp_path, reques
 
     def backend(graph, inputs, **_):
         graphs.append(graph.code)
+        assert {type(x) for x in inputs} <= {torch.Tensor, nn.Parameter}  # A subclass costs host time at every step.
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     config = transformers.CompileConfig(backend=backend, fullgraph=True, mode=None)
@@ -86,7 +96,43 @@ def test_generate_compiles_one_graph_with_our_attention(device, tmp_path, reques
     assert row_error(*logits) < TOLERANCE
     (graph,) = graphs
     assert graph.count("torch.ops.cutlass_ops.decode_attention") == LAYERS
-    assert graph.count("torch.ops.cutlass_ops.scaled_mm") == (4 if "experts" in name else 7) * LAYERS
+    assert graph.count("torch.ops.cutlass_ops._fusable_scaled_mm") == (4 if "experts" in name else 7) * LAYERS
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("torchao row", {"quantize": 4, "merged_mm": 1, "dual_mm": 1, "scaled_mm": 2}),
+        ("torchao tensor", {"quantize": 4, "merged_mm": 1, "dual_mm": 1, "scaled_mm": 2, "rms_norm": 2}),
+        ("fbgemm", {"quantize": 4, "merged_mm": 1, "dual_mm": 1, "scaled_mm": 2}),
+        ("fine-grained", {"quantize": 4, "dual_mm": 1, "scaled_mm": 5}),
+        ("compressed int8 static", {"scaled_mm": 7}),
+    ],
+)
+def test_compiled_layers_are_fused_and_right(tmp_path, monkeypatch, request, name, expected):
+    """The graph that the pass leaves is run as it is, with no code generated."""
+    monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
+    model, stock = FORMATS[name](tmp_path)
+    prepare(model)
+    calls = Counter()
+
+    def routed(graph, inputs):
+        with V.set_fake_mode(detect_fake_mode(inputs)):
+            view_to_reshape(graph)
+            route_graph(graph.graph)
+        calls.update(node.target._opname for node in graph.graph.nodes if node.target in LOWERINGS)
+        graph.recompile()
+        return make_boxed_func(graph)
+
+    request.addfinalizer(torch.compiler.reset)
+    backend = aot_autograd(fw_compiler=routed, decompositions=select_decomp_table())
+    x = (torch.randn(2, 3, 256) / 20).bfloat16()
+    angles = model.model.rotary_emb(x, torch.arange(3)[None])
+    with torch.no_grad():
+        out = torch.compile(model.model.layers[0], backend=backend, fullgraph=True)(x, position_embeddings=angles)
+        meant = stock.model.layers[0](x.float(), position_embeddings=[angle.float() for angle in angles])
+    assert calls == expected | {"decode_attention": 1}
+    assert row_error(out, meant) < TOLERANCE
 
 
 def experts_layer(tile, activations, gate, inner=128):
@@ -160,16 +206,26 @@ def test_a_prepared_model_can_be_copied_and_saved(tmp_path):
     assert layer(x).any() and not other(x).any()
 
 
-def test_accelerates_wrapper_stays():
-    from accelerate.hooks import ModelHook, add_hook_to_module
+def test_a_prepared_torchao_layer_can_be_copied_and_moved(tmp_path):
+    layer = checkpoints.torchao(tmp_path)[0].model.layers[0].mlp.up_proj
+    prepare(layer)
+    other = copy.deepcopy(layer).to("cpu")
+    assert other.cutlass_ops.unwrapped.data_ptr() == other.weight.qdata.data_ptr() != layer.weight.qdata.data_ptr()
+    x = torch.randn(2, 256).bfloat16()
+    assert torch.equal(other(x), layer(x))
+    assert other.to("meta")(x.to("meta")).is_meta
 
-    class Negate(ModelHook):
+
+def test_accelerates_wrapper_stays():
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    class Negate(hooks.ModelHook):
         def pre_forward(self, module, x):
             return (-x,), {}
 
     layer = FP8Linear(128, 128)
     layer.weight.data = torch.eye(128).to(checkpoints.E4M3)
-    prepare(add_hook_to_module(layer, Negate()))
+    prepare(hooks.add_hook_to_module(layer, Negate()))
     assert torch.equal(layer(torch.ones(1, 128).bfloat16()), -torch.ones(1, 128).bfloat16())
 
 
@@ -226,10 +282,9 @@ def test_weight_only_fp8_is_left(tmp_path):
 
 
 def test_one_layer_that_needs_decompressing_leaves_them_all(tmp_path):
-    model, _ = checkpoints.compressed_tensors(tmp_path, dtype=torch.int8)
-    model.model.layers[1].mlp.up_proj.quantization_scheme.input_activations.symmetric = False
+    model, stock = checkpoints.compressed_tensors(tmp_path, preset="W8A8", zero_points=True)
     report = prepare(model)
     assert not report.changed and len(report.skipped) == 7 * LAYERS
     assert "zero points" in report.skipped["model.layers.1.mlp.up_proj"]
-    assert model._forward_pre_hooks
-    assert_untouched(model)
+    assert not any(hasattr(layer, "cutlass_ops") for layer in model.modules())
+    assert row_error(*generate(model, stock, prompt(5), 2)) < TOLERANCE
