@@ -62,6 +62,8 @@ def command(
         typer.echo(report.to_json() if json else report.to_text())
         if html:
             _write(html, report.to_html(subject))
+    # Also where the script caught the error.
+    failure = failure or next((f"{MismatchError(each)}." for each in report.checked if each.mismatch), None)
     if failure or not report.graphs:
         stop(failure or _NOTHING_COMPILED, 1)
     if check and not any(each.runs for each in report.checked):

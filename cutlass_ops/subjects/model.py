@@ -154,7 +154,7 @@ def _decoder_inputs(model: Any, options: argparse.Namespace, device: torch.devic
 
     if count < context:
         # transformers reads its masks on the host unless it is being compiled, and a meta tensor has no values.
-        with torch.no_grad(), mock.patch("torch.compiler.is_compiling", return_value=True):
+        with torch.no_grad(), mock.patch("torch.compiler.is_compiling", return_value=device.type == "meta"):
             model(**inputs(slice(-count)))
     return inputs(slice(-count, None))
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.device_interface import CudaInterface
 from torch._guards import TracingContext
 from torch._inductor import config, scheduler
@@ -22,6 +23,7 @@ from cutlass_ops.lowering.nodes import aten
 from cutlass_ops.ops.checks import HALF
 
 _GPU = torch.device("cuda", 0)
+_FROM_DATA = (torch.tensor, torch.as_tensor)
 
 
 def can_move_to_gpu(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
@@ -53,6 +55,21 @@ def moved_to_gpu(module: fx.GraphModule, inputs: Sequence[Any], target: Target) 
         yield moved
 
 
+@contextmanager
+def meta_constants_traced() -> Iterator[None]:
+    """`torch.tensor(..., device="meta")` escapes the fake mode, and dynamo then fails at whatever reads it."""
+    run_node = dynamo_utils.run_node
+
+    def run_as_fake(tracer: Any, node: fx.Node, *others: Any) -> Any:
+        result = run_node(tracer, node, *others)
+        if node.target in _FROM_DATA and type(result) is Tensor and result.is_meta:
+            return torch.empty(result.shape, dtype=result.dtype, device="meta")
+        return result
+
+    with mock.patch.object(dynamo_utils, "run_node", run_as_fake):
+        yield
+
+
 def _move_node(node: fx.Node) -> None:
     def move(argument: Any) -> Any:
         is_device = isinstance(argument, torch.device) or (isinstance(argument, str) and argument in ("cpu", "meta"))
@@ -60,10 +77,21 @@ def _move_node(node: fx.Node) -> None:
 
     if node.target is not torch.amp._enter_autocast:
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), move)  # type: ignore[misc, assignment]
-    if node.target in _device_constructors():
+    if node.target in _FROM_DATA and node.args:
+        node.target, node.args, node.kwargs = _filled, (node.args[0], node.meta["example_value"].dtype), {}
+    elif node.target in _device_constructors():
         node.update_kwarg("device", _GPU)
     if node.target is torch.nn.functional.scaled_dot_product_attention:
         node.target = _hopper_attention
+
+
+def _filled(data: Any, dtype: torch.dtype) -> Tensor:
+    """As `torch.tensor`, which would really copy its numbers to the GPU."""
+    if isinstance(data, Tensor):
+        return data.to(dtype)
+    if not isinstance(data, (list, tuple)):
+        return torch.full((), data, dtype=dtype, device=_GPU)
+    return torch.stack([_filled(item, dtype) for item in data]) if data else torch.empty(0, dtype=dtype, device=_GPU)
 
 
 def _fake_on_gpu(tensor: Tensor) -> Tensor:

@@ -146,10 +146,12 @@ def _as_traced(given: Any, placeholder: Node) -> Any:
 
 
 def _run(turn: Tensor, index: int, ours: list[Tensor], tensors: list[Tensor], sizes: list[int]) -> None:
-    is_captured = turn.is_cuda and torch.cuda.is_current_stream_capturing()
-    if is_on() and not is_captured:
-        with torch.no_grad(), torch._C._DisableAutocast():
-            _CHECKS[index].run(ours, tensors, sizes)
+    if not is_on() or (turn.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    if turn.is_cuda:
+        torch.cuda.synchronize(turn.device)  # A fault of our kernel must not pass for one of the stock ops.
+    with torch.no_grad(), torch._C._DisableAutocast():
+        _CHECKS[index].run(ours, tensors, sizes)
 
 
 _LIBRARY = torch.library.Library("cutlass_ops", "FRAGMENT")

@@ -19,7 +19,7 @@ from cutlass_ops.kernels.runtime.target import Target, named_target
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.backend import backend
 from cutlass_ops.lowering.inspection import recording
-from cutlass_ops.lowering.inspection.absent_gpu import can_move_to_gpu, moved_to_gpu
+from cutlass_ops.lowering.inspection.absent_gpu import can_move_to_gpu, meta_constants_traced, moved_to_gpu
 from cutlass_ops.lowering.inspection.stock import RunsAnywhere
 from cutlass_ops.lowering.inspection.undo import changes_undone
 from cutlass_ops.report import Report
@@ -116,6 +116,7 @@ def _compiled_by(compiler: _PassingBackend) -> Iterator[None]:
             mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
             torch._dynamo.config.patch(recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT),
             torch.compiler.set_stance(force_backend=compiler),
+            meta_constants_traced(),
         ):
             yield
     finally:

@@ -72,7 +72,7 @@ def _why_unchecked(inputs: list[Node], steps: list[Node], results: Iterable[Node
 
 
 def _is_topk_choice(node: Node) -> bool:
-    return node.target is operator.getitem and is_call(node.args[0], aten.topk.default) and node.args[1] == 1
+    return node.target is operator.getitem and is_call(node.args[0], aten.topk.default) and node.args[1:] == (1,)
 
 
 def _ancestors(nodes: Iterable[Node], is_last: Callable[[Node], bool]) -> list[Node]:

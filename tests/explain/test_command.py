@@ -116,6 +116,14 @@ def test_check_passes_and_then_names_a_wrong_kernel(script, monkeypatch):
     assert json.loads(wrong.stdout)["checked"][0]["worst"] > 1
 
 
+def test_check_fails_though_the_script_catches_the_error(script, monkeypatch):
+    plant_in_wrapper(monkeypatch, "mm", lambda out: -out)
+
+    result = run("--check", script(f"try:\n{textwrap.indent(MATMUL, '    ')}except Exception:\n    pass"))
+
+    assert result.exit_code == 1 and "disagrees with stock" in result.stderr and "DISAGREES" in result.stdout
+
+
 def test_check_of_nothing_is_no_success(script, monkeypatch):
     monkeypatch.setenv("CUTLASS_OPS_ROUTE", "never")
 
@@ -165,6 +173,21 @@ def test_prefill_gives_each_plain_matmul_its_line(llama, default_route):
     (head,) = (row for row in rows(result) if "lm_head" in row)
     assert head[:2] == ["1", "aten.mm"] and head[2].startswith("modeling_llama.py:")
     assert "layers.1" not in result.stdout and "q[1, 4, 2048, 64]" in result.stdout
+
+
+def test_script_that_makes_constants_on_the_meta_device(script):
+    path = script("""
+        import torch
+
+        def layer(x, w):
+            return (x @ w.t())[:, torch.tensor([0, -1], device=x.device)] + torch.tensor(1.5, device=x.device)
+
+        torch.compile(layer)(*torch.empty(2, 8, 64, dtype=torch.bfloat16, device="meta"))
+    """)
+
+    result = run(path, "--target", "sm90")
+
+    assert result.exit_code == 0 and "1 routed" in result.stdout, result.stderr
 
 
 def test_encoder_and_the_default_target(tmp_path):

@@ -19,7 +19,7 @@ def test_decisions_are_logged_with_no_report_open(caplog, capsys, level, count):
     def layer(x, w, q):
         return x @ w.t(), torch.nn.functional.scaled_dot_product_attention(q, q, q)
 
-    with caplog.at_level(level, logger="cutlass_ops"), config.patch(force_disable_caches=True):
+    with caplog.at_level(level, logger="cutlass_ops"), config.patch(fx_graph_cache=False):
         torch.compile(layer, backend="cutlass_ops")(half(8, 64), half(32, 64), torch.randn(1, 2, 4, 8))
 
     source = line_of(layer, "return")

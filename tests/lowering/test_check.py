@@ -191,7 +191,7 @@ def test_dropout_is_named_as_unchecked(checking, caplog):
 
 def test_record_checks_forward_and_backward_at_every_size_and_only_inside_the_block(device):
     w = half(32, 64).to(device).requires_grad_()
-    compiled = torch.compile(lambda x: x @ w.t(), backend="cutlass_ops", dynamic=True)
+    compiled = torch.compile(lambda x: x @ w.t(), backend="cutlass_ops", dynamic=True, mode="reduce-overhead")
     inputs = [half(rows, 64).to(device) for rows in (8, 24)]
     generator = torch.get_rng_state()
 
