@@ -44,8 +44,9 @@ def command(
 ) -> None:
     """Show what torch.compile routes to our kernels in a script or a transformers model, what not, and why.
 
-    A model is built from its config, and no weights are loaded. It takes --batch N, --tokens N (in the step; more than
-    one is a prefill), --context N (slots in the KV cache), --layers N, --dtype bf16|fp16|fp32 and --fp8.
+    A model is built from its config, and no weights are loaded. Its arguments:
+    --batch N, --tokens N (in the step), --context N (slots in the KV cache),
+    --layers N, --dtype bf16|fp16|fp32 and --fp8.
 
     It exits with 1 if the run fails, compiles nothing or disagrees with stock, and with 2 if it could not start.
     """

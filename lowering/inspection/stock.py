@@ -18,6 +18,8 @@ from cutlass_ops.lowering.nodes import (
     is_pointwise,
     is_view,
     name_arguments,
+    same_shape,
+    value,
 )
 from cutlass_ops.lowering.patterns.block_scales import are_in_blocks
 from cutlass_ops.lowering.patterns.grouped_call import GroupedCall
@@ -91,7 +93,9 @@ def _run(node: Node, value_of: Callable[[Node], Any]) -> Any:
     args: Any = map_arg(node.args, value_of)
     kwargs: Any = map_arg(node.kwargs, value_of)
     if is_claimed_int8_matmul(node):
-        return kwargs["x"] @ kwargs["weight"].to(kwargs["x"].dtype).T * kwargs["scales"]
+        product = kwargs["x"] @ kwargs["weight"].to(kwargs["x"].dtype).T * kwargs["scales"].flatten()
+        has_shape = same_shape(value(node).shape[:-1], value(arguments(node)["x"]).shape[:-1])
+        return product if has_shape else product.reshape(args[-1])  # The function has also taken over a reshape.
     if is_call(node, aten.sort.default, aten.sort.stable):  # Any order of equal keys is right; ours is the stable one.
         given = name_arguments(node.target, args, kwargs)  # type: ignore[arg-type]
         return given["self"].sort(dim=given["dim"], descending=given["descending"], stable=True)

@@ -9,7 +9,7 @@ from torch._inductor.select_algorithm import extern_kernels
 
 import cutlass_ops
 from cutlass_ops import MismatchError
-from cutlass_ops.ops import mm, scaled_mm
+from cutlass_ops.ops import decode_attention, mm, scaled_mm
 from tests.lowering.expert_helpers import (
     batched_experts,
     layer_inputs,
@@ -151,6 +151,28 @@ def test_quantization_passes_with_a_row_of_zeros(checking):
     x[3] = 0
 
     assert agreed(run_pass(layer, x, half(64), *matmul_inputs()[1::2])[1]) == ["quantize", "scaled_mm"]
+
+
+def test_attention_passes_with_a_masked_row_and_fails_without_its_last_key(checking, monkeypatch):
+    q, k, v = (torch.randn(2, 4, length, 64, dtype=BF16) for length in (1, 200, 200))
+    mask = torch.tensor([True, False]).view(2, 1, 1, 1).repeat(1, 1, 1, 200)
+    assert agreed(run_pass(F.scaled_dot_product_attention, q, k, v, mask)[1]) == ["decode_attention"]
+
+    right = decode_attention.reference
+    monkeypatch.setattr(
+        decode_attention, "reference", lambda q, k, v, *args: right(q, k[:, :, :-1], v[:, :, :-1], *args)
+    )
+    with pytest.raises(MismatchError, match="decode_attention"):
+        run_pass(F.scaled_dot_product_attention, q, k, v)
+
+
+def test_int8_matmul_that_inductor_claimed_passes(checking):
+    def layer(x, w, scales):
+        return F.linear(x.view(4, 2, 64), w.to(BF16)) * scales
+
+    weight = torch.randint(-128, 128, (32, 64), dtype=torch.int8)
+
+    assert agreed(run_pass(layer, half(8, 64), weight, half(32))[1]) == ["mixed_mm"]
 
 
 def test_rows_past_the_last_group_are_not_compared(checking):
