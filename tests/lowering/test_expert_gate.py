@@ -34,12 +34,12 @@ def gpt_oss_gate(
     return shift(up.clamp(*span) if span else up) * act(gate.clamp(*top) if top else gate)
 
 
-def run_gate(gate, **options):
+def run_gate(gate):
     def layer(a, b, offs):
         return gate(torch._grouped_mm(a, b, offs))
 
     args = operands()
-    result, report = rewrite_and_run(layer, *args, **options)
+    result, report = rewrite_and_run(layer, *args)
     return result, exact(layer, *args), folded(report)
 
 
@@ -128,6 +128,19 @@ def test_transformers_experts_are_two_calls(implementation, tokens):
     assert {"gather", "bias", *GPT_OSS_GATE} <= set(gate_up)
     assert "bias" in down and "gather" not in down
     assert not re.search(r"aten\.(_grouped_mm|bmm|sort|histc|sigmoid)\.", report.after)
+    assert_near(result, layer.in_float64(*args), roundings=4)
+
+
+@both_forms
+def test_any_number_of_tokens(implementation):
+    layer = GptOssLayer(implementation)
+    args = layer.inputs(5)
+    for tensor in args:
+        torch._dynamo.mark_dynamic(tensor, 0)
+
+    result, report = rewrite_and_run(layer, *args, dynamic=None)
+
+    assert set(GPT_OSS_GATE) <= set(folded(report)[0])
     assert_near(result, layer.in_float64(*args), roundings=4)
 
 

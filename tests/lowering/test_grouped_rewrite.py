@@ -78,7 +78,7 @@ CHAINS = {
     "bias with alpha": (BF16, lambda x, r, c: x.add(c, alpha=2), ()),
     "product read twice": (BF16, lambda x, r, c: x * r + x, ()),
     "gate on second half": (BF16, lambda x, r, c: F.silu(x[:, N // 2 :]) * x[:, : N // 2], ()),
-    "interleaved gate": (BF16, lambda x, r, c: F.silu(x[:, ::2]) * x[:, 1::2], ()),
+    "interleaved gate": (BF16, lambda x, r, c: F.silu(x[:, ::2]) * x[:, 1::2], ("silu gate", "interleaved")),
     "gate over rows": (BF16, lambda x, r, c: F.silu(x[:8]) * x[8:], ()),
     "half read twice": (BF16, lambda x, r, c: gate_read_twice(x), ()),
 }

@@ -75,10 +75,9 @@ def grouped_config(rows, k_bytes, promote=False, gathers=True):
 
 
 BATCH = CLAMPED | dict(interleaved=True, bias=FP32)
-# The tests above take the narrowest swapped tile, and ping-pong on wide ones.
+# The tests above take the other kinds: the narrowest swapped tile, both ping-pong ones and the widest.
 TILES = {
     "swapped": ("2Dx3D", grouped_config(16, 5760), INTERLEAVED),
-    "widest": ("2Dx3D", grouped_config(512, 5760), INTERLEAVED),
     "widest-direct-store": ("2Dx3D", grouped_config(512, 5760), INTERLEAVED | dict(n=1790)),
     "fp8-cluster-to-fp32": ("2Dx3D", grouped_config(512, 5760, True, False), BATCH | dict(a=E4M3, out_dtype=FP32)),
     "multicast-weights": ("2Dx3D", grouped_config(1024, 8192, gathers=False), BATCH | dict(layout="row-row")),

@@ -64,9 +64,9 @@ def spilled_bytes(kernel, folder):
         ("sm89", "mixed", "m16n8k16.row.col.f32.bf16.bf16"),
         ("sm90", "fp8", "m64n128k32.f32.e4m3.e4m3"),
         ("sm90", "fp8-fast", "m64n256k32.f32.e4m3.e4m3"),
+        ("sm90", "experts-interleaved", "m64n64k16.f32.bf16.bf16"),
         ("sm100", "fp8-fast", "tcgen05.mma"),
         ("sm120", "experts", "m16n8k16.row.col.f32.bf16.bf16"),
-        ("sm120", "experts-interleaved", "m16n8k16.row.col.f32.bf16.bf16"),
         ("sm120", "experts-blockwise", "m16n8k32.row.col.f32.e4m3.e4m3"),
     ],
 )

@@ -37,7 +37,8 @@ def candidates(arch: str, variant: Variant) -> list[Config]:
         larger = [replace(wide, depth=64), replace(square, depth=64, stages=4)]
         return configs if variant.blockwise else [*configs, *larger]
     # The widest needs a large shared memory, and leaves no registers for a second tile of anything.
-    is_lean = variant.aligned and not (variant.packed or epilogue.zero_point or epilogue.residual)
+    needs_more = variant.packed or epilogue.zero_point or epilogue.residual or epilogue.gate.interleaved
+    is_lean = variant.aligned and not needs_more
     return [*configs, wide, square, *([widest] if is_large and is_lean else [])]
 
 
