@@ -59,7 +59,7 @@ class GroupedTiles:
         begin, end, tiles_end = (warp.from_lane(value, lane) for value in cursor[1:])
         group = cursor.first + lane
         m, n, k = self._sizes(group, begin, end)
-        row, column = self.tiling.origin(index - tiles_end + self._count(m, n), m, n)
+        row, column = self.tiling.origin(index - tiles_end + self._count(m, n), m, n, self.form != Form.RAGGED_K)
         first_k, k_steps = self.tiling.k_range(k)
         tile = Tile(row, column, m, n, first_k, k_steps, group)
         if self.form == Form.RAGGED_K:

@@ -52,11 +52,17 @@ class Tiling:
     def count_n(self, n: Int32) -> Int32:
         return ceil_div(n, self.tile_n * self.cluster_n)
 
-    def origin(self, index: Int32, m: Int32, n: Int32) -> tuple[Int32, Int32]:
-        """Where this CTA starts in its cluster's tile `index` of an `m` × `n` output: down a band, then across."""
+    def origin(self, index: Int32, m: Int32, n: Int32, rotated: bool = False) -> tuple[Int32, Int32]:
+        """Where this CTA starts in its cluster's tile `index` of an `m` × `n` output: down a band, then across.
+
+        If `rotated`, each column of tiles begins one row lower. Otherwise the same CTAs may get every cheap last tile,
+        run ahead of those that share their operands, and have those read from memory twice.
+        """
         band = max(1, BAND_ROWS // (self.tile_m * self.cluster_m))
         bands, within = divide(index, band * self.count_n(n))
-        across, down = divide(within, cutlass.min(self.count_m(m) - bands * band, band))
+        height = cutlass.min(self.count_m(m) - bands * band, band)
+        across, down = divide(within, height)
+        down = divide(down + across, height)[1] if rotated else down
         row = (bands * band + down) * self.cluster_m + self.rank % self.cluster_m
         column = across * self.cluster_n + self.rank // self.cluster_m % self.cluster_n
         return row * self.tile_m, column * self.tile_n

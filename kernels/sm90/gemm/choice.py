@@ -62,9 +62,15 @@ def choose_grouped(problem: Problem, gathers: bool = False) -> GemmConfig:
         return deepest(128, 192 if wide else 128, store_buffers=1, **cluster)
     if problem.k_bytes <= _SHORT_K_BYTES or problem.n <= 128:
         return deepest(128, 128, pingpong=True, store_buffers=1, **cluster)
-    if problem.m >= _MANY_ROWS_A_GROUP and problem.k_bytes >= 4 * _SHORT_K_BYTES:
-        cluster = {"cluster_m": 2}
-    return deepest(128, 256, store_buffers=2, **cluster)
+    if problem.m < _MANY_ROWS_A_GROUP:
+        return deepest(128, 256, store_buffers=2, **cluster)
+    # Large groups are limited by power, so the fewer bytes move the better. A tall tile takes least from the L2.
+    if problem.k_bytes <= 2 * _SHORT_K_BYTES and not gathers:
+        return deepest(256, 128, store_buffers=2, **cluster)
+    # With a longer K, the L2 no longer holds what a CTA that is half a tile ahead has read.
+    if problem.k_bytes < 4 * _SHORT_K_BYTES:
+        return deepest(128, 256, store_buffers=2, lockstep=True, **cluster)
+    return deepest(128, 256, store_buffers=2, cluster_m=2)
 
 
 def choose_packed(sm_count: int, m: int, n: int, k: int) -> GemmConfig:

@@ -106,6 +106,7 @@ class GemmConfig:
     store_buffers: int = 0  # for each warp; with none, registers go straight to global memory
     read_once: bool = False  # no other cluster wants a tile of b, so the L2 may drop it first
     room: Room = Room()  # noqa: RUF009
+    lockstep: bool = False  # a group's last tile costs as much as the others, so CTAs that share operands stay abreast
 
     def __post_init__(self) -> None:
         rules = {
@@ -131,6 +132,7 @@ class GemmConfig:
             f"cluster{self.cluster_m}x{self.cluster_n}": self.multicast > 1,
             f"split{self.split_k}": self.split_k > 1,
             "once": self.read_once,
+            "lockstep": self.lockstep,
         }
         return "_".join([f"sm90_gemm_{self.tile_m}x{self.tile_n}x{self.stages}", *filter(marks.get, marks)])
 
@@ -273,6 +275,16 @@ class GemmSpec:
     @property
     def interleaved(self) -> bool:
         return self.epilogue.gate.interleaved
+
+    @property
+    def skips_blocks(self) -> bool:
+        """Most groups end in a part of a tile. Whether its empty blocks of 64 rows are left out."""
+        return self.form in (Form.RAGGED_M, Form.LIST) and not (self.config.swap or self.config.lockstep)
+
+    @property
+    def a_parts(self) -> int:
+        """How many copies bring a stage of `a`: one for each block, if those that are left out need not be loaded."""
+        return self.config.tile_m // WGMMA_ROWS if self.skips_blocks and self.k_major[0] and not self.gather else 1
 
     @property
     def weights(self) -> int:

@@ -177,14 +177,24 @@ class Gemm:
     def _load_tile(self, parts: Parts, tile: Tile, first_step: Int32, turn: Int32) -> None:
         ring = parts.ring
         a, b = self._loaders(parts, tile)
+        a_parts = self.a.parts
+        rows = [tile.m + part * self.a.part_shape[0] for part in range(a_parts)]
+        unused = sum(Int32(row >= tile.m_end) for row in rows) if cutlass.const_expr(a_parts > 1) else 0
         cute.arch.griddepcontrol_wait()
         for i in cutlass.range(tile.k_steps, unroll=1):
             step, k = first_step + i, tile.k + i * self.spec.tile_k
             ring.wait_empty(step)
             with cute.arch.elect_one():
-                cute.arch.mbarrier_arrive_and_expect_tx(ring.full(step), self.tma_bytes)
+                cute.arch.mbarrier_arrive_and_expect_tx(
+                    ring.full(step), self.tma_bytes - unused * (self.a.stage_bytes // a_parts)
+                )
             b.load(tile.n, k, tile.group, ring.stage(step), ring.full(step))
-            a.load(tile.m, k, tile.group, ring.stage(step), ring.full(step))
+            if cutlass.const_expr(a_parts == 1):
+                a.load(tile.m, k, tile.group, ring.stage(step), ring.full(step))
+            else:
+                for part in cutlass.range_constexpr(a_parts):
+                    if rows[part] < tile.m_end:
+                        a.load_part(part, rows[part], k, tile.group, ring.stage(step), ring.full(step))
 
     def _fetch_vectors(self, parts: Parts, tile: Tile, first_step: Int32, turn: Int32) -> None:
         arguments = self._arguments(parts, tile)

@@ -71,16 +71,36 @@ class Mainloop:
         """Adds a tile's stages, which begin at step `first`."""
         if cutlass.const_expr(self.spec.config.pingpong):
             cute.arch.barrier(barrier_id=_TURN_BARRIER + self.consumer, number_of_threads=256)
-        if cutlass.const_expr(self.spec.form in (Form.RAGGED_M, Form.LIST) and not self.spec.config.swap):
-            # Most groups end in a part of a tile. Its empty blocks are left out.
+        if cutlass.const_expr(self.spec.skips_blocks):
             for count in cutlass.range_constexpr(len(accumulators) + 1):
                 if self._blocks_in_use(tile) == count:
                     self._loop(accumulators[:count], tile, first)
         else:
             self._loop(accumulators, tile, first)
 
-    @cute.jit
     def _loop(self, accumulators: list[cute.Tensor], tile: Tile, first: Int32) -> None:
+        config = self.spec.config
+        looks_ahead = self.scales and accumulators and config.team == 2 and not config.swap
+        (self._loop_ahead if looks_ahead else self._plain_loop)(accumulators, tile, first)
+
+    @cute.jit
+    def _loop_ahead(self, accumulators: list[cute.Tensor], tile: Tile, first: Int32) -> None:
+        """Waits for the next stage, and reads this one's scales, while the tensor cores work.
+
+        In the plain loop, ptxas puts the reading of the scales between two WGMMAs, which holds up the second.
+        Without blockwise scales the plain loop is the faster.
+        """
+        if tile.k_steps > 0:
+            partial, last = self._fragment(), first + tile.k_steps - 1
+            self._wait(tile, first, first)
+            self._start_partial(partial, 0, first)
+            for step in cutlass.range(first, last, unroll=1):
+                self._promote(accumulators, partial, step, (tile, first, step + 1))
+                self._start_partial(partial, 0, step + 1)
+            self._promote(accumulators, partial, last)
+
+    @cute.jit
+    def _plain_loop(self, accumulators: list[cute.Tensor], tile: Tile, first: Int32) -> None:
         overlaps = self._overlaps(accumulators)
         for step in cutlass.range(first, first + tile.k_steps, unroll=1):
             self._wait(tile, first, step)
@@ -145,16 +165,35 @@ class Mainloop:
 
         While this warpgroup adds, the other one has the tensor cores.
         """
-        partial = self._fragment()
         if not accumulators:
             self._release(step, Boolean(True))
+            return
+        partial = self._fragment()
+        self._start_partial(partial, 0, step)
+        self._promote(accumulators, partial, step)
+
+    def _start_partial(self, partial: cute.Tensor, block: int, step: Int32) -> None:
+        warpgroup.fence()
+        self._multiply(partial, block, step, overwrite=True)
+        warpgroup.commit_group()
+
+    def _promote(
+        self,
+        accumulators: list[cute.Tensor],
+        partial: cute.Tensor,
+        step: Int32,
+        awaited: tuple[Tile, Int32, Int32] | None = None,
+    ) -> None:
+        """The rest of a stage whose first block is under way. `awaited` is waited for during its last."""
         for block, accumulator in enumerate(accumulators):
-            warpgroup.fence()
-            self._multiply(partial, block, step, overwrite=True)
-            warpgroup.commit_group()
+            is_last = block == len(accumulators) - 1
+            if block > 0:
+                self._start_partial(partial, block, step)
+            if is_last and awaited:
+                self._wait(*awaited)
             factors = self.scales.factors(step, self.warp_row(block)) if self.scales else None
             warpgroup.wait_group(0)
-            if block == len(accumulators) - 1:
+            if is_last:
                 self._release(step, Boolean(True))
             if factors is None:
                 accumulator.store(accumulator.load() + partial.load())

@@ -53,7 +53,7 @@ def group_coordinate(view: View, group: Int32) -> Int32:
 
 @dataclass(frozen=True)
 class OperandLayout:
-    """The stages of one operand in shared memory. Each holds `rows` rows, from one tensor or from two in halves."""
+    """The stages of one operand in shared memory. Each holds `rows` rows, in equal parts that are copied apart."""
 
     dtype: torch.dtype
     rows: int
@@ -107,7 +107,7 @@ def operand_layouts(spec: GemmSpec) -> tuple[OperandLayout, OperandLayout]:
     majors = (spec.k_major[1], spec.k_major[-1])[: spec.epilogue.sides]
     b = torch.uint8 if spec.packed else spec.b
     return (
-        OperandLayout(spec.a, config.tile_m, config.stages, config.cluster_n, spec.k_major[:1], a_bytes),
+        OperandLayout(spec.a, config.tile_m, config.stages, config.cluster_n, spec.k_major[:1] * spec.a_parts, a_bytes),
         OperandLayout(b, config.tile_n, config.stages, config.cluster_m, majors, b_bytes, spec.interleaved),
     )
 
@@ -117,7 +117,7 @@ class OperandLoader:
     """Issues one operand's copies. A whole warp calls it."""
 
     layout: OperandLayout
-    maps: tuple[TensorMap, ...]  # one for each part
+    maps: tuple[TensorMap, ...]  # one for each part, or one for them all
     views: tuple[View, ...]
     address: Int32
     slice_index: Int32  # this CTA's place among the sharers
@@ -135,16 +135,20 @@ class OperandLoader:
             cpasync.prefetch_descriptor(tensor_map.atom)
 
     def load(self, row: Int32, k: Int32, group: Int32, stage: Int32, barrier: cute.Pointer) -> None:
+        for part in range(len(self.maps)):
+            self.load_part(part, row, k, group, stage, barrier)
+
+    def load_part(self, part: int, row: Int32, k: Int32, group: Int32, stage: Int32, barrier: cute.Pointer) -> None:
         options: dict[str, Any] = {"tma_bar_ptr": barrier}
         if self.layout.sharers > 1:
             options["mcast_mask"] = Int16(self.sharer_mask)
         if self.read_once:
             options["cache_policy"] = Int64(ptx.EVICT_FIRST)
-        for part, tensor_map in enumerate(self.maps):
-            destination, source = self._partition(part, row, k, group, stage)
-            if self.listed is not None:
-                options["tma_desc_ptr"] = descriptor_at(self.listed[part])
-            cute.copy(tensor_map.atom, source, destination, **options)
+        tensor = part % len(self.maps)
+        if self.listed is not None:
+            options["tma_desc_ptr"] = descriptor_at(self.listed[tensor])
+        destination, source = self._partition(part, row, k, group, stage)
+        cute.copy(self.maps[tensor].atom, source, destination, **options)
 
     def prefetch(self, row: Int32, k: Int32, group: Int32) -> None:
         """Brings a stage's data to the L2."""
@@ -154,12 +158,12 @@ class OperandLoader:
     def _partition(
         self, part: int, row: Int32, k: Int32, group: Int32, stage: Int32
     ) -> tuple[cute.Tensor, cute.Tensor]:
-        layout, tensor_map = self.layout, self.maps[part]
+        layout, tensor_map, view = self.layout, self.maps[part % len(self.maps)], self.views[part % len(self.views)]
         address = self.address + stage * layout.stage_bytes + part * layout.stage_bytes // layout.parts
         sTile = layout.tensor(address, layout.part_shape[0], part=part)[None, None, 0]
         if layout.interleaved:
             row = 2 * row + part * layout.part_shape[0]
-        gTile = box(tensor_map, layout.part_shape, row, k, group_coordinate(self.views[part], group))
+        gTile = box(tensor_map, layout.part_shape, row, k, group_coordinate(view, group))
         return cpasync.tma_partition(
             tensor_map.atom,
             self.slice_index if cutlass.const_expr(layout.sharers > 1) else 0,
