@@ -57,11 +57,11 @@ def _divert_rotary(forward: Callable[..., Any]) -> bool:
     if not inspect.isfunction(forward) or _ROTARY not in forward.__code__.co_names:
         return False
     rotary = forward.__globals__.get(_ROTARY)
-    if not inspect.isfunction(rotary):
+    if not callable(rotary):
         return False
     if not hasattr(rotary, "cutlass_ops"):
 
-        @functools.wraps(rotary)
+        @functools.wraps(rotary, updated=())  # Where the hub's `kernels` is installed, it is a module.
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             is_fused = not torch.compiler.is_compiling() and _fuses_rotary.get()
             return (_compiled(rotary) if is_fused else rotary)(*args, **kwargs)
