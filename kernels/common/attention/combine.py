@@ -11,6 +11,7 @@ from cutlass_ops.kernels.common.attention.arguments import AttentionArguments, F
 from cutlass_ops.kernels.common.attention.output import Output, Row
 from cutlass_ops.kernels.common.attention.schedule import Record, unit_at
 from cutlass_ops.kernels.common.integers import ceil_div
+from cutlass_ops.kernels.common.naming import name_kernel
 
 _WARPS = 4
 _WARP_COLUMNS = 128
@@ -27,7 +28,7 @@ class Combiner:
     @cute.jit
     def launch(self, arguments: AttentionArguments, stream: CUstream) -> None:
         rows = cutlass.min(Int32(arguments.sizes.ratio * arguments.sizes.queries), self.unit_rows)
-        self.kernel.set_name_prefix("cutlass_ops_combine_splits")
+        name_kernel(self.kernel, "combine_splits")
         self.kernel(arguments).launch(
             grid=(
                 Int32(arguments.work.record_count),

@@ -22,6 +22,7 @@ from cutlass_ops.kernels.common.attention.arguments import (
 from cutlass_ops.kernels.common.attention.masking import Masking, Span
 from cutlass_ops.kernels.common.attention.softmax import NO_LOGIT
 from cutlass_ops.kernels.common.integers import bits_between, ceil_div, divide
+from cutlass_ops.kernels.common.naming import name_kernel
 
 _MAX_WARPS = 16
 _MAX_CLUSTER = 8
@@ -62,7 +63,7 @@ class Planner:
     def launch(self, arguments: AttentionArguments, stream: CUstream) -> None:
         runs = ceil_div(Int32(arguments.sizes.capacity), _RUN_KEYS)
         warps, cluster = cutlass.min(runs, _MAX_WARPS), cutlass.min(ceil_div(runs, _MAX_WARPS), _MAX_CLUSTER)
-        self.kernel.set_name_prefix("cutlass_ops_mask_plan")
+        name_kernel(self.kernel, "mask_plan")
         self.kernel(arguments, runs, warps, cluster).launch(
             grid=(Int32(arguments.sizes.batch * arguments.work.plan_heads) * cluster, 1, 1),
             block=(32 * warps, 1, 1),

@@ -12,6 +12,7 @@ from cutlass import Int32
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention.arguments import PrefillArguments, Strided
 from cutlass_ops.kernels.common.integers import ceil_div, divide
+from cutlass_ops.kernels.common.naming import name_kernel
 
 DEAD, PLAIN, MIXED = 0, 1, 2
 _WARPS = 4
@@ -36,7 +37,7 @@ class TileSorter:
     @cute.jit
     def launch(self, arguments: PrefillArguments, stream: CUstream) -> None:
         batch, heads, blocks, tiles = self._extents(arguments)
-        self.kernel.set_name_prefix("cutlass_ops_mask_plan")
+        name_kernel(self.kernel, "mask_plan")
         self.kernel(arguments).launch(
             grid=(ceil_div(batch * heads * blocks * tiles, _WARPS), 1, 1),
             block=(32 * _WARPS, 1, 1),

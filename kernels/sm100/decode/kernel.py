@@ -17,6 +17,7 @@ from cutlass_ops.kernels.common.attention.loader import Loader, Lookup
 from cutlass_ops.kernels.common.attention.output import Output
 from cutlass_ops.kernels.common.attention.plan import Planner
 from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment
+from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.common.ring import Ring
 from cutlass_ops.kernels.sm100.decode.config import CONSUMER_WARPS, DecodeSpec
 from cutlass_ops.kernels.sm100.decode.products import TensorCores
@@ -35,7 +36,7 @@ class Decode:
     def __call__(self, arguments: AttentionArguments, stream: CUstream) -> None:
         if cutlass.const_expr(self.spec.features.mask is not None):
             self.planner.launch(arguments, stream)
-        self.kernel.set_name_prefix(f"cutlass_ops_{self.spec.name}")
+        name_kernel(self.kernel, self.spec.name)
         self.kernel(arguments).launch(
             grid=(Int32(arguments.work.ctas), 1, 1),
             block=(32 * (PRODUCER_WARPS + CONSUMER_WARPS), 1, 1),

@@ -17,6 +17,7 @@ from cutlass_ops.kernels.common.attention.output import Output
 from cutlass_ops.kernels.common.attention.plan import Planner
 from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment, Stretch
 from cutlass_ops.kernels.common.integers import divide
+from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.common.ring import Ring
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 from cutlass_ops.kernels.sm90.decode.finish import Finisher
@@ -37,7 +38,7 @@ class Decode:
     def __call__(self, arguments: AttentionArguments, stream: CUstream) -> None:
         if cutlass.const_expr(self.spec.features.mask is not None):
             self.planner.launch(arguments, stream)
-        self.kernel.set_name_prefix(f"cutlass_ops_{self.spec.name}")
+        name_kernel(self.kernel, self.spec.name)
         self.kernel(arguments).launch(
             grid=(Int32(arguments.work.ctas), 1, 1),
             block=(32 * (PRODUCER_WARPS + self.spec.consumer_warps), 1, 1),

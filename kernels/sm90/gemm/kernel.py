@@ -25,6 +25,7 @@ from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.gemm_arguments import ABSENT, Form, GemmArguments, Grouping, Side
 from cutlass_ops.kernels.common.group_records import read_record, record_arguments, tensor_map_address
 from cutlass_ops.kernels.common.grouped_tiles import GroupedTiles
+from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.common.ring import BARRIER_BYTES, Ring
 from cutlass_ops.kernels.common.tiles import DenseTiles, MergedTiles, Tile, Tiling
 from cutlass_ops.kernels.sm90.gemm.block_scales import BlockScales
@@ -88,7 +89,7 @@ class Gemm:
 
     @cute.jit
     def __call__(self, arguments: GemmArguments, stream: CUstream) -> None:
-        self.kernel.set_name_prefix(f"cutlass_ops_{self.spec.name}")
+        name_kernel(self.kernel, self.spec.name)
         self.kernel(arguments, self._tensor_maps(arguments)).launch(
             grid=(Int32(arguments.clusters) * self.config.cluster, 1, 1),
             block=(32 * self.warps, 1, 1),

@@ -15,6 +15,7 @@ from cutlass.cute.nvgpu import cpasync
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.gemm_arguments import TENSOR_MAP_BYTES, GemmArguments, Record, View
 from cutlass_ops.kernels.common.group_records import record_address, record_arguments, tensor_map_address
+from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
 from cutlass_ops.kernels.sm90.gemm.operands import OperandLayout, operand_layouts, transposed
 
@@ -37,7 +38,7 @@ class TableWriter:
 
     @cute.jit
     def __call__(self, arguments: TableArguments, stream: CUstream) -> None:
-        self.kernel.set_name_prefix("cutlass_ops_list_table")
+        name_kernel(self.kernel, "list_table")
         self.kernel(arguments.table, self._read(arguments.records), self._templates(arguments.table)).launch(
             grid=(Int32(arguments.count), 1, 1),
             block=(32, 1, 1),

@@ -8,6 +8,7 @@ from cutlass import Int32
 from cutlass_ops.kernels.common.attention.arguments import PrefillArguments
 from cutlass_ops.kernels.common.attention.dropout import Dropout
 from cutlass_ops.kernels.common.attention.tile_states import TileSorter
+from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.sm90.prefill.config import CONSUMERS, TILE_ROWS, PrefillSpec
 from cutlass_ops.kernels.sm90.prefill.consumer import Consumer
 from cutlass_ops.kernels.sm90.prefill.panels import Shared
@@ -25,7 +26,7 @@ class Prefill:
     @cute.jit
     def __call__(self, arguments: PrefillArguments, stream: CUstream) -> None:
         self._sort_tiles(arguments, stream)
-        self.kernel.set_name_prefix(f"cutlass_ops_{self.spec.name}")
+        name_kernel(self.kernel, self.spec.name)
         self.kernel(arguments, self._tensor_maps(arguments)).launch(
             grid=(Int32(arguments.attention.work.ctas), 1, 1),
             block=(32 * _PRODUCER_WARPS + 128 * CONSUMERS, 1, 1),

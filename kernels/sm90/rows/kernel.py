@@ -15,6 +15,7 @@ from cutlass import Float32, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.integers import ceil_div
+from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.sm90.gemm.config import SCALE_BLOCK
 from cutlass_ops.kernels.sm90.rows.config import MAX_THREADS, RUN, RowArguments, RowSpec, Scales
 from cutlass_ops.kernels.sm90.rows.runs import load_run, store_run
@@ -30,7 +31,7 @@ class RowKernel:
 
     @cute.jit
     def __call__(self, arguments: RowArguments, stream: CUstream) -> None:
-        self.kernel.set_name_prefix(f"cutlass_ops_{self.spec.name}")
+        name_kernel(self.kernel, self.spec.name)
         self.kernel(arguments).launch(
             grid=(Int32(arguments.ctas), 1, 1),
             block=(Int32(arguments.threads), 1, 1),
