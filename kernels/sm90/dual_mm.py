@@ -10,13 +10,16 @@ from cutlass_ops.kernels.sm90 import mm
 from cutlass_ops.kernels.sm90.gemm import dense, host
 from cutlass_ops.kernels.sm90.gemm.config import GemmConfig
 
+_MANY_ROWS = 2048
+
 
 def describe(target: Target, m: int, n: int, k: int, dtype: torch.dtype, fast_accum: bool) -> str:
     return dense.describe(target, m, n, k, dtype, fast_accum, sides=2) + "_gated"
 
 
 def loses_to_stock(target: Target, m: int, n: int, k: int, dtype: torch.dtype, fast_accum: bool) -> str | None:
-    return mm.has_too_many_rows(m) if dtype.itemsize == 2 else None
+    # With very many rows the pass over both products that stock needs costs more than cuBLAS gains.
+    return mm.has_too_many_rows(m) if dtype.itemsize == 2 and m < _MANY_ROWS else None
 
 
 def launch(
