@@ -66,7 +66,7 @@ def triton_kernel_of(node: Node) -> Any:
     """The `@triton.jit` function that the node launches, or None."""
     if not isinstance(node.target, torch._ops.HigherOrderOperator) or "kernel_idx" not in node.kwargs:
         return None
-    kernel = kernel_side_table.get_kernel(cast(int, node.kwargs["kernel_idx"]))
+    kernel: Any = kernel_side_table.get_kernel(cast(int, node.kwargs["kernel_idx"]))
     while not hasattr(kernel, "src") and hasattr(kernel, "fn"):  # An autotuner.
         kernel = kernel.fn
     return kernel if hasattr(kernel, "src") else None
