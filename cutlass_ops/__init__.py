@@ -3,21 +3,26 @@
 import importlib
 from types import ModuleType
 
-from cutlass_ops import compat
-from cutlass_ops.compiler import check, disable, enable, explain, record
-from cutlass_ops.lowering.registration import register_backend
-from cutlass_ops.ops.attention import attention
-from cutlass_ops.ops.decode_attention import decode_attention
-from cutlass_ops.ops.dual_mm import dual_mm
-from cutlass_ops.ops.grouped_mm import grouped_mm
-from cutlass_ops.ops.merged_mm import merged_mm
-from cutlass_ops.ops.mixed_mm import mixed_mm
-from cutlass_ops.ops.mm import mm
-from cutlass_ops.ops.quantize import quantize
-from cutlass_ops.ops.rms_norm import rms_norm
-from cutlass_ops.ops.scaled_mm import scaled_mm
-from cutlass_ops.packing import MixedLinear, PackedWeight, from_awq, from_gptq, pack_weight
-from cutlass_ops.report import MismatchError, Report
+from cutlass_ops import startup
+
+if not startup.skips_the_package():
+    from cutlass_ops import compat
+    from cutlass_ops.compiler import check, disable, enable, explain, record
+    from cutlass_ops.lowering.registration import register_backend
+    from cutlass_ops.ops.attention import attention
+    from cutlass_ops.ops.decode_attention import decode_attention
+    from cutlass_ops.ops.dual_mm import dual_mm
+    from cutlass_ops.ops.grouped_mm import grouped_mm
+    from cutlass_ops.ops.merged_mm import merged_mm
+    from cutlass_ops.ops.mixed_mm import mixed_mm
+    from cutlass_ops.ops.mm import mm
+    from cutlass_ops.ops.quantize import quantize
+    from cutlass_ops.ops.rms_norm import rms_norm
+    from cutlass_ops.ops.scaled_mm import scaled_mm
+    from cutlass_ops.packing import MixedLinear, PackedWeight, from_awq, from_gptq, pack_weight
+    from cutlass_ops.report import MismatchError, Report
+
+    register_backend()
 
 __all__ = [
     "MismatchError",
@@ -44,8 +49,6 @@ __all__ = [
     "rms_norm",
     "scaled_mm",
 ]
-
-register_backend()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -4,24 +4,31 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from cutlass_ops import startup
 from cutlass_ops.report import Report
+from cutlass_ops.startup import notice
 
 
 def enable() -> None:
     """Routes to our ops in everything that Inductor compiles from now on, in every thread.
 
-    Functions that are already compiled keep their code until `torch.compiler.reset()`.
+    Functions that are already compiled keep their code until `torch.compiler.reset()`. If no graph ever comes, a
+    warning at exit says so.
     """
     from cutlass_ops.lowering import global_switch
 
     global_switch.enable()
+    startup.cancel()
+    notice.expect_graph()
 
 
 def disable() -> None:
-    """Undoes `enable()`. It has no effect on `backend="cutlass_ops"`."""
+    """Undoes `enable()` and `CUTLASS_OPS=1`. It has no effect on `backend="cutlass_ops"`."""
     from cutlass_ops.lowering import global_switch
 
+    startup.cancel()
     global_switch.disable()
+    notice.turned_off()
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any) -> Report:

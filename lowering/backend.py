@@ -11,6 +11,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from cutlass_ops.lowering import unwrapping
 from cutlass_ops.lowering.cache_key import cache_key
 from cutlass_ops.lowering.graph_pass import route_graph
+from cutlass_ops.startup import notice
 
 # Next to the hook that `enable()` uses, so that both see a graph after Inductor's own patterns.
 _HOOK = "post_grad_custom_post_pass"
@@ -43,6 +44,7 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
+        notice.settle()
         inductor = torch._TorchCompileInductorWrapper(mode, options, None)
         inductor.config[_HOOK] = _with_our_pass(inductor.config.get(_HOOK, getattr(config, _HOOK)))
         if inductor.config.get("triton.cudagraphs", config.triton.cudagraphs):

@@ -12,6 +12,7 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from cutlass_ops.lowering import unwrapping
 from cutlass_ops.lowering.cache_key import cache_key
 from cutlass_ops.lowering.graph_pass import route_graph
+from cutlass_ops.startup import notice
 
 _DEVICES = ("cuda", "cpu")
 
@@ -21,11 +22,13 @@ class _Pass(CustomGraphModulePass):
         self.theirs = theirs
 
     def __call__(self, gm: fx.GraphModule) -> None:
+        notice.settle()
         if self.theirs:
             self.theirs(gm)
         route_graph(gm.graph)
 
     def uuid(self) -> Any:
+        notice.settle()  # For a graph that comes from a cache, this is all that is asked of us.
         return cache_key(self.theirs)
 
 

@@ -1,12 +1,8 @@
 """Makes the name "cutlass_ops" known to torch.compile without importing the compiler, which takes seconds."""
 
-import importlib.util
-import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from importlib.metadata import EntryPoint
-from types import ModuleType
-from typing import Any
+
+from cutlass_ops.startup.imports import after_import
 
 # The same as in pyproject.toml, for a checkout that was never installed.
 ENTRY_POINT = EntryPoint("cutlass_ops", "cutlass_ops.lowering.backend:backend", "torch_dynamo_backends")
@@ -19,39 +15,3 @@ def register_backend() -> None:
         "torch._dynamo.backends.registry",
         lambda registry: registry._BACKENDS.setdefault(ENTRY_POINT.name, ENTRY_POINT),
     )
-
-
-def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
-    """Calls `action` with the module: now if it is loaded, else when someone else has imported it."""
-    if name in sys.modules:
-        action(importlib.import_module(name))
-    else:
-        sys.meta_path.insert(0, _ImportWatcher(name, action))
-
-
-class _ImportWatcher:
-    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
-        self.name = name
-        self.action = action
-        self.searching = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self.name or self.searching:
-            return None
-        self.searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self.searching = False
-        if spec is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_then_act(module: ModuleType) -> None:
-            del spec.loader.exec_module
-            execute(module)
-            sys.meta_path.remove(self)
-            self.action(module)
-
-        spec.loader.exec_module = execute_then_act
-        return spec

@@ -15,6 +15,7 @@ from cutlass_ops import settings
 from cutlass_ops.commands.shared import stop
 from cutlass_ops.kernels.runtime.target import NAMED_ARCHS, target_of
 from cutlass_ops.report import MismatchError, Report
+from cutlass_ops.startup import notice
 from cutlass_ops.subjects import SubjectError, model, script
 
 TYPER_OPTIONS = {"context_settings": {"ignore_unknown_options": True}}
@@ -104,6 +105,7 @@ def _default_target() -> str:
 
 
 def _watching(target: str | None, check: bool) -> AbstractContextManager[Report]:
+    notice.settle()  # If no graph comes, this command says so itself.
     if target is not None:
         from cutlass_ops.lowering.inspection.explain import explaining
 
