@@ -1,4 +1,4 @@
-"""The benchmark behind `cutlass-ops bench`. docs/performance.md gives the method, and how to add a suite."""
+"""The benchmark behind `cutlass-ops bench`. docs/benchmark.md gives the method, and how to add a suite."""
 
 from cutlass_ops.bench.timing import copies_needed, rotated, time_interleaved
 
