@@ -51,7 +51,7 @@ def _mixed_mm() -> Iterator[KernelSpec]:
 
 
 def _grouped(form: Form, terms: dict[str, Any], gather: torch.dtype | None = None) -> Iterator[GemmSpec]:
-    for (dtype, promote), rows, k_bytes in itertools.product(_MODES, (2, 16, 512, 1024), (512, 4096, 7168, 8192)):
+    for (dtype, promote), rows, k_bytes in itertools.product(_MODES, (2, 16, 512, 1024), (512, 4096, 8192)):
         epilogue = Epilogue(_BF16, dtype.itemsize == 1, **terms)
         config = choose_grouped(Problem(rows, 1024, k_bytes, promote, sides=epilogue.sides), gather is not None)
         yield specify(config, dtype, dtype, epilogue, promote, True, form=form, gather=gather)

@@ -39,7 +39,7 @@ def _grouped():
     for mode, dtype, promote in (("fast", E4M3, False), ("exact", E4M3, True), ("bf16", BF16, False)):
         for fusion in ("plain", "up", "down"):  # Up gathers and gates; down weighs its rows.
             for rows in (2, 16, 512, 1024):
-                for k_bytes in (512, 4096, 7168, 8192):
+                for k_bytes in (512, 4096, 8192):
                     problem = Problem(rows, 1024, k_bytes, promote, sides=1 + (fusion == "up"))
                     config = choose_grouped(problem, fusion == "up")
                     cases[f"{config.name}-{mode}-{fusion}"] = (config, dtype, promote, fusion)

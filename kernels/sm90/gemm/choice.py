@@ -36,14 +36,14 @@ def choose(sm_count: int, problem: Problem) -> GemmConfig:
     """For one matmul, or a batch of equal ones."""
     if problem.m <= TOKEN_TILES[-1] and problem.k_major[0]:
         return _few_tokens(sm_count, problem)
-    candidates = _wide_candidates(min(ceil_div(problem.m, 128), _MANY_TILES + 1), problem.promote)
+    candidates = _wide_candidates(min(ceil_div(problem.m, 128), _MANY_TILES + 1), problem.promote, problem.blockwise)
     run = 64 if not all(problem.k_major[1:]) else 32 if problem.blockwise else 8
     usable = (config for config in candidates if config.tile_n % (run * problem.sides) == 0)
     best = min(usable, key=lambda config: _microseconds(config, sm_count, problem))
     # TMA is slow to fill in missing rows, and the stages of a narrow tile are too short to hide that.
     if problem.m <= _ODD_TOKEN_TILE and best.tile_n <= 96 and problem.k_major[0] and problem.sides == 1:
         return _few_tokens(sm_count, problem)
-    return replace(best, cluster_n=1) if problem.blockwise else best
+    return best
 
 
 def choose_grouped(problem: Problem, gathers: bool = False) -> GemmConfig:
@@ -68,9 +68,7 @@ def choose_grouped(problem: Problem, gathers: bool = False) -> GemmConfig:
     if problem.k_bytes <= 2 * _SHORT_K_BYTES and not gathers:
         return deepest(256, 128, store_buffers=2, **cluster)
     # With a longer K, the L2 no longer holds what a CTA that is half a tile ahead has read.
-    if problem.k_bytes < 4 * _SHORT_K_BYTES:
-        return deepest(128, 256, store_buffers=2, lockstep=True, **cluster)
-    return deepest(128, 256, store_buffers=2, cluster_m=2)
+    return deepest(128, 256, store_buffers=2, lockstep=True, **cluster)
 
 
 def choose_packed(sm_count: int, m: int, n: int, k: int) -> GemmConfig:
@@ -108,8 +106,8 @@ def all_configs(promote: bool, sides: int = 1, blockwise: bool = False) -> list[
     """Every config that `choose` can return."""
     heights = (*TOKEN_TILES, _ODD_TOKEN_TILE) if sides == 1 else TOKEN_TILES
     skinny = [_skinny(tile_m, split_k, sides) for tile_m in heights for split_k in (1, 2, 4)]
-    wide = [config for m_tiles in range(1, _MANY_TILES + 2) for config in _wide_candidates(m_tiles, promote)]
-    return list(dict.fromkeys(skinny + [replace(config, cluster_n=1) if blockwise else config for config in wide]))
+    wide = [config for m_tiles in range(1, _MANY_TILES + 2) for config in _wide_candidates(m_tiles, promote, blockwise)]
+    return list(dict.fromkeys(skinny + wide))
 
 
 def deepest(tile_m: int, tile_n: int, ctas_per_sm: int = 1, **fields: Any) -> GemmConfig:
@@ -141,7 +139,7 @@ def _skinny(tile_m: int, split_k: int, sides: int) -> GemmConfig:
 
 
 @functools.cache
-def _wide_candidates(m_tiles: int, promote: bool) -> tuple[GemmConfig, ...]:
+def _wide_candidates(m_tiles: int, promote: bool, blockwise: bool) -> tuple[GemmConfig, ...]:
     """`m_tiles` counts tiles of 128 rows."""
     cluster_m = 2 if m_tiles % 2 == 0 or m_tiles > _MANY_TILES else 1
     common = {"cluster_m": cluster_m, "read_once": m_tiles <= cluster_m, "store_buffers": 1}
@@ -150,7 +148,8 @@ def _wide_candidates(m_tiles: int, promote: bool) -> tuple[GemmConfig, ...]:
     # Ping-pong leaves the tensor cores idle while its one working consumer promotes.
     configs = [deepest(128, width, pingpong=width == 128 and not promote, **common) for width in widths]
     if promote:
-        configs.append(deepest(256, 128, cluster_n=2, store_buffers=2))
+        if not blockwise:  # There the 192 columns are faster.
+            configs.append(deepest(256, 128, cluster_n=2, store_buffers=2))
     else:
         configs.append(deepest(128, 256, **common | {"store_buffers": 2}))
         if m_tiles > _MANY_TILES:
