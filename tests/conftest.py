@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 import torch
 
@@ -55,3 +57,12 @@ def cuda(monkeypatch):
     torch.cuda.synchronize()
     if torch.cuda.memory_reserved() > 2**30:  # Many test processes share the card.
         torch.cuda.empty_cache()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """How much tests/shake ran, in all processes together."""
+    counts = collections.Counter()
+    for report in (*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")):
+        counts.update(dict(value for name, value in getattr(report, "user_properties", ()) if name == "shaken"))
+    for what, count in counts.items():
+        terminalreporter.write_line(f"shake: {count} {what}")
