@@ -10,9 +10,9 @@ from torch._inductor.codecache import BypassFxGraphCache
 
 import cutlass_ops
 from cutlass_ops import settings
-from cutlass_ops.kernels.runtime import dispatch, table
-from cutlass_ops.kernels.runtime.target import gpu_target
-from cutlass_ops.lowering import routing
+from cutlass_ops.kernels.runtime import dispatch, table, tuned
+from cutlass_ops.kernels.runtime.target import Target, gpu_target
+from cutlass_ops.lowering import autotune, routing
 from cutlass_ops.lowering.inspection import checking, recording
 
 
@@ -22,19 +22,33 @@ def cache_key(their_pass: Any) -> tuple[object, ...]:
         raise BypassFxGraphCache("cutlass_ops is recording, and a cache hit would skip its pass")
     if checking.is_on():
         raise BypassFxGraphCache("cutlass_ops is checking, and its checks belong to this process")
+    if autotune.is_commanded():
+        raise BypassFxGraphCache("cutlass_ops is tuning, and a cache hit would skip its pass")
     their_key = their_pass.uuid() if hasattr(their_pass, "uuid") else None
     if their_pass and not their_key:
         raise BypassFxGraphCache("the pass that runs before cutlass_ops has no uuid")
-    chosen = settings.route(), settings.kernels(), settings.disabled()
+    chosen = settings.route(), settings.kernels(), settings.disabled(), _tuning_results()
     return _source_hash(), *chosen, _kernels_at_hand(), routing.is_inside_autograd_function(), their_key
 
 
 def _kernels_at_hand() -> str:
     """Installing the DSL, verifying the card, or moving to another card, changes what is routed."""
+    return repr([(target, dispatch.choose(op, target)) for target in _cards() for op in table.OPS])
+
+
+def _tuning_results() -> str:
+    # A graph that tunes is stored under the results from before it. With no file yet, that key would come again
+    # once the file is deleted, and the hit would tune nothing.
+    for card in _cards() if autotune.is_on() else ():
+        if card not in tuned.cards():
+            tuned.keep(card)
+    return tuned.digest()
+
+
+def _cards() -> list[Target]:
     if not torch.cuda.is_initialized() or torch.version.cuda is None:
-        return ""
-    targets = sorted({gpu_target(index) for index in range(torch.cuda.device_count())}, key=repr)
-    return repr([(target, dispatch.choose(op, target)) for target in targets for op in table.OPS])
+        return []
+    return sorted({gpu_target(index) for index in range(torch.cuda.device_count())}, key=repr)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
-from cutlass_ops.lowering import routing
+from cutlass_ops.lowering import autotune, routing
 from cutlass_ops.lowering.builder import Builder, erase_unused, fill_missing_values
 from cutlass_ops.lowering.fusions import FUSIONS
 from cutlass_ops.lowering.fusions.shared_inputs import share_inputs
@@ -33,7 +33,8 @@ def route_graph(graph: Graph) -> None:
     notes = GraphNotes(graph)
     with notes.watching():
         for node in _live_calls(graph):
-            _rewrite(node, notes)
+            with autotune.offering(node):
+                _rewrite(node, notes)
         if not routing.why_stand_aside():
             share_inputs(graph)
             notes.changed()
@@ -43,6 +44,8 @@ def route_graph(graph: Graph) -> None:
     for node in calls:
         node.meta[PLANNED] = routing.has_python_wrapper()
     graph.lint()
+    if not routing.is_target_assumed():
+        autotune.tune_calls(calls)
     notes.finish(calls)
 
 

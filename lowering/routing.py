@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch._inductor import config
 from torch._inductor.virtualized import V
+from torch.fx import Node
 
 from cutlass_ops import settings
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.kernels.runtime.target import Target, target_of
 from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
+from cutlass_ops.lowering import autotune
 from cutlass_ops.lowering.nodes import has_aligned_lines
 
 _assumed_target: ContextVar[Target | None] = ContextVar("assumed_target", default=None)
@@ -59,9 +61,10 @@ def why_stock_is_better(op: str, device: torch.device, **problem: object) -> str
     if reason := dispatch.why_unverified(op, target) or dispatch.why_no_kernel(op, target):
         return reason
     try:
-        return _ask_kernel(op, target, "loses_to_stock", problem)
+        reason = _ask_kernel(op, target, "loses_to_stock", problem)
     except UnsupportedError as error:
         return str(error)
+    return autotune.why_stock_won(op, device, target, problem, not is_target_assumed(), reason)
 
 
 def kernel_name(op: str, device: torch.device, **problem: object) -> str:
@@ -74,6 +77,16 @@ def kernel_name(op: str, device: torch.device, **problem: object) -> str:
         return _ask_kernel(op, target, "describe", problem)
     except UnsupportedError as error:
         return f"none: {error}"
+
+
+def tuned_config(call: Node, device: torch.device) -> str | None:
+    """What a call of our op was tuned to, if that is not its default."""
+    target = _target(device)
+    return autotune.kept_config(call, target, not is_target_assumed()) if target else None
+
+
+def is_target_assumed() -> bool:
+    return _assumed_target.get() is not None
 
 
 @contextmanager

@@ -48,6 +48,12 @@ def time_interleaved(contenders: Mapping[str, Sequence[Call]], rounds: int = 15)
     return {name: statistics.median(us for who, us in timed if who == name) / counts[name] for name in names}
 
 
+def release() -> None:
+    """Hands back the memory that the timings took."""
+    _filler.cache_clear()
+    torch.cuda.empty_cache()
+
+
 @functools.cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
@@ -60,7 +66,7 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
         calls[0]()  # Compiles, and lets libraries set up this stream's workspace.
         torch.cuda.synchronize()
-        graph.capture_begin()
+        graph.capture_begin(capture_error_mode="thread_local")  # Other threads may go on using the GPU.
         try:
             for call in calls:
                 call()

@@ -12,7 +12,7 @@ import typer
 
 import cutlass_ops
 from cutlass_ops import settings
-from cutlass_ops.commands.shared import stop
+from cutlass_ops.commands.shared import failure_of, stop
 from cutlass_ops.kernels.runtime.target import NAMED_ARCHS, target_of
 from cutlass_ops.report import MismatchError, Report
 from cutlass_ops.startup import notice
@@ -58,7 +58,7 @@ def command(
         if subject.startswith(model.PREFIX) and not check:
             target = target or _default_target()
         with _watching(target, check) as report:
-            failure = _failure_of(run, subject)
+            failure = failure_of(run, subject)
 
     if report.graphs:
         typer.echo(report.to_json() if json else report.to_text())
@@ -112,18 +112,6 @@ def _watching(target: str | None, check: bool) -> AbstractContextManager[Report]
         return explaining(target)
     cutlass_ops.enable()
     return cutlass_ops.record(check=check)
-
-
-def _failure_of(run: Callable[[], None], subject: str) -> str | None:
-    try:
-        run()
-    except MismatchError as error:
-        return f"{error}."
-    except SystemExit as ending:
-        return f"{subject} exited with {ending.code!r}."
-    except Exception as error:
-        return f"{script.traceback_of(error)}\n{subject} raised {type(error).__name__}."
-    return None
 
 
 def _write(path: Path, page: str) -> None:

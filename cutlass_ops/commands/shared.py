@@ -1,13 +1,15 @@
 """What the commands have in common."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import typer
 from rich.console import Console
 
 from cutlass_ops.kernels.runtime import table
+from cutlass_ops.report import MismatchError
+from cutlass_ops.subjects import script
 
 
 def chosen_ops(ops: list[str] | None) -> Sequence[str]:
@@ -18,6 +20,18 @@ def chosen_ops(ops: list[str] | None) -> Sequence[str]:
 
 def new_console() -> Console:
     return Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+
+
+def failure_of(run: Callable[[], None], subject: str) -> str | None:
+    try:
+        run()
+    except MismatchError as error:
+        return f"{error}."
+    except SystemExit as ending:
+        return f"{subject} exited with {ending.code!r}."
+    except Exception as error:
+        return f"{script.traceback_of(error)}\n{subject} raised {type(error).__name__}."
+    return None
 
 
 def stop(message: str, code: int = 2) -> NoReturn:

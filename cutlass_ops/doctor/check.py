@@ -83,7 +83,7 @@ class Check(abc.ABC):
             # All stay alive, and the reference comes last: no output can find the right answer already in its memory.
             first, *others = [_results(call, family) for _ in range(_RUNS)]
         for actual, expected in zip(first, _results(call, "reference"), strict=True):
-            _compare(actual, expected)
+            compare(actual, expected)
         for other in others:
             if not all(torch.equal(x.float(), y.float()) for x, y in zip(first, other, strict=True)):
                 raise WrongResultError("the same call gave two different results")
@@ -95,7 +95,7 @@ def _results(call: Callable[[], Any], family: str) -> list[Tensor]:
         return tree_leaves(call())
 
 
-def _compare(actual: Tensor, expected: Tensor) -> None:
+def compare(actual: Tensor, expected: Tensor) -> None:
     tolerance = _TOLERANCES[expected.itemsize]
     actual, expected = actual.float(), expected.float()
     if expected.ndim == 0 or expected.shape[-1] < _SHORT_ROW:

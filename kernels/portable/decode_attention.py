@@ -11,7 +11,7 @@ from cutlass_ops.kernels.portable.attend.config import Config, Form
 from cutlass_ops.kernels.portable.attend.plan import PlanForm, make_plan, no_plan
 from cutlass_ops.kernels.portable.attend.problem import Results, broadcast, capacity_of, per_head, problem_of
 from cutlass_ops.kernels.portable.program import strided
-from cutlass_ops.kernels.runtime import layout
+from cutlass_ops.kernels.runtime import layout, tuned
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import Target, capability
 
@@ -89,8 +89,14 @@ def launch(
         listed=listed, masked=mask is not None, softcap=softcap is not None,
     )  # fmt: skip
 
-    units = batch * kv_heads * row_blocks
-    splits = num_splits or rules.splits(target, config, units, min(capacity, problem.sizes.window + queries - 1))
+    units, reach = batch * kv_heads * row_blocks, min(capacity, problem.sizes.window + queries - 1)
+    if tuned.steers(num_splits):
+        num_splits = tuned.pick_splits(
+            target, num_splits, units, reach,
+            kernel="triton_decode", q=q.shape, kv_heads=kv_heads, cache=k.dtype, seqlens=seqlens is not None,
+            paged=paged, masked=listed,
+        )  # fmt: skip
+    splits = num_splits or rules.splits(target, config, units, reach)
     pieces = decode.pieces_for(q, splits)
     arguments = problem, results, plan, pieces, per_head(k_scale), float(softcap or 0)
     program.run(decode.cutlass_ops_portable_decode, device, units * splits, form, *arguments)

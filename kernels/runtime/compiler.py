@@ -64,7 +64,22 @@ def load(spec: KernelSpec) -> Callable[..., None]:
 
 def build(spec: KernelSpec) -> Path:
     """The kernel's object file, compiled unless the disk cache has it."""
-    return cache.entry(spec.name, f"{spec!r}\n{_toolchain()}", functools.partial(_compile, spec))
+    return cache.entry(spec.name, _identity(spec), functools.partial(_compile, spec))
+
+
+def is_built(spec: KernelSpec) -> bool:
+    def refuse(path: Path) -> None:
+        raise LookupError
+
+    try:
+        cache.entry(spec.name, _identity(spec), refuse)
+    except LookupError:
+        return False
+    return True
+
+
+def _identity(spec: KernelSpec) -> str:
+    return f"{spec!r}\n{_toolchain()}"
 
 
 def _compile(spec: KernelSpec, path: Path) -> None:

@@ -11,7 +11,7 @@ from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.kernels.sm90 import grouped_mm as hopper
 from cutlass_ops.kernels.sm90.gemm.choice import Problem
 from cutlass_ops.kernels.sm100.gemm import forms
-from cutlass_ops.kernels.sm100.gemm.choice import choose, choose_grouped, grouped_specs, specify
+from cutlass_ops.kernels.sm100.gemm.choice import choose_grouped, grouped_specs, spec_for
 from cutlass_ops.kernels.sm100.gemm.config import GemmConfig, GemmSpec
 
 
@@ -64,6 +64,4 @@ def grouped_spec(
     gather: torch.dtype | None,
     blockwise: None,
 ) -> GemmSpec:
-    problem = problem._replace(promote=False)
-    config = config or (choose(target.sm_count, problem) if form == Form.BATCHED else choose_grouped(problem))
-    return specify(target.arch, config, a, b, epilogue, aligned, form=form, k_major=problem.k_major, gather=gather)
+    return spec_for(target, problem._replace(promote=False), config, a, b, epilogue, aligned, form, gather)

@@ -1,7 +1,5 @@
 """Launches `scaled_mm` on Blackwell. The tensor cores sum FP8 products in full, so `fast_accum` has no faster way."""
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -14,11 +12,10 @@ from cutlass_ops.kernels.sm90.gemm import host
 from cutlass_ops.kernels.sm90.gemm.choice import Problem
 from cutlass_ops.kernels.sm90.gemm.host import by_column, dtype_of, matrix_view
 from cutlass_ops.kernels.sm100.gemm import forms
-from cutlass_ops.kernels.sm100.gemm.choice import choose, dense_configs, specify
+from cutlass_ops.kernels.sm100.gemm.choice import choose, dense_configs, spec_for, specify
 from cutlass_ops.kernels.sm100.gemm.config import GemmConfig
 
 _E4M3 = torch.float8_e4m3fn
-_choose = functools.lru_cache(maxsize=4096)(choose)
 
 
 def describe(
@@ -75,11 +72,11 @@ def launch(
 
     device, k_major = out.get_device(), (a_k_major, b_k_major)
     target = gpu_target(device)
-    config = config or _choose(target.sm_count, Problem(m, n, k * a.itemsize, False, k_major=k_major))
+    problem = Problem(m, n, k * a.itemsize, False, k_major=k_major)
     terms = dtype_of(bias), activation, False, dtype_of(residual), None, out_scale is not None
     epilogue = Epilogue(out.dtype, scale_a is not None, *terms)
     aligned = host.is_aligned_output(out) and (residual is None or layout.has_aligned_rows(residual))
-    spec = specify(target.arch, config, a.dtype, b.dtype, epilogue, aligned, k_major=k_major)
+    spec = spec_for(target, problem, config, a.dtype, b.dtype, epilogue, aligned)
 
     bias_view = by_column(bias if bias is None or bias.ndim == 1 else bias[0])
     arguments = GemmArguments(

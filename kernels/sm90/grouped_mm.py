@@ -1,6 +1,5 @@
 """Launches the stacked forms of `grouped_mm` on Hopper."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,10 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import PLAIN_GATE, Epilogue, Gate
 from cutlass_ops.kernels.common.gemm_arguments import ABSENT, Form, GemmArguments, Grouping, Side
-from cutlass_ops.kernels.runtime import compiler
+from cutlass_ops.kernels.runtime import compiler, tuned
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import Target, gpu_target
-from cutlass_ops.kernels.sm90.gemm import host
+from cutlass_ops.kernels.sm90.gemm import candidates, host
 from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose, choose_grouped, specify
 from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmConfig, GemmSpec
 from cutlass_ops.kernels.sm90.gemm.host import by_columns, by_row, dtype_of, matrix_view
@@ -102,7 +101,7 @@ def launch(
     compiler.launch(spec, device, arguments)
 
 
-@functools.lru_cache(maxsize=1024)
+@tuned.remembered
 def grouped_spec(
     target: Target,
     problem: Problem,
@@ -115,8 +114,17 @@ def grouped_spec(
     gather: torch.dtype | None,
     blockwise: Blockwise | None,
 ) -> GemmSpec:
-    if config is None:
-        gathers = gather is not None
-        config = choose(target.sm_count, problem) if form == Form.BATCHED else choose_grouped(problem, gathers)
+    gathers, is_batched, sm_count = gather is not None, form == Form.BATCHED, target.sm_count
     variant = {"form": form, "k_major": problem.k_major, "gather": gather, "blockwise": blockwise}
-    return specify(config, a, b, epilogue, problem.promote, aligned, **variant)
+
+    def spec_of(config: GemmConfig) -> GemmSpec:
+        return specify(config, a, b, epilogue, problem.promote, aligned, **variant)
+
+    def to_try() -> list[GemmConfig]:
+        return candidates.dense(sm_count, problem) if is_batched else candidates.grouped(problem, gathers)
+
+    return tuned.pick(
+        target, config, choose(sm_count, problem) if is_batched else choose_grouped(problem, gathers), to_try, spec_of,
+        kernel="sm90_grouped", form=form, problem=problem, a=a, b=b, epilogue=epilogue, gather=gather,
+        blockwise=blockwise is not None,
+    )  # fmt: skip

@@ -132,7 +132,9 @@ class GraphNotes:
             kernel = "chosen at run time"
         else:
             problem = lowering.problem(map_arg(arguments(node), value))  # type: ignore[arg-type]
-            kernel = routing.kernel_name(lowering.name, value(node.all_input_nodes[0]).device, **problem)
+            device = value(node.all_input_nodes[0]).device
+            config = routing.tuned_config(node, device)
+            kernel = routing.kernel_name(lowering.name, device, **problem) + f", tuned to {config}" * bool(config)
         return Routed(lowering.name, replaces, _shapes(node), folded, kernel, source_of(node), module_of(node))
 
 

@@ -12,7 +12,7 @@ from cutlass_ops.kernels.common.attention.arguments import (
     Features,
 )
 from cutlass_ops.kernels.common.attention.views import ABSENT, MAX_KEYS, broadcast_view, view
-from cutlass_ops.kernels.runtime import compiler, layout
+from cutlass_ops.kernels.runtime import compiler, layout, tuned
 from cutlass_ops.kernels.runtime.layout import ceil_div, round_up
 from cutlass_ops.kernels.runtime.target import gpu_target
 
@@ -97,6 +97,11 @@ def launch(
 
     plan_heads = kv_heads if mask_view[2] else 1
     reach = capacity if mask is not None else min(capacity, window + queries - 1)
+    if tuned.steers(num_splits):
+        num_splits = tuned.pick_splits(
+            gpu_target(out.get_device()), num_splits, batch * kv_heads * row_blocks, reach,
+            kernel="cute_decode", q=q.shape, kv_heads=kv_heads, features=spec.features,
+        )  # fmt: skip
     scratch, work = _share_out(spec, out.device, batch, kv_heads * row_blocks, plan_heads, reach, num_splits)
     arguments = (  # as in AttentionArguments
         sizes, work, float(scale), float(softcap or 0),

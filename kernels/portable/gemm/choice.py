@@ -15,6 +15,7 @@ AWKWARD_BLOCKWISE = Config(64, 64, warps=8, stages=2)  # A block is summed whole
 MANY_ROWS = (Config(64, 64), Config(64, 128), Config(128, 128, warps=8, stages=3), Config(128, 256, warps=8))
 _RATES = {64 * 64: 0.45, 64 * 128: 0.65, 128 * 128: 0.88, 128 * 256: 1.0}  # expected of a tile, by its area
 _SPLIT_BYTES = 1024  # the least of a row that is worth a split
+_TRIED_SPLITS, _MIN_TRIED_SPLIT_BYTES = (1, 2, 4, MAX_SPLITS), 512
 _SPLITTABLE = (Form.DENSE, Form.BATCHED, Form.MERGED)
 
 
@@ -40,6 +41,19 @@ def candidates(arch: str, variant: Variant) -> list[Config]:
     needs_more = variant.packed or epilogue.zero_point or epilogue.residual or epilogue.gate.interleaved
     is_lean = variant.aligned and not needs_more
     return [*configs, wide, square, *([widest] if is_large and is_lean else [])]
+
+
+def to_try(target: Target, variant: Variant, m: int, n: int, k: int, groups: int = 1) -> list[Config]:
+    """The configs that are worth timing."""
+    configs = candidates(target.arch, variant)
+    configs = [config for config in configs if min(m // 4, 64) <= config.tile_m <= max(4 * m, 64)]
+    most = k * variant.a.itemsize // _MIN_TRIED_SPLIT_BYTES if variant.form in _SPLITTABLE else 1
+
+    def is_worth(config: Config, splits: int) -> bool:
+        tiles = groups * ceil_div(m, config.tile_m) * ceil_div(n * variant.epilogue.sides, config.tile_n)
+        return splits == 1 or (splits <= most and tiles * splits <= 4 * target.sm_count)
+
+    return [replace(each, splits=splits) for each in configs for splits in _TRIED_SPLITS if is_worth(each, splits)]
 
 
 @functools.lru_cache(maxsize=4096)

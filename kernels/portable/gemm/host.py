@@ -11,10 +11,10 @@ from cutlass_ops.kernels.common.epilogue import Epilogue, Gate
 from cutlass_ops.kernels.common.gemm_arguments import Form
 from cutlass_ops.kernels.portable.gemm import compiler
 from cutlass_ops.kernels.portable.gemm.arguments import Arguments
-from cutlass_ops.kernels.portable.gemm.choice import choose
+from cutlass_ops.kernels.portable.gemm.choice import choose, to_try
 from cutlass_ops.kernels.portable.gemm.kernel import cutlass_ops_matmul
 from cutlass_ops.kernels.portable.gemm.spec import MAX_SPLITS, SCALE_BLOCK, Config, Layout, Spec, Stage, Variant
-from cutlass_ops.kernels.runtime import cache
+from cutlass_ops.kernels.runtime import cache, tuned
 from cutlass_ops.kernels.runtime.layout import ALIGNMENT, has_aligned_rows
 from cutlass_ops.kernels.runtime.target import Target, capability, target_of
 
@@ -59,8 +59,16 @@ def specify(
     device: torch.device, variant: Variant, config: Config | None, m: int, n: int, k: int, groups: int = 1
 ) -> Spec:
     """`config` overrides the choice of one."""
-    target = target_for(device)
-    return spec_for(target.arch, variant, config or choose(target, variant, m, n, k, groups))
+    return _specify(target_for(device), variant, config, m, n, k, groups)
+
+
+@tuned.remembered
+def _specify(target: Target, variant: Variant, config: Config | None, m: int, n: int, k: int, groups: int) -> Spec:
+    return tuned.pick(
+        target, config, choose(target, variant, m, n, k, groups), lambda: to_try(target, variant, m, n, k, groups),
+        functools.partial(spec_for, target.arch, variant),
+        kernel="triton_gemm", m=m, n=n, k=k, groups=groups, variant=variant,
+    )  # fmt: skip
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""Picks a config for a problem. These are pure functions. Their rules come from counting, not from measuring."""
+"""Picks a config for a problem. The rules come from counting, not from measuring."""
 
 import functools
 from dataclasses import replace
@@ -8,7 +8,9 @@ import torch
 
 from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.common.gemm_arguments import Form
+from cutlass_ops.kernels.runtime import tuned
 from cutlass_ops.kernels.runtime.layout import ceil_div
+from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.kernels.sm90.gemm.choice import Problem
 from cutlass_ops.kernels.sm90.gemm.config import STAGE_K_BYTES, Room
 from cutlass_ops.kernels.sm100 import hardware
@@ -49,6 +51,40 @@ def dense_configs(sides: int = 1) -> list[GemmConfig]:
 def grouped_configs(sides: int = 1) -> list[GemmConfig]:
     """Every config that `choose_grouped` can return."""
     return [*(_skinny(tile_m, sides, 1) for tile_m in TOKEN_TILES), _wide(128, 1), _wide(256, 2)]
+
+
+def to_try(problem: Problem, form: Form) -> list[GemmConfig]:
+    """The configs that are worth timing."""
+    configs = (dense_configs if form in (Form.DENSE, Form.BATCHED) else grouped_configs)(problem.sides)
+    steps, run = ceil_div(problem.k_bytes, STAGE_K_BYTES), problem.sides * (32 if problem.k_major[1] else 64)
+    skinny = [config for config in configs if config.swap and problem.k_major[0] and problem.m <= 2 * config.tile_m]
+    wide = [config for config in configs if not config.swap and config.loaded_n % run == 0]
+    usable = skinny + wide if problem.m > TOKEN_TILES[0] or not skinny else skinny
+    return [config for config in usable if config.split_k == 1 or steps >= config.split_k * _MIN_SPLIT_STEPS]
+
+
+@tuned.remembered
+def spec_for(
+    target: Target,
+    problem: Problem,
+    config: GemmConfig | None,
+    a: torch.dtype,
+    b: torch.dtype,
+    epilogue: Epilogue,
+    aligned: bool,
+    form: Form = Form.DENSE,
+    gather: torch.dtype | None = None,
+) -> GemmSpec:
+    """`config` overrides the choice of one."""
+
+    def spec_of(config: GemmConfig) -> GemmSpec:
+        return specify(target.arch, config, a, b, epilogue, aligned, form=form, k_major=problem.k_major, gather=gather)
+
+    default = choose(target.sm_count, problem) if form in (Form.DENSE, Form.BATCHED) else choose_grouped(problem)
+    return tuned.pick(
+        target, config, default, lambda: to_try(problem, form), spec_of,
+        kernel="sm100_gemm", form=form, problem=problem, a=a, b=b, epilogue=epilogue, gather=gather,
+    )  # fmt: skip
 
 
 def grouped_specs(arch: str, form: Form) -> list[GemmSpec]:

@@ -1,6 +1,5 @@
 """The launch of a matmul whose sizes the host knows. What depends only on sizes and dtypes is worked out once."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +7,11 @@ import torch
 
 from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.common.gemm_arguments import Form
-from cutlass_ops.kernels.runtime import compiler
+from cutlass_ops.kernels.runtime import compiler, tuned
 from cutlass_ops.kernels.runtime.target import Target, gpu_target
-from cutlass_ops.kernels.sm90.gemm import host
+from cutlass_ops.kernels.sm90.gemm import candidates, host
 from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose, choose_packed, specify
-from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmConfig, Packed
+from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmConfig, GemmSpec, Packed
 
 
 def describe(
@@ -29,7 +28,7 @@ def describe(
     return choose(target.sm_count, problem._replace(blockwise=blockwise)).name + "_blockwise" * blockwise
 
 
-@functools.lru_cache(maxsize=4096)
+@tuned.remembered
 def prepare(
     device: int,
     m: int,
@@ -50,11 +49,18 @@ def prepare(
     """The kernel and its number of clusters. `widths` has each member's, and `terms` the fields of an `Epilogue`."""
     n, epilogue, promote = sum(widths), Epilogue(*terms), host.promotes(a, fast_accum)
     host.check_sizes(m, n, k)
-    sm_count = gpu_target(device).sm_count
+    target = gpu_target(device)
+    sm_count = target.sm_count
     problem = Problem(m, n * epilogue.sides, k * a.itemsize, promote, groups, epilogue.sides, k_major, blockwise)
-    config = config or (choose_packed(sm_count, m, n, k) if packed else choose(sm_count, problem))
-    spec = specify(
-        config, a, b, epilogue, promote, aligned,
-        form=form, k_major=k_major, blockwise=Blockwise() if blockwise else None, packed=packed, members=len(widths),
+    variant = {"form": form, "k_major": k_major, "blockwise": Blockwise() if blockwise else None, "packed": packed}
+
+    def spec_of(config: GemmConfig) -> GemmSpec:
+        return specify(config, a, b, epilogue, promote, aligned, members=len(widths), **variant)
+
+    spec = tuned.pick(
+        target, config, choose_packed(sm_count, m, n, k) if packed else choose(sm_count, problem),
+        lambda: candidates.packed(m, k) if packed else candidates.dense(sm_count, problem), spec_of,
+        kernel="sm90_gemm", form=form, problem=problem, a=a, b=b, epilogue=epilogue, packed=packed,
+        widths=widths if form == Form.MERGED else None,
     )  # fmt: skip
     return compiler.load(spec), spec.clusters(sm_count, groups * sum(spec.tiles(m, width) for width in widths))
