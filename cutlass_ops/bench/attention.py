@@ -19,6 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import cutlass_ops
 from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.contest import Calls, Contest, KernelCase, run_contests
+from cutlass_ops.bench.rivals import flashinfer
+from cutlass_ops.bench.rivals.entry import FLASHINFER, Adapter
 from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.decode_attention import reference
 
@@ -44,6 +46,10 @@ class Decode(KernelCase):
     def bytes_read(self) -> int:
         keys = min(self.window or self.length, int(self.length * (self.mask_keeps or 1)))
         return 2 * self.batch * self.kv_heads * keys * self.head_size * (1 if self.fp8_cache else 2)
+
+    @property
+    def optional_rivals(self) -> dict[str, Adapter]:
+        return {FLASHINFER: flashinfer.decode_attention} if self.queries == 1 else {}
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         random = partial(torch.randn, device=device, dtype=DTYPES[self.dtype])

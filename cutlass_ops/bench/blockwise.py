@@ -12,7 +12,10 @@ from cutlass_ops.bench import grouped, operands
 from cutlass_ops.bench.cases import FLOOR, Suite, Target
 from cutlass_ops.bench.contest import Calls, Contest, KernelCase, run_contests
 from cutlass_ops.bench.dual import Dual
+from cutlass_ops.bench.matmul import stock_scaled_mm
 from cutlass_ops.bench.operands import BLOCK
+from cutlass_ops.bench.rivals import deepgemm, inductor
+from cutlass_ops.bench.rivals.entry import DEEPGEMM, MAX_AUTOTUNE, Adapter
 from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.scales import blockwise_product
 
@@ -28,6 +31,11 @@ class Blockwise(KernelCase):
     @property
     def has_rival(self) -> bool:
         return self.m % 4 == 0  # cuBLAS refuses other sizes.
+
+    @property
+    def optional_rivals(self) -> dict[str, Adapter]:
+        tuned = {MAX_AUTOTUNE: inductor.max_autotune(stock_scaled_mm)} if self.has_rival else {}
+        return tuned | {DEEPGEMM: deepgemm.scaled_mm}
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         m, n, k = self.m, self.n, self.k
@@ -52,6 +60,10 @@ class BlockwiseDual(Dual):
 
     label = "blockwise_dual"
 
+    @property
+    def optional_rivals(self) -> dict[str, Adapter]:
+        return {}
+
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         return _in_blocks(super().contest(device, copies), self.k)
 
@@ -61,6 +73,10 @@ class BlockwiseExperts(grouped.Experts):
     mode: str = "exact"
 
     label = "blockwise_grouped"
+
+    @property
+    def optional_rivals(self) -> dict[str, Adapter]:
+        return {DEEPGEMM: deepgemm.grouped_mm}
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         return _in_blocks(super().contest(device, copies), self.k)

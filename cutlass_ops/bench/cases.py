@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE
+
 OURS = "ours"
 FLOOR = "read"
 
@@ -34,6 +36,7 @@ class Result:
     details: dict[str, Any] = field(default_factory=dict)  # for the JSON alone
     failure: str | None = None
     figures: dict[str, dict[str, float]] = field(default_factory=dict)  # other costs: by name, then by contender
+    optional_rivals: Sequence[str] = ()  # Those that were timed. They are among `rivals` only if the goal names them.
 
     def ratio(self, versus: str | None = None) -> float | None:
         """How many times faster ours is than one contender, or by default than the fastest rival."""
@@ -98,6 +101,7 @@ class Score:
 class Limits:
     jobs: int  # processes that compile at once
     compile_seconds: float = 900  # for a whole round of compiling
+    unwanted: frozenset[str] = frozenset({MAX_AUTOTUNE})  # optional rivals
 
 
 # Takes cases, its limits, and a way to say what it is doing. Yields a result a case, or newer ones.

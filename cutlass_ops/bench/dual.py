@@ -14,6 +14,8 @@ from cutlass_ops.bench import operands
 from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.compiled import compiled
 from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
+from cutlass_ops.bench.rivals import inductor, quack
+from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE, QUACK, Adapter
 from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.dual_mm import reference
 
@@ -26,6 +28,13 @@ class Dual(KernelCase):
     mode: str  # "bf16", or FP8's accumulation: "fast" or "exact"
 
     label = "dual"
+
+    @property
+    def optional_rivals(self) -> dict[str, Adapter]:
+        if self.mode != "bf16":
+            return {MAX_AUTOTUNE: inductor.max_autotune(_fp8_pair)}
+        tuned = inductor.max_autotune(lambda a, b0, b1, fast_accum: _bf16_pair(a, b0, b1))
+        return {MAX_AUTOTUNE: tuned, QUACK: quack.dual_mm}
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         m, n, k = self.m, self.n, self.k

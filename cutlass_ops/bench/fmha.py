@@ -18,6 +18,8 @@ from torch.nn.attention import SDPBackend
 from cutlass_ops.bench.attention import DTYPES, paged, sdpa
 from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.contest import Calls, Contest, KernelCase, run_contests
+from cutlass_ops.bench.rivals import flashinfer
+from cutlass_ops.bench.rivals.entry import FLASHINFER, Adapter
 from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops import attention
 from cutlass_ops.ops.attend.dropout import draw_seed
@@ -42,6 +44,10 @@ class Fmha(KernelCase):
     page: int | None = None
 
     label = "fmha"
+
+    @property
+    def optional_rivals(self) -> dict[str, Adapter]:
+        return {} if self.bias or self.dropout else {FLASHINFER: flashinfer.attention}
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         random = partial(torch.randn, device=device, dtype=DTYPES[self.dtype])

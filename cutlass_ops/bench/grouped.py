@@ -2,20 +2,20 @@
 
 import dataclasses
 import functools
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import cutlass_ops
 from cutlass_ops.bench import operands
 from cutlass_ops.bench.cases import Suite, Target
-from cutlass_ops.bench.contest import Calls, Contest, KernelCase, run_contests
+from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
+from cutlass_ops.bench.rivals import inductor, quack
+from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE, QUACK, Adapter
 from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.grouped import reference
 
@@ -30,6 +30,8 @@ class Experts(KernelCase):
     tokens: int
     mode: str  # "bf16", or FP8's accumulation: "fast" or "exact"
     call: str = "stacked"  # or "list", or "fused": with a gather, a silu gate and routing weights
+
+    named_in_goal = (QUACK,)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -53,6 +55,13 @@ class Experts(KernelCase):
         rows = len(self.routing()[1])
         rows_read, width = (self.tokens, self.n // 2) if self.call == "fused" else (rows, self.n)
         return self.weight_bytes + rows_read * self.k * self.dtype.itemsize + 2 * rows * width
+
+    @property
+    def optional_rivals(self) -> dict[str, Adapter]:
+        if self.call != "stacked":
+            return {}
+        tuned = {MAX_AUTOTUNE: inductor.max_autotune(_stock)}
+        return tuned | ({QUACK: quack.grouped_mm} if self.mode == "bf16" else {})
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         sizes, token_of_row = self.routing()
@@ -90,20 +99,8 @@ class Experts(KernelCase):
             contest.comparable, contest.expected = finished, lambda: finished(sums())
             contest.tolerance *= 2  # The gate multiplies two sums.
         else:
-            contest.rivals = self._rivals(a, weights, offs, scale_a, scale_b)
+            contest.rivals = {"torch": [partial(_stock, *call.args, **call.keywords) for call in plain]}
         return contest
-
-    def _rivals(
-        self, a: Tensor, weights: list[Tensor], offs: Tensor, scale_a: Tensor | None, scale_b: Tensor | None
-    ) -> dict[str, Calls]:
-        if self.mode != "bf16":
-            stock = partial(torch._scaled_grouped_mm, out_dtype=torch.bfloat16, use_fast_accum=self.mode == "fast")
-            return {"torch": [partial(stock, a, b, scale_a, scale_b, offs) for b in weights]}
-        rivals: dict[str, Calls] = {"torch": [partial(torch._grouped_mm, a, b, offs) for b in weights]}
-        if importlib.util.find_spec("quack") is not None:
-            bounds = F.pad(offs, (1, 0))
-            rivals["quack"] = [partial(_quack, a, b, bounds) for b in weights]
-        return rivals
 
 
 @functools.lru_cache(maxsize=1)
@@ -120,13 +117,12 @@ def _separate(tensor: Tensor | None, sizes: Tensor | None = None) -> Any:
     return [part.clone() for part in (tensor.unbind() if sizes is None else tensor.split(sizes.tolist()))]
 
 
-def _quack(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
-    try:
-        from quack.gemm_interface import gemm
-
-        return gemm(a, b, cu_seqlens_m=bounds, tuned=False)
-    except Exception as error:  # However an optional rival fails, it is left out and the case goes on.
-        raise RuntimeError(f"{type(error).__name__}: {error}") from error
+def _stock(
+    a: Tensor, b: Tensor, offs: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, fast_accum: bool
+) -> Tensor:
+    if scale_a is None or scale_b is None:
+        return torch._grouped_mm(a, b, offs)
+    return torch._scaled_grouped_mm(a, b, scale_a, scale_b, offs, out_dtype=torch.bfloat16, use_fast_accum=fast_accum)
 
 
 # G, N, K of Mixtral's gate and up, Qwen3-30B-A3B's gate and up and its down, and a share of DeepSeek-V3's gate and up.

@@ -13,6 +13,8 @@ from cutlass_ops.bench import operands
 from cutlass_ops.bench.cases import FLOOR, Suite, Target
 from cutlass_ops.bench.compiled import compiled
 from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
+from cutlass_ops.bench.rivals import inductor
+from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE, Adapter
 from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.scaled_mm import reference
 
@@ -29,6 +31,10 @@ class Int8(KernelCase):
     @property
     def has_rival(self) -> bool:
         return self.m > 16  # `torch._int_mm` refuses fewer rows.
+
+    @property
+    def optional_rivals(self) -> dict[str, Adapter]:
+        return {MAX_AUTOTUNE: inductor.max_autotune(_scaled_int_mm)} if self.has_rival else {}
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         m, n, k = self.m, self.n, self.k

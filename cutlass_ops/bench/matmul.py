@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 import cutlass_ops
 from cutlass_ops.bench import operands
 from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
+from cutlass_ops.bench.rivals import inductor
+from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE, Adapter
 from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.scaled_mm import reference
 
@@ -21,6 +24,10 @@ class Matmul(KernelCase):
     k: int
     accum: str  # "fast" or "exact"
     scales: str = "row"  # or "tensor"
+
+    @property
+    def optional_rivals(self) -> dict[str, Adapter]:
+        return {MAX_AUTOTUNE: inductor.max_autotune(stock_scaled_mm)}
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         m, n, k, fast = self.m, self.n, self.k, self.accum == "fast"
@@ -36,6 +43,10 @@ class Matmul(KernelCase):
             tolerance=operands.tolerance(self.accum, k),
             floor_bytes=operands.floor_bytes(a, b.nbytes, n),
         )
+
+
+def stock_scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, fast_accum: bool = False) -> Tensor:
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.bfloat16, use_fast_accum=fast_accum)
 
 
 # N×K of Llama-3-8B's four projections, and of Llama-3-70B's square ones.

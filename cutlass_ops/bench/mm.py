@@ -11,6 +11,8 @@ from cutlass_ops.bench import operands
 from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
 from cutlass_ops.bench.matmul import WEIGHTS
+from cutlass_ops.bench.rivals import inductor, quack
+from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE, QUACK, Adapter
 from cutlass_ops.bench.timing import rotated
 
 
@@ -21,6 +23,10 @@ class Plain(KernelCase):
     k: int
 
     label = "mm"
+
+    @property
+    def optional_rivals(self) -> dict[str, Adapter]:
+        return {MAX_AUTOTUNE: inductor.max_autotune(lambda a, b: a @ b), QUACK: quack.mm}
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         a, b = operands.activations(self.m, self.k, "bf16", device), operands.weight(self.k, self.n, "bf16", device)

@@ -54,7 +54,7 @@ class Step(ModelCase):
 
 SUITE = Suite(
     "model",
-    f"A decode step with a static cache of {CAPACITY} slots, against stock torch.compile",
+    f"A decode step of four layers with a static cache of {CAPACITY} slots, against stock torch.compile",
     run_models,
     [
         Step("llama", weights, batch, filled)

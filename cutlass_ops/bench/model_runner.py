@@ -17,6 +17,7 @@ from pathlib import Path
 from torch import Tensor
 
 from cutlass_ops.bench.cases import OURS, Limits, Result
+from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE
 from cutlass_ops.bench.team import ModelCase, Team
 from cutlass_ops.bench.variant import Variant
 from cutlass_ops.bench.worker import Worker, WorkerError
@@ -37,6 +38,13 @@ def run_models(cases: Sequence[ModelCase], limits: Limits, say: Callable[[str], 
             stack.callback(team.close)
         say(f"compiling {processes} models, which takes minutes")
         _compile_all(teams, limits)
+        if MAX_AUTOTUNE not in limits.unwanted:
+            for team in teams:  # One at a time, since it chooses its kernels by timing them.
+                say(f"compiling {team.first.name} with max-autotune")
+                variant = team.add(MAX_AUTOTUNE, os.cpu_count() or 1)
+                deadline = time.monotonic() + limits.compile_seconds
+                variant.build(team.first.workload, team.first.setup, deadline)
+                variant.compile(team.first.length, deadline)
         for wave in _waves(teams, min(limits.jobs, _MAX_AWAKE)):
             say(f"measuring {wave[0].first.name} and those after it")
             _measure(wave)

@@ -13,6 +13,8 @@ from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.compiled import compiled
 from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
 from cutlass_ops.bench.operands import BLOCK
+from cutlass_ops.bench.rivals import flashinfer, quack
+from cutlass_ops.bench.rivals.entry import FLASHINFER, QUACK, Adapter
 from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.quantize import reference
 from cutlass_ops.ops.rms_norm import EPS, normalized
@@ -50,6 +52,10 @@ class Norm(KernelCase):
     k: int
 
     label = "rms_norm"
+
+    @property
+    def optional_rivals(self) -> dict[str, Adapter]:
+        return {FLASHINFER: flashinfer.rms_norm, QUACK: quack.rms_norm}
 
     def contest(self, device: str, copies: Callable[[int], int]) -> Contest:
         inputs, weight = _inputs(self.m, self.k, device, copies)

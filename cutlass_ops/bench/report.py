@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+import statistics
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -12,6 +14,15 @@ from cutlass_ops.bench.cases import FLOOR, OURS, Case, Result, Score, Suite
 
 Results = Mapping[Case, Result]
 
+_REASON_LENGTH = 200
+
+
+def new_console(machine: Mapping[str, str | None]) -> Console:
+    """It has said what the results are of."""
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
+    console.print(", ".join(f"{name} {value}" for name, value in machine.items() if value))
+    return console
+
 
 def show(console: Console, suites: Sequence[Suite], results: Results) -> None:
     """A table a suite, then the failures, then the targets."""
@@ -19,6 +30,8 @@ def show(console: Console, suites: Sequence[Suite], results: Results) -> None:
         if rows := [results[case] for case in suite.cases if case in results]:
             console.print(f"\n{suite.name}: {suite.title} (µs)", style="bold", soft_wrap=True)
             console.print(_case_table(rows))
+            for line in _lines_on_rivals(rows):
+                console.print(line, soft_wrap=True)
             if any(row.figures for row in rows):
                 console.print()
                 console.print(_figure_table(rows))
@@ -67,6 +80,26 @@ def _case_table(rows: Sequence[Result]) -> Table:
         style = "red" if row.failure else "yellow" if ratio and ratio < 1 else None
         table.add_row(row.case.name, *times, *figures, "FAILED" if row.failure else row.note, style=style)
     return table
+
+
+def _lines_on_rivals(rows: Sequence[Result]) -> Iterator[str]:
+    """How we compare with each optional rival, and why any rival was left out."""
+    for name in dict.fromkeys(name for row in rows for name in row.optional_rivals):
+        if ratios := [ratio for row in rows if (ratio := row.ratio(name))]:
+            yield f"Over {name}: {statistics.geometric_mean(ratios):.2f}× in {_cases(len(ratios))}"
+    reasons: dict[str, list[str]] = {}
+    for row in rows:
+        for name, reason in row.details.get("left_out", {}).items():
+            # A model's variant has its reasons by what it was doing.
+            reasons.setdefault(name, []).append(next(iter(reason.values())) if isinstance(reason, dict) else reason)
+    for name, texts in reasons.items():
+        firsts = list(dict.fromkeys(text.strip().partition("\n")[0][:_REASON_LENGTH] for text in texts))
+        more = f" (the JSON has {len(firsts) - 1} more)" if firsts[1:] else ""
+        yield f"Without {name} in {_cases(len(texts))}: {firsts[0]}{more}"
+
+
+def _cases(count: int) -> str:
+    return "1 case" if count == 1 else f"{count} cases"
 
 
 def _figure_table(rows: Sequence[Result]) -> Table:
@@ -122,6 +155,8 @@ def _result_json(result: Result) -> dict[str, Any]:
         "parameters": dataclasses.asdict(result.case),
         "microseconds": result.microseconds,
         "rivals": list(result.rivals),
+        "optional_rivals": list(result.optional_rivals),
+        "note": result.note,
         "ratio": result.ratio(),
         "share_of_floor": result.ratio(FLOOR),
         "failure": result.failure,

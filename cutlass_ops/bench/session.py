@@ -1,8 +1,6 @@
 """Runs suites behind a progress bar, and keeps whatever was measured however the run ends."""
 
-import json
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,8 +8,9 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from cutlass_ops.bench import report
+from cutlass_ops.bench import report, saved
 from cutlass_ops.bench.cases import Case, Limits, Result, Runner, Suite
+from cutlass_ops.bench.rivals.entry import LIBRARIES
 from cutlass_ops.bench.worker import forced
 from cutlass_ops.kernels.runtime.machine import version_of
 
@@ -20,27 +19,26 @@ _MAX_DEFAULT_JOBS = 12
 
 
 def run(
-    suites: Sequence[Suite], jobs: int | None, json_path: Path | None, compile_seconds: float = Limits.compile_seconds
+    suites: Sequence[Suite],
+    jobs: int | None,
+    json_path: Path | None,
+    compile_seconds: float = Limits.compile_seconds,
+    unwanted: frozenset[str] = Limits.unwanted,
 ) -> dict[Case, Result]:
-    limits = Limits(jobs or min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS), compile_seconds)
+    limits = Limits(jobs or min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS), compile_seconds, unwanted)
     # Suites with the same runner go to it together, and so share one round of compiling.
     work: dict[Runner, list[Case]] = {}
     for suite in suites:
         work.setdefault(suite.runner, []).extend(suite.cases)
-    machine = _machine()
+    machine = this_machine()
     results: dict[Case, Result] = {}
 
     def save() -> None:
         if json_path:
-            partial = json_path.with_name(json_path.name + ".partial")
-            partial.write_text(json.dumps({"machine": machine, "suites": report.as_json(suites, results)}, indent=1))
-            partial.replace(json_path)
+            saved.write(json_path, machine, suites, results)
 
-    if json_path:
-        json_path.parent.mkdir(parents=True, exist_ok=True)
     save()
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
-    console.print(", ".join(f"{name} {value}" for name, value in machine.items() if value))
+    console = report.new_console(machine)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     try:
         with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
@@ -55,10 +53,11 @@ def run(
     return results
 
 
-def _machine() -> dict[str, str | None]:
+def this_machine() -> dict[str, str | None]:
     return {
         "GPU": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "kernels": forced()["CUTLASS_OPS_KERNELS"],
         "CUDA": torch.version.cuda,
         **{name: version_of(name) for name in ("torch", "nvidia-cutlass-dsl", "triton", "transformers", "torchao")},
+        **{name: version_of(library.distribution) for name, library in LIBRARIES.items()},
     }

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from cutlass_ops.bench import breakdown
 from cutlass_ops.bench.cases import OURS, Case, Result, Target
 from cutlass_ops.bench.contest import worst_row_error
+from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE
 from cutlass_ops.bench.variant import Variant
 from cutlass_ops.bench.workload import FLOAT32, PROFILED_STEPS, STOCK, STOCK_GQA, Setup, Workload
 
@@ -70,12 +71,17 @@ class Team:
     """Serves the cases of one setup, which differ only in their length."""
 
     def __init__(self, cases: Sequence[ModelCase], caches: Path, compile_threads: int) -> None:
-        self.cases, self.first = cases, cases[0]
+        self.cases, self.first, self._caches = cases, cases[0], caches
         self.variants = {name: Variant(name, caches / name, compile_threads) for name in self.first.variants}
         self.warm = Variant(OURS, caches / OURS, compile_threads) if self.first.checks_warm_start else None
         self.float32_failure: str | None = None
         # By the workload's method and the length, then by variant, with an entry for each time that it answered.
         self._answers: dict[tuple[str, int], dict[str, list[Any]]] = collections.defaultdict(dict)
+
+    def add(self, name: str, compile_threads: int) -> Variant:
+        """A variant beyond the case's own."""
+        self.variants[name] = Variant(name, self._caches / name, compile_threads)
+        return self.variants[name]
 
     def ask(self, variant: Variant, method: str, length: int) -> None:
         self.keep(variant.name, method, length, variant.ask(method, length))
@@ -107,6 +113,7 @@ class Team:
         result.microseconds = {name: us for name, us in wall.items() if name != OURS or not result.failure}
         self._add_breakdown(result, case, wall)
         self._add_costs(result)
+        self._judge_max_autotune(result, errors)
         if not result.failure:
             result.note = "; ".join(self._notes(result, errors))
         return result
@@ -127,6 +134,16 @@ class Team:
         if case.needs_our_kernels and not self._ran_our_kernels():
             return "no kernel of ours ran"
         return None
+
+    def _judge_max_autotune(self, result: Result, errors: dict[str, float]) -> None:
+        if MAX_AUTOTUNE not in result.microseconds:
+            return
+        is_checked = MAX_AUTOTUNE in errors and STOCK in errors
+        if reason := why_wrong(errors[MAX_AUTOTUNE], errors[STOCK]) if is_checked else "its result was not checked":
+            del result.microseconds[MAX_AUTOTUNE]
+            result.details["left_out"].setdefault(MAX_AUTOTUNE, {"the check": reason})
+        else:
+            result.optional_rivals = [MAX_AUTOTUNE]
 
     def _ran_our_kernels(self) -> bool:
         return bool((self.variants[OURS].first_step or {}).get("our_kernels_built"))

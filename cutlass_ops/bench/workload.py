@@ -12,10 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cutlass_ops.bench.breakdown import Launch
+from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE
 from cutlass_ops.bench.router import pin_routing
 
 STOCK, STOCK_GQA, FLOAT32 = "stock", "stock_gqa", "float32"
 PROFILED_STEPS = 4
+_AUTOTUNED = {"reduce-overhead": "max-autotune", None: "max-autotune-no-cudagraphs"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Setup:
 
 
 class Workload(abc.ABC):
-    """`variant` is "ours", "stock", "stock_gqa" (no `repeat_kv`), or "float32" (eager, never quantized).
+    """`variant` is "ours", "stock", "stock_gqa" (no `repeat_kv`), "max_autotune", or "float32" (eager, unquantized).
 
     `filled` is how many tokens the model has seen at the end of a step.
     """
@@ -43,8 +45,9 @@ class Workload(abc.ABC):
         self._model = self._make_model()
         self._forward: Callable[..., Any] = self._model.forward
         if variant != FLOAT32:
-            backend = "inductor" if variant in (STOCK, STOCK_GQA) else "cutlass_ops"
-            self._forward = torch.compile(self._forward, backend=backend, mode=self.mode, fullgraph=True)
+            backend = "inductor" if variant in (STOCK, STOCK_GQA, MAX_AUTOTUNE) else "cutlass_ops"
+            mode = _AUTOTUNED[self.mode] if variant == MAX_AUTOTUNE else self.mode
+            self._forward = torch.compile(self._forward, backend=backend, mode=mode, fullgraph=True)
 
     @abc.abstractmethod
     def outputs(self, filled: int) -> Tensor:

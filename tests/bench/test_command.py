@@ -61,7 +61,18 @@ def test_a_failure_or_an_interruption_loses_no_other_result(tmp_path, capsys):
 @pytest.mark.gpu
 def test_a_case_of_each_kernel_is_checked_and_timed(tmp_path):
     pattern = "^m=16,n=4096,k=4096,accum=fast$|^batch=1,length=1024$"
-    result = bench("matmul", "attention", "-k", pattern, "--jobs", 1, "--json", tmp_path / "results.json")
+    result = bench(
+        "matmul",
+        "attention",
+        "-k",
+        pattern,
+        "--jobs",
+        1,
+        "--without",
+        "flashinfer",
+        "--json",
+        tmp_path / "results.json",
+    )
     assert result.exit_code == 0, result.output
     suites = json.loads((tmp_path / "results.json").read_text())["suites"]
     assert [set(case["microseconds"]) for suite in suites.values() for case in suite["cases"]] == [

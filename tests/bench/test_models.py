@@ -17,6 +17,7 @@ from cutlass_ops.bench.workload import PROFILED_STEPS, Setup
 from cutlass_ops.lowering.inspection import counts
 
 MICROSECONDS = {"ours": 10.0, "stock": 30.0}
+AUTOTUNED = {"max_autotune": 20.0}
 
 
 class Toy:
@@ -35,10 +36,10 @@ class Toy:
         return self.answer("outputs", torch.full((2, 4), filled * (1 + error)))
 
     def time_steps(self, filled):
-        return self.answer("time_steps", (MICROSECONDS[self.name], 1.0))
+        return self.answer("time_steps", ((MICROSECONDS | AUTOTUNED)[self.name], 1.0))
 
     def peak_bytes(self, filled):
-        return self.answer("peak_bytes", 2**20 * MICROSECONDS[self.name])
+        return self.answer("peak_bytes", 2**20 * (MICROSECONDS | AUTOTUNED)[self.name])
 
     def profile(self, filled):
         return self.answer("profile", [Launch(50 * step, 4, "nvjet") for step in range(PROFILED_STEPS)])
@@ -97,10 +98,10 @@ def run(monkeypatch):
 
     monkeypatch.setattr(model_runner, "_import_transformers", lambda: None)
 
-    def run(cases, compiled=0, loaded=1, seconds=60):
+    def run(cases, compiled=0, loaded=1, seconds=60, unwanted=Limits.unwanted):
         counted = dict(graphs_compiled=compiled, graphs_loaded=loaded, cuda_graphs_skipped=0)
         monkeypatch.setattr(counts, "compiler_counts", partial(dict, counted))
-        return list(model_runner.run_models(cases, Limits(3, seconds), lambda status: None))
+        return list(model_runner.run_models(cases, Limits(3, seconds, unwanted), lambda status: None))
 
     return run
 
@@ -124,6 +125,14 @@ def test_a_failure_costs_its_own_figure_alone(run):
 
     assert (unprofiled.ratio(), unprofiled.figures["matmuls"]) == (3, {"stock": 4})
     assert "ours failed in profile" in unprofiled.note
+
+
+def test_max_autotune_is_one_more_column_if_it_is_right(run):
+    good, wrong, raised = run([ToyCase("max_autotune", fault) for fault in ("none", "wrong", "outputs")], unwanted=())
+    assert (good.ratio(), good.ratio("max_autotune"), good.optional_rivals) == (3, 2, ["max_autotune"])
+    for result, doing in ((wrong, "the check"), (raised, "compiling")):
+        assert (result.failure, result.microseconds) == (None, MICROSECONDS)
+        assert f"max_autotune failed in {doing}" in result.note
 
 
 def test_nothing_is_judged_without_float32_or_past_the_deadline(run):

@@ -1,0 +1,116 @@
+"""Our speed-ups as one bar chart. matplotlib is optional, and imported only to draw."""
+
+import io
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cutlass_ops.bench.cases import Suite, Target
+from cutlass_ops.bench.report import Results
+from cutlass_ops.bench.saved import Machine
+
+# By suffix. Without these entries, the same results give the same bytes.
+FORMATS: dict[str, dict[str, None]] = {".svg": {"Date": None, "Creator": None}, ".png": {"Software": None}}
+
+_FIRST = ("generate", "model", "prefill")
+_FASTER, _SLOWER, _INK, _FAINT = "#2f7fd8", "#d1600f", "#1f2328", "#59636e"
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "cutlass-ops",
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "text.color": _INK,
+    "text.parse_math": False,
+}
+_WIDTH, _LABELS, _MARGIN, _ROW, _TOP, _BOTTOM = 9.0, 3.6, 0.15, 0.19, 0.7, 0.4  # inches
+_TICKS = (0.125, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    ratio: float
+    measured: int
+    of: int
+
+    @property
+    def text(self) -> str:
+        return f"{self.ratio:.2f}×" + (f" ({self.measured} of {self.of} cases)" if self.measured < self.of else "")
+
+
+def bars(suite: Suite, results: Results) -> list[Bar]:
+    """One for each goal that is a speed-up over a rival. A suite without goals gets one for all its cases."""
+    rows = [results[case] for case in suite.table if case in results]
+    rivals = {name for row in rows for name in row.rivals}
+
+    def is_speed_up(target: Target) -> bool:
+        return target.goal is not None and target.figure is None and target.versus in (None, *rivals)
+
+    if any(target.goal for target in suite.targets):
+        scores = (score for score in suite.scores(results) if is_speed_up(score.target))
+        return [Bar(score.target.label, score.value, score.measured, score.of) for score in scores if score.value]
+    ratios = [ratio for row in rows if (ratio := row.ratio())]
+    return [Bar("all cases", statistics.geometric_mean(ratios), len(ratios), len(suite.table))] if ratios else []
+
+
+def draw(path: Path, machine: Machine, suites: Sequence[Suite], results: Results) -> None:
+    import matplotlib.style
+
+    order = sorted(suites, key=lambda suite: _FIRST.index(suite.name) if suite.name in _FIRST else len(_FIRST))
+    groups = [(suite, found) for suite in order if (found := bars(suite, results))]
+    if not groups:
+        raise ValueError("no case of a goal has both our time and a rival's")
+    picture, suffix = io.BytesIO(), path.suffix.lower()
+    with matplotlib.style.context(["default", _STYLE]):
+        _figure(machine, groups).savefig(picture, format=suffix[1:], dpi=150, metadata=FORMATS[suffix])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(picture.getvalue())
+
+
+def _figure(machine: Machine, groups: Sequence[tuple[Suite, Sequence[Bar]]]) -> Any:
+    """On its own white ground, so that a page's theme does not matter."""
+    from matplotlib.figure import Figure
+    from matplotlib.transforms import blended_transform_factory
+
+    rows = sum(1.4 + len(found) for _, found in groups)
+    height = _TOP + rows * _ROW + _BOTTOM
+    figure = Figure((_WIDTH, height), facecolor="white")
+    axes = figure.add_axes((_LABELS / _WIDTH, _BOTTOM / height, 1 - (_LABELS + _MARGIN) / _WIDTH, rows * _ROW / height))
+    inches = figure.dpi_scale_trans
+    at_row = blended_transform_factory(inches, axes.transData)
+
+    title = f"Speed-up of cutlass-ops on {machine.get('GPU') or 'an unknown card'}"
+    setting = "".join(f"; {name} {machine[name]}" for name in ("torch", "kernels") if machine.get(name))
+    subtitle = f"The baseline's time over ours, on a log scale{setting}"
+    figure.text(_MARGIN, height - 0.32, title, transform=inches, size=13, weight="bold")
+    figure.text(_MARGIN, height - 0.54, subtitle, transform=inches, color=_FAINT)
+
+    ratios = [bar.ratio for _, found in groups for bar in found]
+    left, most = min(1, *ratios) / 1.05, max(1.5, *ratios)
+    right = most * (most / left) ** 0.15
+    y = 0.0
+    for suite, found in groups:
+        y += 1.4
+        heading = dict(transform=at_row, va="center", bbox=dict(facecolor="white", linewidth=0, pad=1.5))
+        axes.text(_MARGIN, y - 0.5, suite.name, transform=at_row, va="center", weight="bold")
+        axes.text(_MARGIN + 0.8, y - 0.5, suite.title.partition(";")[0], color=_FAINT, **heading)
+        for bar in found:
+            y += 1
+            axes.barh(y - 0.5, bar.ratio - 1, 0.72, left=1, color=_FASTER if bar.ratio >= 1 else _SLOWER)
+            axes.text(_LABELS - 0.05, y - 0.5, bar.label, transform=at_row, ha="right", va="center")
+            is_inside = bar.measured < bar.of and bar.ratio > (left * right**2) ** (1 / 3)  # It would pass the edge.
+            side: dict[str, Any] = dict(xytext=(-3, 0), ha="right", color="white") if is_inside else dict(xytext=(3, 0))
+            axes.annotate(bar.text, (max(bar.ratio, 1), y - 0.5), textcoords="offset points", va="center", **side)
+
+    axes.set(xscale="log", xlim=(left, right), ylim=(rows + 0.2, 0), yticks=[])
+    ticks = [tick for tick in _TICKS if left <= tick <= right]
+    axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
+    axes.minorticks_off()
+    axes.tick_params(length=0, labelcolor=_FAINT)
+    axes.grid(axis="x", color="#e4e8ec")
+    axes.set_axisbelow(True)
+    axes.axvline(1, color=_INK, linewidth=1)
+    axes.spines[:].set_visible(False)
+    return figure
