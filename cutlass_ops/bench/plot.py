@@ -25,6 +25,7 @@ _STYLE = {
     "text.parse_math": False,
 }
 _WIDTH, _LABELS, _MARGIN, _ROW, _TOP, _BOTTOM = 9.0, 3.6, 0.15, 0.19, 0.7, 0.4  # inches
+_OVER_LINES = {"facecolor": "white", "linewidth": 0, "pad": 1.5}
 _TICKS = (0.125, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 
 
@@ -93,9 +94,9 @@ def _figure(machine: Machine, groups: Sequence[tuple[Suite, Sequence[Bar]]]) -> 
     y = 0.0
     for suite, found in groups:
         y += 1.4
-        heading = dict(transform=at_row, va="center", bbox=dict(facecolor="white", linewidth=0, pad=1.5))
+        about = suite.title.partition(";")[0]
         axes.text(_MARGIN, y - 0.5, suite.name, transform=at_row, va="center", weight="bold")
-        axes.text(_MARGIN + 0.8, y - 0.5, suite.title.partition(";")[0], color=_FAINT, **heading)
+        axes.text(_MARGIN + 0.8, y - 0.5, about, transform=at_row, va="center", color=_FAINT, bbox=_OVER_LINES)
         for bar in found:
             y += 1
             axes.barh(y - 0.5, bar.ratio - 1, 0.72, left=1, color=_FASTER if bar.ratio >= 1 else _SLOWER)

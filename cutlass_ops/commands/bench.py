@@ -71,9 +71,9 @@ def command(
         _refuse("--list prints only names", {"--plot": picture, "--from": sources})
         typer.echo("\n".join(f"{suite.name} {case.name}" for suite in chosen for case in suite.cases))
         return
+    _check_outputs([path for path in (json, picture) if path], sources or ())
     if picture:
         _check_can_draw(picture)
-    _check_outputs([path for path in (json, picture) if path], sources or ())
     if sources:
         options = {"--jobs": jobs, "--kernels": kernels, "--max-autotune": max_autotune, "--without": without}
         _refuse("--from runs nothing", options | {"--compile-timeout": compile_timeout != Limits.compile_seconds})

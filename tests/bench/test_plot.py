@@ -1,6 +1,7 @@
 """`--plot` and `--from`, on made-up times."""
 
 import dataclasses
+import importlib.util
 import json
 import re
 import sys
@@ -18,6 +19,8 @@ from tests.bench.test_command import bench
 
 MACHINE = {"GPU": "Made-up $X$ <100>", "kernels": "cute", "torch": "2.11"}
 INT8 = SUITES["int8"].table[1:4]  # the cases of its one goal
+
+draws = pytest.mark.skipif(importlib.util.find_spec("matplotlib") is None, reason="needs matplotlib")
 
 
 def made_up(cases, ratio):
@@ -61,6 +64,7 @@ def test_results_come_back_as_they_were_saved():
     assert saved.read([Path("a.json")], list(SUITES.values())) == saved.Run(MACHINE, results)
 
 
+@draws
 def test_runs_are_merged_by_case_and_the_last_counts():
     save("a.json", made_up(INT8[:2], 8))
     save("b.json", made_up(INT8[1:], 1))
@@ -71,6 +75,7 @@ def test_runs_are_merged_by_case_and_the_last_counts():
     assert {"Speed-up of cutlass-ops on Made-up $X$ <100>", "symmetric", "2.00×", "1×"} <= set(texts("new/speed.svg"))
 
 
+@draws
 def test_a_file_without_the_newer_fields_or_with_a_case_that_is_gone_is_read():
     rows = [
         {"name": name, "microseconds": {"ours": 1, "compiled": 3}, "rivals": ["compiled"], "failure": None}
@@ -82,6 +87,7 @@ def test_a_file_without_the_newer_fields_or_with_a_case_that_is_gone_is_read():
     assert "3.00× (1 of 3 cases)" in texts("speed.svg")
 
 
+@draws
 def test_every_suite_has_bars_of_speed_over_a_rival_alone_in_a_small_and_repeatable_file():
     results = made_up([case for suite in SUITES.values() for case in suite.table], 1.25)
     for name in ("a.svg", "b.svg"):
@@ -93,6 +99,7 @@ def test_every_suite_has_bars_of_speed_over_a_rival_alone_in_a_small_and_repeata
     assert (names[:3], set(names)) == (["generate", "model", "prefill"], set(SUITES))
 
 
+@draws
 def test_a_run_draws_a_png_and_takes_its_choice_of_rivals(runs):
     assert bench("int8", "--plot", "speed.PNG").exit_code == 0
     assert Path("speed.PNG").read_bytes().startswith(b"\x89PNG")
@@ -100,6 +107,7 @@ def test_a_run_draws_a_png_and_takes_its_choice_of_rivals(runs):
     assert [limits.unwanted for limits in runs] == [{"max_autotune"}, {"quack"}]
 
 
+@draws
 def test_the_results_outlive_a_plot_that_fails(runs, monkeypatch):
     monkeypatch.setattr(plot, "_figure", lambda *arguments: 1 / 0)
     result = bench("int8", "--plot", "speed.svg")

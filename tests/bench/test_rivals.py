@@ -12,10 +12,12 @@ from cutlass_ops.bench import contest, grouped, mm, session
 from cutlass_ops.bench.blockwise import BlockwiseExperts
 from cutlass_ops.bench.cases import Limits, Result
 from cutlass_ops.bench.contest import admit, run_contests
+from cutlass_ops.bench.decoder import Decoder, Prefiller
 from cutlass_ops.bench.rivals import flashinfer, inductor, quack
 from cutlass_ops.bench.rivals.entry import LIBRARIES, Entry
 from cutlass_ops.bench.suites import SUITES
 from cutlass_ops.bench.worker import WorkerError
+from cutlass_ops.bench.workload import Workload
 from tests.bench.test_other_kernels import scaled_mm
 
 SIZES = dict(m=20, n=256, k=384, tokens=8, groups=8, batch=2, length=64, heads=4, kv_heads=2, head_size=32)
@@ -89,6 +91,15 @@ def test_max_autotune_is_stock_in_that_mode(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: lambda: options)
     (call,) = inductor.max_autotune(lambda: None)([partial(print)]).calls
     assert call() == dict(mode="max-autotune-no-cudagraphs", fullgraph=True, dynamic=False)
+
+
+@pytest.mark.parametrize("workload, mode", [(Decoder, "max-autotune"), (Prefiller, "max-autotune-no-cudagraphs")])
+def test_a_tuned_model_is_stock_and_has_cuda_graphs_where_the_others_do(workload, mode, monkeypatch):
+    seen = {}
+    monkeypatch.setattr(torch, "compile", lambda function, **options: seen.update(options))
+    monkeypatch.setattr(workload, "_make_model", lambda self: torch.nn.Identity())
+    Workload.__init__(object.__new__(workload), None, "max_autotune")
+    assert seen == dict(backend="inductor", mode=mode, fullgraph=True)
 
 
 class Crash(BaseException):
