@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from cutlass_ops import settings
 from cutlass_ops.kernels.runtime import dispatch
+from cutlass_ops.kernels.runtime.limits import MAX_SIZE
 from cutlass_ops.kernels.runtime.target import Target, target_of
 from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 from cutlass_ops.lowering import autotune
@@ -53,6 +54,8 @@ def why_stock_is_better(op: str, device: torch.device, **problem: object) -> str
     """`problem` is what the op's kernel module takes in `loses_to_stock`, with dynamic sizes as their hints."""
     if reason := why_disabled(op):
         return reason
+    if any(type(size) is int and size > MAX_SIZE for size in problem.values()):
+        return f"a size is above {MAX_SIZE}, the limit of our kernels"
     if settings.route() == "always":
         return None
     target = _target(device)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library, shortcut
+from cutlass_ops.ops import library, limits, shortcut
 from cutlass_ops.ops.attend import checks
 from cutlass_ops.ops.attend.backward import with_gradient
 from cutlass_ops.ops.attend.dropout import draw_seed, dropout_factors
@@ -72,6 +72,7 @@ def run_into(
     seed: Tensor | None = None,
 ) -> None:
     """Writes the result to `out`, with D innermost, and to a contiguous `lse`. The arguments are checked."""
+    limits.check_prefill(q, k, page_table, bias)
     if scale is None:
         scale = q.shape[3] ** -0.5
     arguments = (q, k, v, bias, seqlens, page_table, scale, window, causal, dropout_p, seed)
@@ -127,6 +128,7 @@ def _checked_outputs(
     capacity = checks.checked_capacity(q, k, v, seqlens, page_table, (q.dtype,))
     if bias is not None:
         checks.check_mask("bias", bias, (torch.bool, q.dtype, torch.float32), q, capacity)
+    limits.check_prefill(q, k, page_table, bias)
     checks.check_scale_and_window(scale, window)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p is {dropout_p}; it must be from 0 to 1")

@@ -1,6 +1,7 @@
 """`dual_mm`: two matmuls of one `a`, one gating the other, with neither product written to memory."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import affine, finish
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import gradients, library, shortcut
+from cutlass_ops.ops import gradients, library, limits, shortcut
 from cutlass_ops.ops.batches import Sizes, Strided, fold
 from cutlass_ops.ops.checks import (
     FLOATS,
@@ -84,6 +85,7 @@ def run_into(
     fast_accum: bool = False,
 ) -> None:
     """Writes the result to `out`, whose rows are contiguous. The arguments are already checked."""
+    _check_limits(a, b0, b1, out.shape)
     kernel = dispatch.kernel_for("dual_mm", out.device)
     if kernel is None:
         out.copy_(reference(a, b0, b1, scale_a, scale_b0, scale_b1, bias0, bias1, activation, out.dtype, fast_accum))
@@ -213,11 +215,18 @@ def _checked_output(
             check_tensor(name, scale, _SCALE_DTYPES, device)
     check_activation(activation)
     shape = _checked_shape(a, b0, b1)
+    _check_limits(a, b0, b1, shape)
     for name, bias, b in (("bias0", bias0, b0), ("bias1", bias1, b1)):
         if bias is not None:
             check_tensor(name, bias, FLOATS, device)
             _check_bias_shape(name, bias, b, shape)
     return torch.empty(*shape, dtype=checked_out_dtype(dtype, out_dtype), device=device)
+
+
+def _check_limits(a: Tensor, b0: Tensor, b1: Tensor, out: Sequence[int]) -> None:
+    for name, operand in (("a", a), ("b0", b0), ("b1", b1)):
+        limits.check_dimensions(name, operand)
+    limits.check_count("a", math.prod(out[:-1]), "rows in the whole batch")
 
 
 def _checked_shape(a: Tensor, b0: Tensor, b1: Tensor) -> Sizes:

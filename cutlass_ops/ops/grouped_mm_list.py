@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library, scales
+from cutlass_ops.ops import library, limits, scales
 from cutlass_ops.ops.checks import FLOATS, check_tensor, refuse_shape
 from cutlass_ops.ops.grouped import backward, reference
 from cutlass_ops.ops.grouped.options import OPERAND_DTYPES, SCALE_DTYPES, check_options, partner_dtypes
@@ -88,6 +88,8 @@ def _checked_outputs(
         if right.ndim != 2 or right.shape[0] != k:
             refuse_shape(f"b[{i}]", right, f"[K, N] with K = {k}, as in a[{i}]")
         n = right.shape[1]
+        limits.check_dimensions(f"a[{i}]", left)
+        limits.check_dimensions(f"b[{i}]", right)
         if gated and n % 2 != 0:
             refuse_shape(f"b[{i}]", right, "[K, N] with N even, as gated is True")
         if scale_a and are_vectors:

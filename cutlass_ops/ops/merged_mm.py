@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import affine
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library, shortcut
+from cutlass_ops.ops import library, limits, shortcut
 from cutlass_ops.ops.checks import (
     FP8,
     HALF,
@@ -132,6 +132,7 @@ def _checked_output(
     check_tensor("a", a, _OPERAND_DTYPES, device)
     if a.ndim != 2:
         refuse_shape("a", a, "[M, K]")
+    limits.check_dimensions("a", a)
     m, k = a.shape
     if not bs:
         raise ValueError("bs has 0 entries; it must be a list of at least one weight")
@@ -152,6 +153,7 @@ def _checked_output(
         if biases and (bias := biases[i]) is not None:
             check_bias(f"biases[{i}]", bias, n, device)
         width, accepted = width + n, (b.dtype,)
+    limits.check_count("bs", width, "columns in all")
     return torch.empty(m, width, dtype=checked_out_dtype(dtype, out_dtype), device=device)
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import affine, finish
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library, packed_layout, shortcut
+from cutlass_ops.ops import library, limits, packed_layout, shortcut
 from cutlass_ops.ops.checks import (
     HALF,
     check_activation,
@@ -100,6 +100,8 @@ def _checked_output(
     m, k = a.shape
     packed_layout.check_tensors(data, scales, zeros, k, bits, signed, device)
     n = scales.shape[1]
+    limits.check_dimensions("a", a)
+    limits.check_count("weight", n, "columns")
     if bias is not None:
         check_bias("bias", bias, n, device)
     check_activation(activation)

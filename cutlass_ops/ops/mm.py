@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import affine, finish
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import gradients, library, shortcut
+from cutlass_ops.ops import gradients, library, limits, shortcut
 from cutlass_ops.ops.checks import (
     FLOATS,
     HALF,
@@ -74,6 +74,8 @@ def _checked_output(
         refuse_shape("a", a, "[M, K]")
     m, k = a.shape
     n = checked_width("b", b, k)
+    limits.check_dimensions("a", a)
+    limits.check_dimensions("b", b)
     if bias is not None:
         check_bias("bias", bias, n, device)
     check_activation(activation)

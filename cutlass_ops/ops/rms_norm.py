@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library, shortcut
+from cutlass_ops.ops import library, limits, shortcut
 from cutlass_ops.ops.checks import FLOATS, check_are_tensors, check_tensor, refuse_shape, refuse_type
 
 EPS = 1e-6
@@ -62,6 +62,7 @@ def check_rows(x: Tensor) -> None:
     check_tensor("x", x, FLOATS, x.device)
     if x.ndim == 0:
         refuse_shape("x", x, "[..., K]")
+    limits.check_count("x", x.shape[-1], "values in a row")
 
 
 def check_norm(x: Tensor, name: str, weight: Tensor, eps: float) -> None:

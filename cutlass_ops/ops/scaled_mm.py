@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.activations import ACTIVATIONS
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library, scales, shortcut
+from cutlass_ops.ops import library, limits, scales, shortcut
 from cutlass_ops.ops.checks import (
     FLOATS,
     FP8,
@@ -175,6 +175,8 @@ def _checked_output(
     if len(b_shape) != 2 or b_shape[0] != k:
         refuse_shape("b", b, f"[K, N] with K = {k}, as in a")
     n = b_shape[1]
+    limits.check_dimensions("a", a)
+    limits.check_dimensions("b", b)
     if not is_fp8:
         _check_int8(a, fast_accum)
     if not (scales.is_plainly(scale_a, (m, 1)) and scales.is_plainly(scale_b, (1, n))):

@@ -59,7 +59,6 @@ def launch(
     if out.numel() == 0 or capacity == 0:
         prefill_host.write_no_keys(out, lse)
         return
-    prefill_host.check_tokens(queries, capacity)
     result = out if layout.has_aligned_rows(out) else torch.empty_like(out, memory_format=torch.contiguous_format)
     q, k, v = map(layout.with_aligned_rows, (q, k, v))
 

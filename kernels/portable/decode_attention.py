@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.attention.views import MAX_KEYS
 from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.attend import config as rules
 from cutlass_ops.kernels.portable.attend import decode
@@ -63,8 +62,6 @@ def launch(
     kv_heads, capacity, device = k.shape[1], capacity_of(k, page_table), out.device
     if out.numel() == 0:
         return
-    if capacity > MAX_KEYS:
-        raise ValueError(f"k holds {capacity} keys for each sequence; it must be at most {MAX_KEYS}")
     if capacity == 0:  # There is nothing to plan.
         mask = None
     result = out if layout.has_aligned_rows(out) else torch.empty_like(out, memory_format=torch.contiguous_format)

@@ -24,6 +24,7 @@ _POINTERS = {
     torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64",
 }  # fmt: skip
 _NUMBERS = {int: "i32", float: "fp32"}
+_LOADED: dict[Hashable, CompiledKernel] = {}
 
 
 class Form(Hashable, Protocol):
@@ -75,9 +76,12 @@ def build(kernel: Any, arch: str, form: Form, types: tuple[Any, ...]) -> Compile
     return triton.compile(source, GPUTarget("cuda", capability(arch), 32), options)
 
 
-@functools.cache
 def _on_device(kernel: Any, index: int, form: Form, types: tuple[Any, ...]) -> CompiledKernel:
-    return build(kernel, gpu_target(index).arch, form, types)
+    """Threads that build at once all get the copy that is kept."""
+    key = kernel, index, form, types
+    if (loaded := _LOADED.get(key)) is None:
+        loaded = _LOADED.setdefault(key, build(kernel, gpu_target(index).arch, form, types))
+    return loaded
 
 
 def _type_of(argument: Any) -> Any:

@@ -16,10 +16,10 @@ from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.arithmetic import bound, narrow, to_fp8, to_fp32
 from cutlass_ops.kernels.portable.attend.tensors import at
 from cutlass_ops.kernels.runtime import layout
+from cutlass_ops.kernels.runtime.limits import MAX_SIZE
 
 MAX_PEAKS = 1024  # programs that measure a whole tensor
 _MAX_PROGRAMS = 2**20
-_MAX_COLUMNS = 2**30
 _RUN = 8
 _CODES = {torch.float8_e4m3fn: ("e4m3", 448.0), torch.float8_e5m2: ("e5m2", 57344.0), torch.int8: ("int8", 127.0)}
 
@@ -50,8 +50,8 @@ def launch(
 ) -> None:
     """`out` and `scale` are contiguous."""
     m, k = x.shape
-    if k > _MAX_COLUMNS:
-        raise ValueError(f"x has rows of {k} elements; they must have at most {_MAX_COLUMNS}")
+    if k > MAX_SIZE:
+        raise ValueError(f"x has rows of {k} elements; they must have at most {MAX_SIZE}")
     aligned = k % _RUN == 0 and out.data_ptr() % layout.ALIGNMENT == 0 and layout.has_aligned_rows(x)
     aligned = aligned and (weight is None or layout.has_aligned_rows(weight))
     columns, warps = (4096, 16) if aligned and k > 2048 else (1024, 4)

@@ -4,11 +4,14 @@ An entry is an object file followed by its own SHA-256, named after everything t
 appears by an atomic rename, so readers need no lock; a lock only keeps processes from compiling it twice.
 """
 
+import contextlib
 import functools
 import hashlib
 import logging
 import os
+import shutil
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,24 +22,25 @@ from cutlass_ops import settings
 log = logging.getLogger("cutlass_ops")
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_LOCK_SECONDS = 120  # A process that holds a lock for longer has been stopped, or hangs.
+_STAND_IN_LOCK = threading.Lock()
 
 
 def entry(name: str, identity: str, build: Callable[[Path], None]) -> Path:
     """The path of a whole entry. If there is none, `build` writes the object file to the path that it is given."""
     key = hashlib.sha256(f"{identity}\n{source_digest()}".encode()).hexdigest()[:32]
     path = settings.cache_dir() / "kernels" / f"{name}-{key}.o"
-    if _is_whole(path):
-        return path
-    path = _writable(path.parent) / path.name
-    with FileLock(path.with_suffix(".lock")):
-        if not _is_whole(path):
-            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                draft = Path(scratch) / path.name
-                build(draft)
-                code = draft.read_bytes()
-                draft.write_bytes(code + hashlib.sha256(code).digest())
-                os.replace(draft, path)
-    return path
+    try:
+        return _made_whole(path, build)
+    except OSError as error:
+        reason = error.strerror
+    try:
+        with _STAND_IN_LOCK:
+            folder = Path(_stand_in(path.parent, reason).name)
+        return _made_whole(folder / path.name, build)
+    except OSError as error:
+        error.add_note(f"Nor can the kernel be written to {path.parent} ({reason}). Set CUTLASS_OPS_CACHE_DIR.")
+        raise
 
 
 @functools.cache
@@ -49,21 +53,32 @@ def source_digest() -> str:
     return digest.hexdigest()
 
 
+def _made_whole(path: Path, build: Callable[[Path], None]) -> Path:
+    if _is_whole(path):
+        return path
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        # Some file systems have no locks. Without one, the worst is to compile a kernel twice.
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS))
+            for abandoned in path.parent.glob(f"{path.stem}.draft*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        if not _is_whole(path):
+            scratch = tempfile.TemporaryDirectory(prefix=f"{path.stem}.draft", dir=path.parent)
+            draft = Path(stack.enter_context(scratch)) / path.name
+            build(draft)
+            code = draft.read_bytes()
+            draft.write_bytes(code + hashlib.sha256(code).digest())
+            os.replace(draft, path)
+    return path
+
+
 def _is_whole(path: Path) -> bool:
     try:
         stored = path.read_bytes()
     except OSError:
         return False
     return hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]
-
-
-def _writable(folder: Path) -> Path:
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        return Path(_stand_in(folder, error.strerror).name)
-    return folder
 
 
 @functools.cache

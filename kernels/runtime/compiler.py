@@ -55,11 +55,17 @@ def run(function: Callable[..., None], device: int, arguments: tuple[Any, ...]) 
 
 @functools.cache
 def load(spec: KernelSpec) -> Callable[..., None]:
-    import cutlass.cute as cute
-
     path = build(spec)
     with _DSL_LOCK:
-        return cute.runtime.load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
+        return _loaded_once(path)
+
+
+@functools.cache
+def _loaded_once(path: Path) -> Callable[..., None]:
+    """Of two threads that load at once, one would hold a copy that is freed while a CUDA graph may still use it."""
+    import cutlass.cute as cute
+
+    return cute.runtime.load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
 
 
 def build(spec: KernelSpec) -> Path:

@@ -16,6 +16,8 @@ from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 
 log = logging.getLogger("cutlass_ops")
 
+on_forget: list[Callable[[], None]] = []  # Each drops something that was made from the choices.
+
 
 class Choice(NamedTuple):
     kernels: Kernels | None  # None for the reference
@@ -95,6 +97,8 @@ def forget() -> None:
     """Makes the next calls choose again."""
     for remembered in (_kernel_for, _warn_once, verified.passed):
         remembered.cache_clear()
+    for drop in on_forget:
+        drop()
 
 
 @functools.cache

@@ -67,7 +67,6 @@ def launch(
     if out.numel() == 0 or capacity == 0:
         prefill_host.write_no_keys(out, lse)
         return
-    prefill_host.check_tokens(queries, capacity)
     result = out if layout.has_aligned_rows(out, 8) else torch.empty_like(out, memory_format=torch.contiguous_format)
     q, k, v = map(layout.with_aligned_rows, (q, k, v))
     dtypes = [None if tensor is None else tensor.dtype for tensor in (seqlens, bias, page_table)]

@@ -46,7 +46,7 @@ def launch(
     vectors = [
         [None if each is None else _narrow_stride(each[i]) for each in (scales_a, scales_b, biases)] for i in groups
     ]
-    results = [out if (out := outs[i]).stride(0) < host.MAX_SIZE else torch.empty_like(out) for i in groups]
+    results = [out if (out := outs[i]).stride(0) < host.MAX_STRIDE else torch.empty_like(out) for i in groups]
 
     a, b, out = a_list[0], b_list[0], outs[0]
     scaled = scales_a is not None and not blockwise
@@ -98,7 +98,7 @@ def _readable(operand: Tensor, k_major: bool) -> Tensor:
 def _narrow_stride(vector: Tensor) -> Tensor:
     if vector.numel() == 0:  # The blocks of an empty K, which is run as one step of zeros.
         return vector.new_zeros(()).expand(2, 2)
-    return vector if max(vector.stride()) < host.MAX_SIZE else vector.clone(memory_format=torch.contiguous_format)
+    return vector if max(vector.stride()) < host.MAX_STRIDE else vector.clone(memory_format=torch.contiguous_format)
 
 
 def _record(k_major: tuple[bool, bool], out: Tensor, a: Tensor, b: Tensor, *vectors: Tensor | None) -> Record:

@@ -11,7 +11,7 @@ from cutlass_ops.kernels.common.attention.arguments import (
     RECORD_BYTES,
     Features,
 )
-from cutlass_ops.kernels.common.attention.views import ABSENT, MAX_KEYS, broadcast_view, view
+from cutlass_ops.kernels.common.attention.views import ABSENT, broadcast_view, view
 from cutlass_ops.kernels.runtime import compiler, layout, tuned
 from cutlass_ops.kernels.runtime.layout import ceil_div, round_up
 from cutlass_ops.kernels.runtime.target import gpu_target
@@ -64,8 +64,6 @@ def launch(
     capacity = page_size if page_table is None else page_size * page_table.shape[1]
     if out.numel() == 0:
         return
-    if capacity > MAX_KEYS:
-        raise ValueError(f"k holds {capacity} keys for each sequence; it must be at most {MAX_KEYS}")
     if capacity == 0:  # There is nothing of these to read.
         mask = page_table = None
     result = out if layout.has_aligned_rows(out, 8) else torch.empty_like(out, memory_format=torch.contiguous_format)

@@ -5,8 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.attention.views import MAX_KEYS
-
 _DROPOUT_LEVELS = 2**16
 
 
@@ -14,13 +12,6 @@ def write_no_keys(out: Tensor, lse: Tensor | None) -> None:
     out.zero_()
     if lse is not None:
         lse.fill_(-math.inf)
-
-
-def check_tokens(queries: int, capacity: int) -> None:
-    if capacity + queries > MAX_KEYS // 2:
-        raise ValueError(
-            f"q and k have {queries} and {capacity} tokens; together they must have at most {MAX_KEYS // 2}"
-        )
 
 
 def is_worth_planning(dtype: torch.dtype, head_stride: int, row_stride: int) -> bool:

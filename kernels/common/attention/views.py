@@ -3,7 +3,6 @@
 from torch import Tensor
 
 ABSENT = (0, 0, 0, 0, 0)
-MAX_KEYS = 2**31 - 2**20  # Positions are 32-bit, and run a few tiles past the end.
 
 
 def view(tensor: Tensor | None) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ def run(kernel: Any, grid: tuple[int, int], args: tuple[Any, ...], spec: Spec | 
         key = spec, device.index
         if (loaded := _LOADED.get(key)) is None:
             major, minor = torch.cuda.get_device_capability(device)
-            loaded = _LOADED[key] = build(kernel, args, spec, 10 * major + minor)
+            loaded = _LOADED.setdefault(key, build(kernel, args, spec, 10 * major + minor))
         loaded[(*grid, 1)](args, spec, stream=torch._C._cuda_getCurrentRawStream(device.index))
 
 

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.gemm_arguments import ABSENT, View
 from cutlass_ops.kernels.runtime import layout
+from cutlass_ops.kernels.runtime.limits import MAX_SIZE
 
-MAX_SIZE = 2**31 - 2**12  # Coordinates are 32-bit, and run a few tiles past the end.
+MAX_STRIDE = 2**31 - 2**12  # A gather and a list's record keep strides in 32 bits.
 
 
 def check_sizes(m: int, n: int, k: int) -> None:
@@ -18,7 +19,7 @@ def is_readable(matrix: Tensor) -> bool:
     """Whether TMA can read it with its last dimension contiguous."""
     rows, columns = matrix.shape[-2:]
     stride = 0 if rows == 1 else matrix.stride(-2)
-    return layout.has_aligned_rows(matrix) and (stride == 0 or columns <= stride < MAX_SIZE // matrix.itemsize)
+    return layout.has_aligned_rows(matrix) and (stride == 0 or columns <= stride < MAX_STRIDE // matrix.itemsize)
 
 
 def is_k_major(operand: Tensor) -> bool:

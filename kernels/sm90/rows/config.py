@@ -12,6 +12,7 @@ from torch import Tensor
 from cutlass_ops.kernels.common.gemm_arguments import ABSENT, View
 from cutlass_ops.kernels.runtime import compiler, layout
 from cutlass_ops.kernels.runtime.layout import ceil_div, round_up
+from cutlass_ops.kernels.runtime.limits import MAX_SIZE
 from cutlass_ops.kernels.sm90.gemm import host
 
 RUN = 8  # adjacent elements that a thread takes at once
@@ -92,8 +93,8 @@ def _prepare(
     x: torch.dtype, out: torch.dtype, weight: torch.dtype | None, scales: Scales, aligned: bool, few: bool, k: int
 ) -> tuple[Callable[..., None], int]:
     """A few rows are done soonest by many threads each; many rows need many loads in flight."""
-    if k > host.MAX_SIZE // 2:
-        raise ValueError(f"x has rows of {k} elements; they must have at most {host.MAX_SIZE // 2}")
+    if k > MAX_SIZE:
+        raise ValueError(f"x has rows of {k} elements; they must have at most {MAX_SIZE}")
     wanted = 512 if few else 128
     most = _MAX_RUNS if aligned and x.itemsize == 2 else 2
     runs = next((runs for runs in (1, 2) if k <= runs * wanted * RUN), most)
