@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -104,8 +103,22 @@ def _settle_decompression(layers: dict[str, Any], report: Prepared) -> None:
 def _install(layer: nn.Module, route: nn.Module) -> None:
     layer.cutlass_ops = route
     # On a model that spans devices, accelerate has wrapped the forward to move its inputs.
-    setattr(layer, "_old_forward" if hasattr(layer, "_hf_hook") else "forward", partial(_forward, layer))
+    setattr(layer, "_old_forward" if hasattr(layer, "_hf_hook") else "forward", _Routed(layer).forward)
+
+
+class _Routed:
+    """Dynamo guards any forward but a bound method by identity, so that no two layers could share compiled code.
+
+    A function bound to the layer itself would not survive pickling.
+    """
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        return self.layer.cutlass_ops.forward(self.layer, *args, **kwargs)
 
 
 def _forward(layer: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    return layer.cutlass_ops.forward(layer, *args, **kwargs)
+    """Models that earlier releases prepared and pickled name this."""
+    return _Routed(layer).forward(*args, **kwargs)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from cutlass_ops.hf import compile_prefill, prefill
+from cutlass_ops.hf import compile_prefill, prefill, prepare
 from tests.hf import checkpoints
 from tests.hf.helpers import LAYERS, PROMPT, generate, prompt, row_error, small_config
 
@@ -52,6 +52,15 @@ def test_every_layer_shares_three_graphs_and_only_the_prompt_runs_them(runs):
     runs.clear()
     model(**prompt(0)).logits.sum().backward()
     assert not runs
+
+
+def test_prepared_layers_share_their_graphs_too(tmp_path, runs):
+    model, _ = checkpoints.torchao(tmp_path)
+    prepare(model)
+    compile_prefill(model)
+    with torch.no_grad():
+        model(**prompt(0))
+    assert runs == [0, 1, 0, 2] * LAYERS + [0]
 
 
 def test_the_decode_step_is_still_one_graph(runs):
