@@ -1,5 +1,6 @@
 """The mask function of `attn_implementation="cutlass_ops"`, and the models that it can serve."""
 
+import functools
 import sys
 from typing import Any
 
@@ -52,8 +53,11 @@ def check_model(source: str) -> None:
 def _has_its_own_attention(source: str) -> bool:
     """`source` names the Python module of a model's config or of one of its layers."""
     modeling = source.replace(".configuration_", ".modeling_")
-    if ".modeling_" not in modeling or modeling not in sys.modules:
-        return False
+    return ".modeling_" in modeling and modeling in sys.modules and _cannot_be_swapped(modeling)
+
+
+@functools.cache
+def _cannot_be_swapped(modeling: str) -> bool:
     names = vars(sys.modules[modeling])
     models: list[Any] = [
         value

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library, shortcut
+from cutlass_ops.ops import library, limits, shortcut
 from cutlass_ops.ops.attend import checks
 from cutlass_ops.ops.attend.reference import attend, dense_cache, keys_in_reach
 from cutlass_ops.ops.checks import FLOATS, FP8, check_are_tensors, check_tensor, refuse_shape, refuse_type
@@ -67,7 +67,7 @@ def decode_attention(
     if causal is not None and not isinstance(causal, bool):
         refuse_type("causal", causal, "True, False or None")
     checks.check_flag("return_lse", return_lse)
-    out, lse = OP(
+    out, lse = _call(
         q, k, v, seqlens, mask, page_table, scale, window, causal, softcap, sinks, k_scale, v_scale, num_splits,
         return_lse,
     )  # fmt: skip
@@ -93,6 +93,7 @@ def run_into(
     num_splits: int | None = None,
 ) -> None:
     """Writes the result to `out`, dense with D innermost, and to a contiguous `lse`. The arguments are checked."""
+    limits.check_decode(q, k, page_table, num_splits)
     if scale is None:
         scale = q.shape[3] ** -0.5
     if causal is None:
@@ -167,6 +168,7 @@ def _checked_outputs(
         raise ValueError(f"softcap is {softcap}; it must be positive and finite, or None")
     if num_splits is not None and not 1 <= num_splits <= MAX_SPLITS:
         raise ValueError(f"num_splits is {num_splits}; it must be from 1 to {MAX_SPLITS}, or None")
+    limits.check_decode(q, k, page_table, num_splits)
     return checks.empty_outputs(q, return_lse)
 
 
@@ -185,3 +187,4 @@ OP = library.define(
     shortcut.replayed("decode_attention", _run),
     _checked_outputs,
 )
+_call = shortcut.past_the_dispatcher(OP, _run)

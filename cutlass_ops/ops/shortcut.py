@@ -53,6 +53,9 @@ def forget() -> None:
         table.clear()
 
 
+dispatch.on_forget.append(forget)
+
+
 class Shortcuts:
     """Of one op. A kind of call is recorded at its second coming, so one that never recurs costs little."""
 
@@ -83,7 +86,7 @@ class Shortcuts:
         for fits, replay in known.replays:
             if fits(*tensors) and (result := replay(*tensors)) is not MISS:
                 return result
-        if not (known.tries_left and self._can_record(tensors, needs_gradients)):
+        if not (known.tries_left > 0 and self._can_record(tensors, needs_gradients)):
             return (long_way or direct)()
         known.tries_left -= 1
         sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
@@ -112,17 +115,39 @@ def replayed(op: str, function: Callable[..., Any]) -> Callable[..., Any]:
     shortcuts = Shortcuts(op)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        tensors: list[Tensor] = []
-        options: list[Any] = [*kwargs]
-        for argument in (*args, *kwargs.values()):
-            is_list = type(argument) is list
-            if is_list:
-                options.append(len(argument))
-            for entry in argument if is_list else (argument,):
-                is_tensor = isinstance(entry, Tensor)
-                options.append(Tensor if is_tensor else entry)
-                if is_tensor:
-                    tensors.append(entry)
-        return shortcuts.call(tuple(options), tensors, lambda: function(*args, **kwargs))
+        options, tensors = _taken_apart((*args, *kwargs.values()))
+        return shortcuts.call((*kwargs, *options), tensors, lambda: function(*args, **kwargs))
 
     return call
+
+
+def past_the_dispatcher(op: torch._ops.OpOverload, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls `op`, or where nothing could tell the difference, replays `function`, which is its kernel."""
+    shortcuts = Shortcuts(op._opname)
+
+    def call(*args: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            options, tensors = _taken_apart(args)
+            if may_skip_dispatcher(tensors):
+                return shortcuts.call(tuple(options), tensors, lambda: function(*args), lambda: op(*args))
+        return op(*args)
+
+    return call
+
+
+def _taken_apart(arguments: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
+    options: list[Any] = []
+    tensors: list[Tensor] = []
+    for argument in arguments:
+        if argument is None:
+            options.append(None)
+            continue
+        is_list = type(argument) is list
+        if is_list:
+            options.append(len(argument))
+        for entry in argument if is_list else (argument,):
+            is_tensor = isinstance(entry, Tensor)
+            options.append(Tensor if is_tensor else entry)
+            if is_tensor:
+                tensors.append(entry)
+    return options, tensors

@@ -1,4 +1,4 @@
-"""A repeated eager `scaled_mm` skips the dispatcher. Nothing that the long way does may be lost."""
+"""A repeated eager `scaled_mm` or `decode_attention` skips the dispatcher. Nothing that the long way does may be lost."""
 
 from unittest import mock
 
@@ -7,9 +7,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cutlass_ops import scaled_mm
+from cutlass_ops import decode_attention, scaled_mm
 from cutlass_ops.kernels.runtime import dispatch
-from tests.helpers import scaled_mm_inputs
+from tests.helpers import attention_inputs, scaled_mm_inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 OP = torch.ops.cutlass_ops.scaled_mm
@@ -106,3 +106,19 @@ def test_modes_see_the_op(inputs, kind):
         scaled_mm(**inputs)
 
     assert seen.count(OP.default) == 2
+
+
+def test_decode_attention_takes_it_with_its_own_options(cuda):
+    for _ in range(2):
+        decode_attention(**attention_inputs(cuda, mask=torch.bool))
+    inputs = attention_inputs(cuda, mask=torch.bool)
+    inputs["q"] = inputs["q"] * 2
+
+    with mock.patch.object(dispatch, "kernel_for", side_effect=LookupError):
+        out = decode_attention(**inputs)
+        with pytest.raises(LookupError):
+            decode_attention(**inputs, scale=0.5)
+
+    assert torch.equal(out, torch.ops.cutlass_ops.decode_attention(**inputs)[0])
+    with pytest.raises(RuntimeError, match="has no backward"):
+        decode_attention(**inputs | {"q": inputs["q"].requires_grad_()}).sum().backward()
