@@ -33,6 +33,7 @@ def main() -> None:
         quantize_(model.get_decoder(), Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
     print(cutlass_ops.hf.prepare(model))  # the quantized layers, if there are any
     cutlass_ops.hf.compile_prefill(model)  # for long prompts
+    cutlass_ops.hf.compile_decode(model)  # replays the step, so that the GPU need not wait for the host
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")

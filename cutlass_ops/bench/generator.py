@@ -26,6 +26,7 @@ class Recipe:
     static_cache: bool = False  # With it, `generate()` compiles its decode step.
     is_ours: bool = False  # `prepare` and `enable`
     compile_prefill: bool = False
+    compile_decode: bool = False
 
 
 class _RandomModel:
@@ -94,6 +95,8 @@ class Generator(_RandomModel):
                 raise RuntimeError(f"prepare skipped {skipped}")
             if recipe.compile_prefill:
                 hf.compile_prefill(self._model)
+            if recipe.compile_decode:
+                hf.compile_decode(self._model)
             cutlass_ops.enable()
 
         self._options: dict[str, Any] = {"max_new_tokens": new_tokens, "do_sample": False}
