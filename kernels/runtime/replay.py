@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from cutlass_ops.kernels.runtime import compiler
 from cutlass_ops.kernels.runtime.layout import ALIGNMENT
@@ -28,10 +28,12 @@ def record(call: Callable[[], Any], tensors: Sequence[Tensor]) -> tuple[Any, Cal
     """
     recorder = _Recorder(tensors)
     token = compiler.observer.set(recorder.note_launch)
+    # A `with` would also save and restore flags of the whole process, which threads that overlap leave set for good.
+    _push_mode(recorder)
     try:
-        with recorder:
-            result = call()
+        result = call()
     finally:
+        _pop_mode()
         compiler.observer.reset(token)
     return result, recorder.replay(result)
 

@@ -1,11 +1,19 @@
+import contextlib
 import dataclasses
+import errno
+import multiprocessing
+import os
+import resource
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.runtime import cache, compiler
@@ -132,6 +140,134 @@ def test_a_folder_that_cannot_be_written_costs_a_warning(compiled, folder, monke
 
     assert compiler.build(SPEC).exists()
     assert "CUTLASS_OPS_CACHE_DIR" in caplog.text
+
+
+def write_code(path):
+    path.write_bytes(b"code" * 1024)
+
+
+def holds_code(path):
+    return path.read_bytes().startswith(b"code" * 1024)
+
+
+def forked(function, *args):
+    """A process that starts at once, with nothing to import."""
+    process = multiprocessing.get_context("fork").Process(target=function, args=args)
+    process.start()
+    return process
+
+
+def exit_code(process):
+    process.join(60)
+    return process.exitcode
+
+
+def test_a_read_only_folder_serves_what_it_has_and_takes_nothing_new(monkeypatch):
+    def read():
+        if os.getuid() == 0:  # Root may write anywhere.
+            os.setuid(65534)
+        assert cache.entry("kept", "", None) == kept
+        assert holds_code(cache.entry("new", "", write_code))
+
+    with tempfile.TemporaryDirectory() as shared:  # Other users cannot enter pytest's own folders.
+        monkeypatch.setenv("CUTLASS_OPS_CACHE_DIR", f"{shared}/cache")
+        monkeypatch.setattr(cache, "_stand_in", lambda *_: stand_in)
+        kept, stand_in = cache.entry("kept", "", write_code), tempfile.TemporaryDirectory(dir=shared)
+        os.chmod(stand_in.name, 0o777)
+        for path in (kept, *kept.parents[:3]):
+            path.chmod(0o555)
+        before = sorted(kept.parent.iterdir())
+
+        assert exit_code(forked(read)) == 0
+        assert sorted(kept.parent.iterdir()) == before
+
+
+@pytest.mark.parametrize("room", [0, 100, 4096], ids=["no room", "room for a part", "no room for the digest"])
+def test_a_full_folder_costs_a_warning_and_keeps_no_part(folder, monkeypatch, caplog, room):
+    write = Path.write_bytes
+
+    def write_what_fits(path, data):
+        if not path.is_relative_to(folder) or len(data) <= room:
+            return write(path, data)
+        write(path, data[:room])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Path, "write_bytes", write_what_fits)
+
+    assert all(holds_code(cache.entry(name, "", write_code)) for name in ("first", "second"))
+    assert caplog.text.count("No space left") == 1
+    assert [path for path in folder.glob("kernels/*") if path.suffix != ".lock"] == []
+
+
+def test_with_no_room_anywhere_the_error_names_the_folder(folder):
+    def build():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        with pytest.raises(OSError, match=f"(?s)too large.*{folder}.*CUTLASS_OPS_CACHE_DIR"):
+            cache.entry("kernel", "", write_code)
+        cache._stand_in(folder / "kernels", os.strerror(errno.EFBIG)).cleanup()
+
+    assert exit_code(forked(build)) == 0
+    assert not list(folder.rglob("*.o"))
+
+
+@pytest.mark.parametrize("suffix", [".o", ".lock"])
+def test_a_folder_in_the_place_of_a_file_is_worked_around(suffix):
+    path = cache.entry("kernel", "", write_code)
+    path.unlink()
+    path.with_suffix(suffix).unlink(missing_ok=True)
+    path.with_suffix(suffix).mkdir()
+
+    assert holds_code(cache.entry("kernel", "", write_code))
+
+
+def test_a_lock_that_is_never_released_only_delays(monkeypatch):
+    monkeypatch.setattr(cache, "_LOCK_SECONDS", 0.1)
+    path = cache.entry("kernel", "", write_code)
+    path.unlink()
+
+    with FileLock(path.with_suffix(".lock")):
+        assert cache.entry("kernel", "", write_code) == path
+    assert holds_code(path)
+
+
+def test_eight_processes_share_a_folder_and_one_is_killed_as_it_writes(folder):
+    names = [f"kernel{i}" for i in range(6)]
+    is_writing = multiprocessing.get_context("fork").Event()
+
+    def hang(path):
+        path.write_bytes(b"half")
+        is_writing.set()
+        time.sleep(60)
+
+    def build(path):
+        tempfile.mkstemp(prefix="built", dir=folder)
+        time.sleep(0.05)
+        write_code(path)
+
+    def work(first):
+        assert all(holds_code(cache.entry(name, "", build)) for name in names[first:] + names[:first])
+
+    with contextlib.ExitStack() as stack:
+        doomed = forked(cache.entry, names[0], "", hang)
+        stack.callback(doomed.kill)
+        assert is_writing.wait(60)
+        others = [forked(work, i % len(names)) for i in range(7)]
+        time.sleep(0.5)
+        assert all(process.is_alive() for process in others)  # They wait for its lock.
+
+    assert [exit_code(process) for process in (doomed, *others)] == [-9] + [0] * 7
+    assert len(list(folder.glob("built*"))) == len(names)
+    assert [path.suffix for path in folder.glob("kernels/*") if path.suffix != ".lock"] == [".o"] * len(names)
+
+
+def test_threads_that_race_to_compile_and_load_get_one_function():
+    code = (
+        "from tests.kernels.test_cache import SPEC, ThreadPoolExecutor, compiler, dataclasses\n"
+        "specs = [SPEC, dataclasses.replace(SPEC, promote=True)] * 3\n"
+        "print(len(set(map(id, list(ThreadPoolExecutor(6).map(compiler.load, specs))))))"
+    )
+
+    assert python(code).communicate()[0].strip() == "2"
 
 
 def test_the_dsl_is_not_imported_to_choose_a_config():
