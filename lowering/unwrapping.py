@@ -19,22 +19,29 @@ from cutlass_ops.lowering import routing
 
 IS_NEEDED = importlib.util.find_spec("torch._functorch._aot_autograd.subclass_codegen") is None
 _STOCK = AOTDispatchSubclassWrapper.post_compile
+_is_switched_on = False
 
 
 def switch(on: bool) -> None:
     """Holds for the graphs that are compiled or loaded from now on."""
-    if IS_NEEDED:
-        AOTDispatchSubclassWrapper.post_compile = _post_compile if on else _STOCK  # type: ignore[method-assign, assignment]
+    global _is_switched_on
+    _is_switched_on = on
+    _install(on)
 
 
 @contextmanager
 def switched_on() -> Iterator[None]:
     was_on = AOTDispatchSubclassWrapper.post_compile is _post_compile
-    switch(True)
+    _install(True)
     try:
         yield
     finally:
-        switch(was_on)
+        _install(was_on or _is_switched_on)  # CUTLASS_OPS=1 switches it on from inside the first compile.
+
+
+def _install(on: bool) -> None:
+    if IS_NEEDED:
+        AOTDispatchSubclassWrapper.post_compile = _post_compile if on else _STOCK  # type: ignore[method-assign, assignment]
 
 
 def _post_compile(wrapper: Any, compiled: Callable[..., Any], aot_config: Any, *, runtime_metadata: Any) -> Any:

@@ -63,6 +63,14 @@ def test_only_our_compiles_are_changed(how, monkeypatch):
 
 
 @torch.no_grad()
+def test_enabling_outlasts_the_compile_that_it_came_in():
+    with unwrapping.switched_on():
+        cutlass_ops.enable()
+
+    assert not is_unwrapped_by_stock(torch.compile(weigh), *inputs())
+
+
+@torch.no_grad()
 def test_a_part_that_is_replaced_is_read_again():
     model, x = fp8_layers(), torch.randn(2, 32, dtype=torch.bfloat16)
     compiled = torch.compile(model, backend="cutlass_ops")
