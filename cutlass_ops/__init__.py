@@ -21,8 +21,10 @@ if not startup.skips_the_package():
     from cutlass_ops.ops.scaled_mm import scaled_mm
     from cutlass_ops.packing import MixedLinear, PackedWeight, from_awq, from_gptq, pack_weight
     from cutlass_ops.report import MismatchError, Report
+    from cutlass_ops.startup.imports import after_import
 
     register_backend()
+    after_import("torch.distributed.tensor", lambda _: importlib.import_module("cutlass_ops.ops.sharding"))
 
 __all__ = [
     "MismatchError",

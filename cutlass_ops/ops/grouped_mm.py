@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.epilogue import Gate
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import grouped_mm_list, library, scales, shortcut
+from cutlass_ops.ops import grouped_mm_list, library, limits, scales, shortcut
 from cutlass_ops.ops.checks import (
     FLOATS,
     INDICES,
@@ -132,7 +132,8 @@ def run_into(
     up_offset: float | None = None,
 ) -> None:
     """Writes the result to `out`, whose rows are contiguous. The arguments are already checked."""
-    gate, blockwise = Gate(interleaved, gate_limit, gate_alpha, up_offset), _is_blockwise(a, b, scale_a, scale_b)
+    _check_limits(a=a, b=b, offs=offs, gather=gather)
+    gate, blockwise = Gate(interleaved, gate_limit, gate_alpha, up_offset), is_blockwise(a, b, scale_a, scale_b)
     if scale_a is not None and scale_b is not None and not blockwise:
         shape_a, shape_b = _scale_shapes(a, b, offs)
         scale_a, scale_b = _view_scale(scale_a, shape_a), _view_scale(scale_b, shape_b)
@@ -146,7 +147,7 @@ def run_into(
         kernel(out, *arguments, fast_accum, gate=gate)
 
 
-def _is_blockwise(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> bool:
+def is_blockwise(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> bool:
     return b.ndim == 3 and (_is_in_blocks(scale_a, a) or _is_in_blocks(scale_b, b))
 
 
@@ -211,7 +212,7 @@ def _checked_output(
             refuse_shape("b", b, "[G, K, N] with N even, as gated is True")
         n = n // 2
     gate = Gate(interleaved, gate_limit, gate_alpha, up_offset)
-    if reason := why_invalid(gate, gated, activation, interleaved and _is_blockwise(a, b, scale_a, scale_b)):
+    if reason := why_invalid(gate, gated, activation, interleaved and is_blockwise(a, b, scale_a, scale_b)):
         raise ValueError(reason)
     for name, by_row in (("gather", gather), ("row_weight", row_weight)):
         if by_row is not None and a.ndim >= b.ndim:
@@ -225,8 +226,15 @@ def _checked_output(
         check_tensor("row_weight", row_weight, FLOATS, device)
         if row_weight.ndim != 1 or row_weight.shape[0] != m:
             refuse_shape("row_weight", row_weight, f"[M] = [{m}], by row of the output")
+    _check_limits(a=a, b=b, offs=offs, gather=gather)
     shape = (groups, m, n) if a.ndim == b.ndim else (m, n)
     return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _check_limits(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            limits.check_dimensions(name, tensor)
 
 
 def _checked_groups(a: Tensor, b: Tensor, offs: Tensor | None) -> int:

@@ -13,7 +13,7 @@ BITS = (4, 8)
 GROUP_SIZES = (32, 64, 128)
 ZERO_DTYPES = (torch.int16, torch.float32)
 
-_BLOCK_N, _BLOCK_K, _BLOCK_WORDS = 16, 128, 256
+BLOCK_N, BLOCK_K, _BLOCK_WORDS = 16, 128, 256
 # The digits of a position in a block, from the most significant. A lane of the tensor-core fragment is (row, pair).
 _DIGITS = {"n_block": -1, "n_half": 2, "row": 8, "k_block": -1, "chunk": 2, "word": 4, "k_half": 2, "pair": 4, "odd": 2}
 _PLAIN = tuple(_DIGITS)  # n, then k
@@ -33,7 +33,7 @@ def data_like(k: int, n: int, bits: int, signed: bool) -> tuple[tuple[int, ...],
     """The shape and dtype of the packed integers."""
     if bits == 8:
         return (n, k), integer_dtype(signed)
-    return ((n + _BLOCK_N - 1) // _BLOCK_N, (k + _BLOCK_K - 1) // _BLOCK_K, _BLOCK_WORDS), torch.int32
+    return ((n + BLOCK_N - 1) // BLOCK_N, (k + BLOCK_K - 1) // BLOCK_K, _BLOCK_WORDS), torch.int32
 
 
 def pack(q: Tensor, bits: int) -> Tensor:
@@ -42,8 +42,8 @@ def pack(q: Tensor, bits: int) -> Tensor:
         return q.T.clone(memory_format=torch.contiguous_format)
     k, n = q.shape
     values = (q + 8).to(torch.uint8) if q.dtype == torch.int8 else q
-    padded = F.pad(values.T, (0, -k % _BLOCK_K, 0, -n % _BLOCK_N))
-    blocks = len(padded) // _BLOCK_N, padded.shape[1] // _BLOCK_K
+    padded = F.pad(values.T, (0, -k % BLOCK_K, 0, -n % BLOCK_N))
+    blocks = len(padded) // BLOCK_N, padded.shape[1] // BLOCK_K
     low, high = _reorder(padded, blocks, _PLAIN, _PACKED).unbind(-1)
     return (low | high << 4).flatten().view(torch.int32).view(*blocks, _BLOCK_WORDS)
 
@@ -55,7 +55,7 @@ def unpack(data: Tensor, k: int, n: int, bits: int, signed: bool) -> Tensor:
     n_blocks, k_blocks, _ = data.shape
     octets = data.contiguous().view(torch.uint8)
     values = _reorder(torch.stack([octets & 15, octets >> 4], -1), (n_blocks, k_blocks), _PACKED, _PLAIN)
-    values = values.reshape(n_blocks * _BLOCK_N, k_blocks * _BLOCK_K)[:n, :k].T
+    values = values.reshape(n_blocks * BLOCK_N, k_blocks * BLOCK_K)[:n, :k].T
     return values.to(torch.int8) - 8 if signed else values
 
 

@@ -31,6 +31,8 @@ def with_gradient(
     """The results of `run`, which is the op on these arguments, with their gradient attached."""
     if dropout_p:
         return library.without_gradient("attention with dropout", run, q, k, v, bias)
+    if any(hasattr(x, "device_mesh") for x in (q, k, v, bias)):  # The backward is written for whole tensors.
+        return library.without_gradient("attention on DTensors", run, q, k, v, bias)
     out, lse = _Attention.apply(run, (scale, window, causal), seqlens, page_table, q, k, v, bias)
     if return_lse:
         return out, library.without_gradient("attention's log-sum-exp", lse.clone, q, k, bias)

@@ -1,0 +1,28 @@
+"""`grouped_mm` where a rank has only some of the experts. The others' rows come out zero, for the ranks to sum."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cutlass_ops.ops.grouped.reference import group_bounds
+from cutlass_ops.ops.sharding.rules import Arguments
+
+
+def run_own_experts(op: Callable[..., Tensor], shares: Arguments, own_part: Callable[[Tensor], Tensor]) -> Tensor:
+    """`shares` has all the rows and offsets. `own_part` cuts this rank's experts from a vector over all of them.
+
+    The first group starts at row 0, so the rows are rotated until this rank's come first. The host reads no offset.
+    """
+    gather, row_weight = shares["gather"], shares["row_weight"]
+    rows = (shares["a"] if gather is None else gather).shape[0]
+    bounds = group_bounds(shares["offs"], rows)
+    start, ends = own_part(bounds[:-1])[:1], own_part(bounds[1:])
+    position = torch.arange(rows, device=bounds.device)
+    source = (position + start) % rows
+    rotated = {
+        "offs": ends - start,
+        "gather": source if gather is None else gather[source],
+        "row_weight": None if row_weight is None else row_weight[source],
+    }
+    return op(**shares | rotated)[(position - start) % rows]
