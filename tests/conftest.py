@@ -3,7 +3,7 @@ import collections
 import pytest
 import torch
 
-from cutlass_ops.kernels.runtime import table
+from cutlass_ops.kernels.runtime import table, tuned, tuning_file
 from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 from cutlass_ops.ops import shortcut
 from tests.card import CARD, FAMILY, IS_SUPPORTED, RUNS_HOPPER_KERNELS
@@ -33,6 +33,15 @@ def family_is_for_the_gpu_alone():
     """Inputs and oracles on the CPU run on the references, whichever family is under test."""
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("CUTLASS_OPS_KERNELS", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_tuning_results_of_the_users(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuning")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuning_file, "folder", lambda: folder)
+        tuned.forget()
         yield
 
 

@@ -134,6 +134,8 @@ def _merged_mm(m: int, ns: tuple[int, ...], k: int, dtype: torch.dtype = _BF16, 
 
 def _mixed_mm(m: int, n: int, k: int, dtype: torch.dtype = _BF16, bits: int = 4, group: int = 0) -> Posed:
     """`group` is how much of K shares a scale: by default 128 with 4 bits, and all of it with 8."""
+    if group and k % group:
+        raise ValueError(f"group is {group}; it must divide k")
     shape, data_dtype = packed_layout.data_like(k, n, bits, True)
     groups = -(-k // (group or (128 if bits == 4 else k)))
     weight = {"data": Like.dense(data_dtype, *shape), "scales": Like.dense(dtype, groups, n)}

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from cutlass_ops.kernels.runtime.tuned import plain
 from cutlass_ops.tuning.calls import Like
 from cutlass_ops.tuning.problems import Problem, parameters
 
@@ -15,6 +16,7 @@ _DTYPES = {
     "bf16": torch.bfloat16, "fp16": torch.float16, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2,
     "int8": torch.int8,
 }  # fmt: skip
+_DTYPES |= {plain(dtype): dtype for dtype in _DTYPES.values()}  # as the command prints them
 _FLAGS = {"true": True, "false": False}
 _MAX_SIZE = 2**31 - 1
 

@@ -52,7 +52,7 @@ class Tuner:
                 with trials.isolated(device):
                     work()
             except Exception as error:  # The user's compile goes on, as it would have without tuning.
-                self._fail("%s is not tuned: %s: %s", subject, type(error).__name__, error)
+                self._fail("%s is not tuned: %s: %s", subject, type(error).__name__, str(error))
 
     def _choose_config(self, call: Call) -> None:
         exact = call.operands(exact=True)[0]

@@ -12,7 +12,7 @@ from unittest import mock
 from torch._inductor.select_algorithm import extern_kernels
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.lowering.lowerings import LOWERINGS
+from cutlass_ops.lowering import lowerings  # noqa: F401  It adds our ops to extern_kernels.
 from cutlass_ops.ops import shortcut
 from cutlass_ops.tuning import OPS, trials
 from cutlass_ops.tuning.calls import Call
@@ -26,12 +26,11 @@ def watching() -> Iterator[Counter[Call]]:
         # A replay would not come by.
         stack.enter_context(mock.patch.object(dispatch, "runs_on_cute_alone", lambda op, device: False))
         shortcut.forget()
-        for lowering in LOWERINGS.values():
-            if lowering.name in OPS:
-                noting = _noting(lowering.name, lowering.run_into, calls)
-                module = importlib.import_module(f"cutlass_ops.ops.{lowering.name}")
-                stack.enter_context(mock.patch.object(module, "run_into", noting))
-                stack.enter_context(mock.patch.object(extern_kernels, f"cutlass_ops_{lowering.name}", noting))
+        for op in OPS:
+            module = importlib.import_module(f"cutlass_ops.ops.{op}")
+            noting = _noting(op, module.run_into, calls)
+            stack.enter_context(mock.patch.object(module, "run_into", noting))
+            stack.enter_context(mock.patch.object(extern_kernels, f"cutlass_ops_{op}", noting))
         yield calls
 
 

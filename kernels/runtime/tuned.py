@@ -75,7 +75,7 @@ def pick(
         raise Offer(card, subject, default, candidates(), spec_of)
     if given is not None:
         return spec_of(default if given is Request.DEFAULT else given)
-    entry = find(card, CONFIGS, subject) if card in _all() else None
+    entry = find(card, CONFIGS, plain(subject)) if card in _all() else None
     if entry is None or entry["choice"] is None:
         return spec_of(default)
     offer = Offer(card, subject, default, candidates(), spec_of)
@@ -120,7 +120,8 @@ def entries(card: Target, section: str) -> dict[str, Entry]:
 
 
 def find(card: Target, section: str, subject: dict[str, Any]) -> Entry | None:
-    return entries(card, section).get(tuning_file.key(plain(subject)))
+    """The subject is already `plain`."""
+    return entries(card, section).get(tuning_file.key(subject))
 
 
 def keep(card: Target, section: str | None = None, entry: Entry | None = None) -> bool:

@@ -26,6 +26,7 @@ log = logging.getLogger("cutlass_ops")
 FORMAT = 1
 CONFIGS, ROUTES = SECTIONS = "configs", "routes"
 OURS, STOCK = "ours", "stock"
+_LOCK_SECONDS = 30  # A process that holds the lock for longer has been stopped.
 
 Entry = dict[str, Any]
 
@@ -76,7 +77,7 @@ def write(card: Target, section: str | None = None, entry: Entry | None = None) 
     try:
         path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        with FileLock(path.resolve().with_suffix(".lock")):
+        with FileLock(path.resolve().with_suffix(".lock"), timeout=_LOCK_SECONDS):
             exists = path.exists()
             document = _read(path) if exists else _empty(card)
             # A rename would replace a read-only file, and for root the system calls every file writable.
@@ -89,8 +90,9 @@ def write(card: Target, section: str | None = None, entry: Entry | None = None) 
                 document[section] = [*kept, entry]
             if entry or not exists:
                 _replace(path.resolve(), json.dumps(document, indent=1) + "\n")
-    except OSError as error:
-        raise TuningFileError(f"cannot write {path} ({error.strerror}); set CUTLASS_OPS_CACHE_DIR") from None
+    except (OSError, NotImplementedError) as error:  # The latter where the file system has no locks.
+        reason = getattr(error, "strerror", None) or error
+        raise TuningFileError(f"cannot write {path} ({reason}); set CUTLASS_OPS_CACHE_DIR") from None
     return str(document.get("created"))
 
 
