@@ -1,0 +1,74 @@
+"""One small call of each kind of kernel, with sizes that end inside a tile and indices that are out of range."""
+
+from functools import partial
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import cutlass_ops
+from tests.grouped import INTERLEAVED, grouped_inputs, list_inputs
+from tests.helpers import BF16, E4M3, INT8, attention_inputs, scaled_mm_inputs
+from tests.layer import dual_inputs, merged_inputs, mm_inputs, quantize_inputs, rms_norm_inputs
+from tests.mixed import mixed_inputs, public_arguments
+from tests.prefill import prefill_inputs
+
+_BLOCKS = dict(scale_a="block", scale_b="block")
+
+
+def _packed(m, device):
+    return public_arguments(mixed_inputs(m, 200, 192, device, group=64, zeros=torch.int8))
+
+
+def _gathered(sizes, device):
+    inputs = grouped_inputs("2Dx3D", sizes, device, a=E4M3, gather=torch.int64, row_weight=BF16, bias=BF16)
+    inputs["gather"][::3] += 10**6
+    inputs["offs"][1:3] = torch.tensor([10**6, -5])
+    return inputs
+
+
+def _paged(make, device, **options):
+    inputs = make(device, lengths=[1, 300, 177], capacity=300, page_size=4, head_size=72, return_lse=True, **options)
+    inputs["seqlens"][:2] = torch.tensor([-4, 10**6])
+    inputs["page_table"][:, ::3] = torch.tensor([[-1], [10**6], [2**31 - 1]])
+    return inputs
+
+
+# Each name begins with the op's, and each value makes its inputs on a device.
+FAMILIES = {
+    "scaled_mm-split-k": partial(scaled_mm_inputs, 3, 72, 1552, bias=BF16, residual=BF16),
+    "scaled_mm-few-rows": partial(scaled_mm_inputs, 33, 4100, 272, bias=BF16, residual=BF16),
+    "scaled_mm-many-rows-split-k": partial(scaled_mm_inputs, 129, 520, 2064, bias=BF16, residual=BF16),
+    "scaled_mm-multicast": partial(scaled_mm_inputs, 1100, 4104, 144, bias=BF16, residual=BF16),
+    "scaled_mm-unaligned": partial(scaled_mm_inputs, 131, 67, 40, bias=BF16, residual=BF16),
+    "scaled_mm-blockwise-few-rows": partial(scaled_mm_inputs, 3, 200, 272, **_BLOCKS),
+    "scaled_mm-blockwise": partial(scaled_mm_inputs, 131, 200, 272, **_BLOCKS),
+    "scaled_mm-int8": partial(scaled_mm_inputs, 3, 72, 272, a=INT8, b=INT8, azp="row"),
+    "mm-transposed": partial(mm_inputs, 136, 72, 200, layout="column-row", activation="gelu"),
+    "dual_mm": partial(dual_inputs, 33, 72, 136, widths=(72, 1)),
+    "merged_mm-few-rows": partial(merged_inputs, 3, (72, 8, 200), 136, biases=(BF16, None)),
+    "merged_mm": partial(merged_inputs, 131, (72, 8, 200), 136, biases=(BF16, None)),
+    "mixed_mm-few-rows": partial(_packed, 3),
+    "mixed_mm": partial(_packed, 131),
+    "grouped_mm-gather-few-rows": partial(_gathered, [1, 0, 9]),
+    "grouped_mm-gather": partial(_gathered, [1, 130, 0, 165]),
+    "grouped_mm-interleaved": partial(grouped_inputs, "2Dx3D", [1, 0, 9], **INTERLEAVED),
+    "grouped_mm-ragged-k": partial(grouped_inputs, "2Dx2D", [1, 130, 0, 65]),
+    "grouped_mm-list": partial(list_inputs, [(1, 8, 8), (130, 72, 200), (0, 8, 8), (165, 264, 24)]),
+    "quantize-norm-block": partial(quantize_inputs, (3, 1000), norm_weight=BF16, granularity="block"),
+    "quantize-tensor": partial(quantize_inputs, (3, 77), granularity="tensor"),
+    "rms_norm-long-rows": partial(rms_norm_inputs, (3, 33000)),
+    "decode_attention-paged": partial(_paged, attention_inputs, cache=E4M3, queries=3, sinks=BF16),
+    "decode_attention-mask": partial(attention_inputs, capacity=336, mask=torch.bool),
+    "decode_attention-unaligned-mask": partial(attention_inputs, capacity=333, mask=torch.bool),
+    "decode_attention-splits": partial(attention_inputs, capacity=333, num_splits=5),
+    "attention-paged-dropout": partial(_paged, prefill_inputs, causal=True, dropout_p=0.1),
+    "attention-mask": partial(prefill_inputs, heads=40, capacity=336, bias=torch.bool),
+    "attention-unaligned-mask": partial(prefill_inputs, capacity=333, bias=torch.bool),
+}
+
+
+def call_of(family, device):
+    """A function that makes the call on inputs of its own, and returns a tuple of the results."""
+    op, inputs = family.partition("-")[0], FAMILIES[family](device)
+    function = getattr(torch.ops.cutlass_ops if "seed" in inputs else cutlass_ops, op)
+    return lambda: tuple(tree_leaves(function(**inputs)))
