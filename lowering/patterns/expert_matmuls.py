@@ -19,6 +19,7 @@ from cutlass_ops.lowering.nodes import (
     same_shape,
     value,
 )
+from cutlass_ops.lowering.patterns.batched_matmul import half_operands
 from cutlass_ops.lowering.patterns.expert_ids import ExpertSort, is_output, row_lookup
 from cutlass_ops.lowering.patterns.grouped_call import GroupedCall
 from cutlass_ops.ops.checks import HALF
@@ -41,10 +42,9 @@ class GatheredBmm:
 
     @staticmethod
     def of(node: Node) -> "GatheredBmm | None":
-        if not is_call(node, aten.bmm.default):
+        if (operands := half_operands(node)) is None:
             return None
-        left, right = node.args
-        assert isinstance(left, Node) and isinstance(right, Node)
+        left, right = operands
         # Rows may be gathered too. They are the side with one vector an entry.
         sides = [(right, left, False), (left, right, True)]
         for operand, rows, is_first in sides[:: -1 if known(value(right).shape[2] == 1) else 1]:

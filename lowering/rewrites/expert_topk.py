@@ -22,6 +22,7 @@ MAX_TOKENS = 128
 DEVICES = ("cuda",)  # The CPU's `topk` settles a tie in another way.
 
 _ON_THE_WAY = (*KEEPS_VALUES, *CLAMPS, CAST, aten.index.Tensor, aten.permute.default, aten.expand.default)
+_SPELLED_BMM = (aten.mul.Tensor, aten.sum.dim_IntList)
 
 
 def is_candidate(node: Node) -> bool:
@@ -59,7 +60,7 @@ def _names_experts(node: Node) -> bool:
             return True
         if (bmm := GatheredBmm.of(user)) and node is not bmm.rows and is_routed(bmm):
             return True
-        if is_call(user, *_ON_THE_WAY) and _names_experts(user):
+        if is_call(user, *_ON_THE_WAY, *_SPELLED_BMM) and _names_experts(user):
             return True
     return False
 

@@ -111,11 +111,14 @@ def first_step(model):
     return calls[1]
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_default_route_on_an_h100(name, default_route):
+@pytest.mark.parametrize(
+    ("name", "tuning"), [*((name, False) for name in CONFIGS), ("Mixtral", True), ("gpt-oss", True)]
+)
+def test_default_route_on_an_h100(name, tuning, default_route):
+    """Under that tuning, as with torchao or max-autotune, a `bmm` of one row comes as a product and a sum."""
     model = build(name, "batched_mm" if name in WITH_EXPERTS else None)
 
-    with torch.no_grad():
+    with torch.no_grad(), torch._inductor.config.patch(coordinate_descent_tuning=tuning):
         report = cutlass_ops.explain(model, **first_step(model), target="sm90")
 
     assert "cuda:0" in report.after and not report.skipped

@@ -153,7 +153,14 @@ def test_sum_over_eight_experts_is_written_out(experts):
     assert report.after.count("aten.sum.") == 1
 
 
+def product(a, b):
+    """Inductor's spelling of a `bmm` under `coordinate_descent_tuning`, less its sum."""
+    return a.float().unsqueeze(-1) * b.float().unsqueeze(1)
+
+
 BMMS = {
+    "a sum, weights first": lambda x, w, ids: product(w[ids], x[..., None]).sum(2).to(x.dtype),
+    "a sum, rows first": lambda x, w, ids: product(x[:, None], w[ids].mT).sum(2).to(x.dtype),
     "rows first": lambda x, w, ids: torch.bmm(x[:, None], w.mT.contiguous()[ids]),
     "transposed after the gather": lambda x, w, ids: x[:, None] @ w[ids].mT,
     "einsum": lambda x, w, ids: torch.einsum("snk,sk->sn", w[ids], x),
@@ -167,6 +174,22 @@ BMMS = {
 def test_batched_spellings_with_negative_ids(name):
     report = check(BMMS[name], randn(6, K), randn(G, N, K), torch.tensor([3, -1, 0, -G, 2, 0]))
     assert len(folded(report)) == 1
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda p: p.sum(1).bfloat16(),
+        lambda p: p.sum(2),
+        lambda p: p.sum(2).half(),
+        lambda p: (p.sum(2).bfloat16(), p),
+    ],
+    ids=["another dimension", "in float32", "another dtype", "the product is read"],
+)
+def test_sums_that_are_no_batched_matmul(finish):
+    args = randn(6, K, 1), randn(G, N, K), torch.randint(G, (6,))
+    _, report = rewrite_and_run(lambda x, w, ids: finish(product(w[ids], x)), *args)
+    assert not report.rewrites
 
 
 def test_batched_matmuls_with_other_ids_are_sorted_apart():
