@@ -80,6 +80,8 @@ def write(card: Target, section: str | None = None, entry: Entry | None = None) 
         with FileLock(path.resolve().with_suffix(".lock"), timeout=_LOCK_SECONDS):
             exists = path.exists()
             document = _read(path) if exists else _empty(card)
+            if document["card"] != asdict(card):
+                raise TuningFileError(f"{path} is for {document['card']['name']!r}, not {card.name!r}; move it away")
             # A rename would replace a read-only file, and for root the system calls every file writable.
             if exists and not (os.access(path, os.W_OK) and path.stat().st_mode & stat.S_IWUSR):
                 raise TuningFileError(f"{path} is read-only")

@@ -128,6 +128,14 @@ def test_a_file_that_cannot_be_read_is_named_and_left_alone(card, tune, path, ca
     assert path.read_text() == text and not card.timings
 
 
+def test_a_card_that_is_spelled_otherwise_is_another(path):
+    path.write_text(text := path.read_text().replace("NVIDIA", "Nvidia"))
+
+    with pytest.raises(TuningFileError, match="is for 'Nvidia H100"):
+        tuning_file.write(H100, CONFIGS, entry(1))
+    assert path.read_text() == text
+
+
 def test_a_read_only_file_is_used_and_left_alone(card, tune, path, caplog):
     path.chmod(0o444)
 
