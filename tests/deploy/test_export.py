@@ -10,9 +10,11 @@ from torch.export import Dim
 from torch.utils._pytree import tree_map_only
 
 import cutlass_ops
+from cutlass_ops.lowering import aot_dtypes
 from tests.deploy.calls import CALLS, op_of, tensors_in
 from tests.helpers import BF16, same_bits
 
+CALL_OF_AN_OP = "aoti_torch_proxy_executor_call_function"
 # Each call, with the inputs whose first dimension is the number of rows or sequences.
 BY_ROW = {
     "mm": ("a", "residual"),
@@ -102,19 +104,33 @@ def test_packed_weights_are_saved_with_the_program(device, strict):
 
 
 @torch.no_grad()
+def aot_wrapper(model, *inputs):
+    """The C++ that AOTInductor writes. Building it would take a minute."""
+    program = torch.export.export(model, inputs)
+    with mock.patch("torch._inductor.codecache.AotCodeCompiler.compile", return_value="model.so") as build:
+        torch._inductor.aot_compile(program.module(), inputs)
+    return build.call_args.args[1]
+
+
 def test_under_aotinductor_the_pass_steps_aside_and_calls_by_hand_stay(monkeypatch, request):
     monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
-    program = torch.export.export(Layers(), (torch.randn(4, 128, dtype=BF16),))
     cutlass_ops.enable()
     request.addfinalizer(cutlass_ops.disable)
 
-    with (  # The C++ compiler, which would take a minute, is left out.
-        cutlass_ops.record() as report,
-        mock.patch("torch._inductor.codecache.AotCodeCompiler.compile", return_value="model.so") as build,
-    ):
-        torch._inductor.aot_compile(program.module(), *program.example_inputs)
+    with cutlass_ops.record() as report:
+        code = aot_wrapper(Layers(), torch.randn(4, 128, dtype=BF16))
 
     (skipped,) = report.skipped
     assert skipped.op == "aten.mm" and "AOTInductor is on" in skipped.reason
     assert [(call.op, call.replaces) for call in report.rewrites] == [("mixed_mm", None)] * 2
-    assert build.call_args.args[1].count("aoti_torch_proxy_executor_call_function") == 2
+    assert code.count(CALL_OF_AN_OP) == 2
+
+
+def test_an_aotinductor_that_would_misread_a_dtype_is_refused():
+    model, inputs = Calling(cutlass_ops.scaled_mm, {"out_dtype": torch.float16}), CALLS["scaled_mm"][0]()
+
+    if aot_dtypes.ARE_MISREAD:
+        with pytest.raises(Exception, match=r"would pass cutlass_ops\.scaled_mm the wrong out_dtype; use torch 2\.14"):
+            aot_wrapper(model, inputs)
+    else:
+        assert aot_wrapper(model, inputs).count(CALL_OF_AN_OP) == 1
