@@ -21,13 +21,23 @@ from cutlass_ops.kernels.sm90.gemm.host import (
 )
 
 
-def describe(target: Target, m: int, n: int, k: int, groups: int, dtype: torch.dtype, fast_accum: bool) -> str:
-    variant = Variant(dtype, dtype, Epilogue(torch.bfloat16), Form.RAGGED_M, fast_accum)
-    return host.describe(target, variant, ceil_div(m, max(groups, 1)), n, k, min(groups, m)) + "_grouped"
+def describe(
+    target: Target,
+    m: int,
+    n: int,
+    k: int,
+    groups: int,
+    dtype: torch.dtype,
+    fast_accum: bool,
+    sides: int = 1,
+    gathers: bool = False,
+) -> str:
+    variant = Variant(dtype, dtype, Epilogue(torch.bfloat16, gated=sides == 2), Form.RAGGED_M, fast_accum)
+    return host.describe(target, variant, ceil_div(m, max(groups, 1)), n // sides, k, min(groups, m)) + "_grouped"
 
 
 def loses_to_stock(
-    target: Target, m: int, n: int, k: int, groups: int, dtype: torch.dtype, fast_accum: bool
+    target: Target, m: int, n: int, k: int, groups: int, dtype: torch.dtype, fast_accum: bool, **fused: int
 ) -> str | None:
     # On other cards PyTorch refuses FP8, and for 16 bits reads the offsets on the host and loops over the groups.
     return host.STOCK_IS_AS_FAST if 90 <= capability(target.arch) < 110 else None

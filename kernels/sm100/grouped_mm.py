@@ -15,12 +15,23 @@ from cutlass_ops.kernels.sm100.gemm.choice import choose_grouped, grouped_specs,
 from cutlass_ops.kernels.sm100.gemm.config import GemmConfig, GemmSpec
 
 
-def describe(target: Target, m: int, n: int, k: int, groups: int, dtype: torch.dtype, fast_accum: bool) -> str:
-    return f"{choose_grouped(Problem(ceil_div(m, max(groups, 1)), n, k * dtype.itemsize, False)).name}_grouped"
+def describe(
+    target: Target,
+    m: int,
+    n: int,
+    k: int,
+    groups: int,
+    dtype: torch.dtype,
+    fast_accum: bool,
+    sides: int = 1,
+    gathers: bool = False,
+) -> str:
+    problem = Problem(ceil_div(m, max(groups, 1)), n, k * dtype.itemsize, False, sides=sides)
+    return f"{choose_grouped(problem).name}_grouped"
 
 
 def loses_to_stock(
-    target: Target, m: int, n: int, k: int, groups: int, dtype: torch.dtype, fast_accum: bool
+    target: Target, m: int, n: int, k: int, groups: int, dtype: torch.dtype, fast_accum: bool, **fused: int
 ) -> str | None:
     return None
 

@@ -17,13 +17,23 @@ from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmConfig, GemmSpec
 from cutlass_ops.kernels.sm90.gemm.host import by_columns, by_row, dtype_of, matrix_view
 
 
-def describe(target: Target, m: int, n: int, k: int, groups: int, dtype: torch.dtype, fast_accum: bool) -> str:
-    problem = Problem(ceil_div(m, max(groups, 1)), n, k * dtype.itemsize, host.promotes(dtype, fast_accum))
-    return f"{choose_grouped(problem).name}_grouped"
+def describe(
+    target: Target,
+    m: int,
+    n: int,
+    k: int,
+    groups: int,
+    dtype: torch.dtype,
+    fast_accum: bool,
+    sides: int = 1,
+    gathers: bool = False,
+) -> str:
+    problem = Problem(ceil_div(m, max(groups, 1)), n, k * dtype.itemsize, host.promotes(dtype, fast_accum), sides=sides)
+    return f"{choose_grouped(problem, gathers).name}_grouped"
 
 
 def loses_to_stock(
-    target: Target, m: int, n: int, k: int, groups: int, dtype: torch.dtype, fast_accum: bool
+    target: Target, m: int, n: int, k: int, groups: int, dtype: torch.dtype, fast_accum: bool, **fused: int
 ) -> str | None:
     return None
 

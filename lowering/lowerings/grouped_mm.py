@@ -30,7 +30,8 @@ def problem(given: dict[str, Any]) -> dict[str, object]:
     elif a.ndim == b.ndim:
         m *= groups
     k = hint(a.shape[-1]) // (max(groups, 1) if a.ndim == b.ndim == 2 else 1)
-    return {"m": m, "n": n, "k": k, "groups": groups, "dtype": a.dtype, "fast_accum": given["fast_accum"]}
+    fused = {"sides": 2 if given.get("gated") else 1, "gathers": gather is not None}
+    return {"m": m, "n": n, "k": k, "groups": groups, "dtype": a.dtype, "fast_accum": given["fast_accum"], **fused}
 
 
 LOWERING = Lowering(grouped_mm.OP, grouped_mm.run_into, _lower, problem)
