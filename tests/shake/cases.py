@@ -20,6 +20,7 @@ from tests.shake import draws, variants
 
 # With one of these broadcast, the inputs are still valid, and the kernel is the same.
 _MAY_BE_BROADCAST = ("a", "b", "b0", "b1", "q", "x", "scale_a", "scale_b", "scale_b1", "bias0", "residual", "sinks")
+_NONE_COUNTS = ("activation", "biases", "group")  # The default of these is not None.
 _CALLS = 3  # The second is recorded, and the third is a replay.
 
 
@@ -119,9 +120,6 @@ class Case:
         there = _moved(inputs, device)
         for call, result in enumerate([op.public(**there) for _ in range(calls)]):
             assert same_bits(tuple(x.cpu() for x in tree_leaves(result)), wanted), f"call {call} has other bits"
-
-
-_NONE_COUNTS = ("activation", "biases", "group")  # Their defaults are something else.
 
 
 def _moved(tree, device):

@@ -28,8 +28,9 @@ _ASK_FOR_THE_CARD = (
 def hopper_launchers():
     """They run on CPU tensors, and launch nothing. Gives the spec of each launch."""
     specs, target = [], named_target("sm90")
+    modules = [importlib.import_module(f"cutlass_ops.kernels.{name}") for name in _ASK_FOR_THE_CARD]
     patches = [
-        *((importlib.import_module(f"cutlass_ops.kernels.{x}"), "gpu_target", lambda _: target) for x in _ASK_FOR_THE_CARD),
+        *((module, "gpu_target", lambda index: target) for module in modules),
         (dispatch, "kernel_for", lambda op, device: dispatch.kernel_module(op, target).launch),
         (compiler, "load", lambda spec: lambda arguments, stream: specs.append(spec)),
         (torch._C, "_cuda_getDevice", lambda: -1),

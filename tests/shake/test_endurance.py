@@ -109,13 +109,17 @@ def test_recordings_that_overlap_leave_no_mode_behind():
     """The first to begin ends first, which a flag that is saved and restored for the whole process cannot follow."""
     first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
 
+    def meet(own, other):
+        own.set()
+        assert other.wait(60)
+
     def first():
-        replay.record(lambda: (first_is_in.set(), second_is_in.wait(60)) and None, [])
+        replay.record(lambda: meet(first_is_in, second_is_in), [])
         first_is_out.set()
 
     def second():
         first_is_in.wait(60)
-        replay.record(lambda: (second_is_in.set(), first_is_out.wait(60)) and None, [])
+        replay.record(lambda: meet(second_is_in, first_is_out), [])
 
     with ThreadPoolExecutor(2) as pool:
         for done in [pool.submit(first), pool.submit(second)]:

@@ -310,7 +310,7 @@ def attention(pick):
         dtype=dtype, head_size=pick("head_size", 8, 40, 64, 72, 128, 192, 256), bias=bias,
         index_dtype=pick("indices", *INDICES),
     )  # fmt: skip
-    drops, scales = pick("dropout", True, False, False), pick("scales", (None, 0.03), (None, 0.2), (0.0, -0.1))
+    drops, scales = pick("dropout", True, False, False), pick("scales", (None, 0.03), (None, 0.07), (0.0, -0.05))
 
     def draw(rng):
         kv_heads, ratio, queries = rng.randint(1, 2), rng.randint(2, 3), size(rng, 2, 270)
