@@ -5,10 +5,13 @@ import math
 import multiprocessing
 import os
 import tempfile
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+
+from tests.lowering.helpers import without_codegen
 
 
 def on_ranks(function, *args, shape=(2,)):
@@ -18,7 +21,7 @@ def on_ranks(function, *args, shape=(2,)):
 
 
 def torchrun(script, logs):
-    """Runs the script on two ranks, and returns what the first printed."""
+    """Runs the script on two ranks, with no C++ compiled, and returns what the first printed."""
     _in_processes(1, _torchrun, str(script), str(logs))
     (output,) = logs.glob("*/*/0/stdout.log")
     return output.read_text()
@@ -29,11 +32,12 @@ def _in_processes(count, function, *args):
     # DTensor comes after our package, which has to notice it.
     modules = ["cutlass_ops", "tests.deploy.sharded_checks", "cutlass_ops.lowering.backend"]
     multiprocessing.set_forkserver_preload(modules)
-    torch.multiprocessing.start_processes(_on_the_cpu, (function, args), count, start_method="forkserver")
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):  # A process that has seen a GPU cannot be forked.
+        torch.multiprocessing.start_processes(_on_the_cpu, (function, args), count, start_method="forkserver")
 
 
 def _on_the_cpu(index, function, args):
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUTLASS_OPS_ROUTE": "always", "CUDA_VISIBLE_DEVICES": ""}
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUTLASS_OPS_ROUTE": "always"}
     os.environ.pop("CUTLASS_OPS_KERNELS", None)
     torch.set_num_threads(1)
     function(index, *args)
@@ -44,7 +48,8 @@ def _torchrun(_, script, logs):
 
     del os.environ["CUTLASS_OPS_ROUTE"]
     options = "--standalone --local-addr=127.0.0.1 --nproc-per-node=2 --start-method=fork --run-path --redirects=1"
-    run.main([*options.split(), f"--log-dir={logs}", script])
+    with without_codegen():
+        run.main([*options.split(), f"--log-dir={logs}", script])
 
 
 def _rank(rank, folder, shape, function, args):

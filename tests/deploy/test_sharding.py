@@ -14,7 +14,8 @@ from tests.deploy.ranks import on_ranks, torchrun
 
 def test_every_op_has_a_rule():
     names = {name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if name.startswith("cutlass_ops::")}
-    assert names - {"_refuse_gradient"} == set(RULES)
+    public = {name for name in names if not name.startswith("_")}  # The pass adds others, to graphs of local tensors.
+    assert public <= set(RULES) <= names
 
 
 def test_any_sharded_input_gives_the_whole_result():
@@ -22,7 +23,7 @@ def test_any_sharded_input_gives_the_whole_result():
 
 
 def test_two_dimensions_of_a_mesh_split_one_axis_or_two():
-    on_ranks(checks.for_each, checks.check_every_sharding, ["mm"], shape=(2, 2))
+    on_ranks(checks.for_each, checks.check_every_sharding, ["mm-wide"], shape=(2, 2))
 
 
 def test_strided_shares_are_not_taken_for_stretches():

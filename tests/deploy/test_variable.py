@@ -108,6 +108,12 @@ def test_a_package_that_fails_to_load_costs_one_warning(run):
     assert line.startswith("CUTLASS_OPS=1 has no effect, as cutlass_ops failed to load: ImportError")
 
 
+def test_once_cancelled_it_loads_nothing(run):
+    script = f"import sys, torch; sys.modules['cutlass_ops.startup'].cancel(); {COMPILE}"
+
+    assert "failed to load" not in run(script)[1]
+
+
 def test_a_torch_that_compiles_some_other_way_costs_one_warning(run):
     _, log = run("import torch._inductor.compile_fx", STAND_IN | {"torch/_inductor/compile_fx.py": ""})
 
