@@ -32,14 +32,14 @@ def _dense(pick, itemsize, may_be_large=False):
     rows = pick("rows", *bands, *[(1153, 1280)] * may_be_large)
     aligned, step = pick("aligned", True, True, False), 128 // itemsize
     few, many = pick("steps", (0, 5), (0, 5), (5, 11), (11, 16)) if rows[1] <= 64 else (0, 3)
-    columns = (1537, 1660) if rows[0] > 1024 else (1, 300)
+    columns = (3137, 3260) if rows[0] > 1024 else (1, 300)
 
     def draw(rng):
         m, n = size(rng, *rows), width(rng, *columns, aligned)
         k = size(rng, few * step + 1, many * step, rng.choice((1, 16)))
         return dict(m=rarely_zero(rng, m), n=rarely_zero(rng, n), k=k if few else rarely_zero(rng, k))
 
-    return draw, aligned, 0.1 if rows[0] > 1024 else 1
+    return draw, aligned, 0.07 if rows[0] > 1024 else 1
 
 
 def _majors(pick, dtype, **operands):
