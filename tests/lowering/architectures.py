@@ -1,4 +1,4 @@
-"""A small model of each architecture in docs/architectures.md, and a `generate()` that all variants follow alike."""
+"""A small model of each architecture in docs/models.md, and a `generate()` that all variants follow alike."""
 
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""`generate()` on each architecture, against stock, and the table in docs/architectures.md."""
+"""`generate()` on each architecture, against stock, and the table in docs/models.md."""
 
 import contextlib
 import copy
@@ -25,7 +25,7 @@ BOOKKEEPING = {"weight gather", "sentinel mask", "row weight"}
 
 def documented():
     """For each model in the table: what is folded into attention and into experts, and the other ops."""
-    lines = (Path(__file__).parents[2] / "docs" / "architectures.md").read_text().splitlines()
+    lines = (Path(__file__).parents[2] / "docs" / "models.md").read_text().splitlines()
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.count("|") == 5][2:]
     return {name: [set(re.findall("`(.+?)`", cell)) for cell in cells] for name, *cells in rows}
 
