@@ -60,11 +60,11 @@ def shared_base() -> Int32:
 
 
 def shared_pointer(kind: Any, address: Int32, alignment: int) -> cute.Pointer:
-    return cute.make_ptr(kind, address, cute.AddressSpace.smem, assumed_align=alignment)
+    return cute.make_ptr(kind, address, cutlass.AddressSpace.smem, assumed_align=alignment)
 
 
 def global_pointer(kind: Any, address: Int64, alignment: int) -> cute.Pointer:
-    return cute.make_ptr(kind, address, cute.AddressSpace.gmem, assumed_align=alignment)
+    return cute.make_ptr(kind, address, cutlass.AddressSpace.gmem, assumed_align=alignment)
 
 
 def load(dtype: torch.dtype, address: Int64) -> Any:

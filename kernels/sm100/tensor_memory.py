@@ -3,6 +3,7 @@
 `pair` says that two CTAs work as one. It must be the same throughout a kernel.
 """
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import tcgen05
@@ -28,7 +29,7 @@ def free(columns: int, address: Int32, pair: bool = False) -> None:
 
 
 def pointer(address: Int32) -> cute.Pointer:
-    return cute.make_ptr(Float32, address, cute.AddressSpace.tmem, assumed_align=16)
+    return cute.make_ptr(Float32, address, cutlass.AddressSpace.tmem, assumed_align=16)
 
 
 def fence_before_sync() -> None:

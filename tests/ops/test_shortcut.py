@@ -1,4 +1,4 @@
-"""A repeated eager `scaled_mm` or `decode_attention` skips the dispatcher. Nothing that the long way does may be lost."""
+"""A repeated eager `scaled_mm` or `decode_attention` skips the dispatcher, and may lose nothing by it."""
 
 from unittest import mock
 

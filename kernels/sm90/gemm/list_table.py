@@ -60,7 +60,7 @@ class TableWriter:
 
     def _read(self, address: Int64) -> tuple[Record, ...]:
         fields = len(Record._fields)
-        pointer = cute.make_ptr(Int64, address, cute.AddressSpace.generic, assumed_align=8)
+        pointer = cute.make_ptr(Int64, address, cutlass.AddressSpace.generic, assumed_align=8)
         words = cute.make_tensor(pointer, cute.make_layout(fields * self.capacity))
         return tuple(Record(*(words[group * fields + i] for i in range(fields))) for group in range(self.capacity))
 

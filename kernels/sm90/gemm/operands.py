@@ -39,7 +39,7 @@ def global_tensor(dtype: torch.dtype, view: View, shape: tuple[Any, Any, Any], i
 
 def descriptor_at(address: Int64) -> cute.Pointer:
     return TensorMapManager(TensorMapUpdateMode.GMEM, TENSOR_MAP_BYTES).get_tensormap_ptr(
-        ptx.global_pointer(Int64, address, TENSOR_MAP_BYTES), cute.AddressSpace.generic
+        ptx.global_pointer(Int64, address, TENSOR_MAP_BYTES), cutlass.AddressSpace.generic
     )
 
 
