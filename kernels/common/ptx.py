@@ -90,8 +90,10 @@ def load_global(kind: Any, count: int, address: Int64) -> tuple[Any, ...]:
     return _tuple(_asm(f"ld.global{_width(count)} {_vector('w', count)}, [{{$r0}}];", [kind] * count, address))
 
 
-def load_shared(kind: Any, count: int, address: Int32) -> tuple[Any, ...]:
-    return _tuple(_asm(f"ld.shared{_width(count)} {_vector('w', count)}, [{{$r0}}];", [kind] * count, address))
+def load_shared(kind: Any, count: int, address: Int32, when: Boolean | None = None) -> tuple[Any, ...]:
+    """Where `when` is false the values are undefined."""
+    code = f"ld.shared{_width(count)} {_vector('w', count)}, [{{$r0}}];"
+    return _tuple(_asm(code, [kind] * count, address, when=when))
 
 
 def load_global_bits(size: int, address: Int64) -> Int32:

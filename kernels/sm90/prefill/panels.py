@@ -9,7 +9,7 @@ import torch
 from cutlass import Int32, Int64
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from cutlass_ops.kernels.common import ptx
+from cutlass_ops.kernels.common import ptx, warp
 from cutlass_ops.kernels.common.attention.arguments import Strided
 from cutlass_ops.kernels.common.dtypes import dsl_type
 from cutlass_ops.kernels.common.ring import BARRIER_BYTES, Ring
@@ -118,14 +118,13 @@ class Shared:
 
     def read_item(self, turn: Int32) -> Item:
         address = self._item_address(turn)
-        words = *ptx.load_shared(Int32, 4, address), *ptx.load_shared(Int32, 1, address + 16)
-        return Item(*map(cute.arch.make_warp_uniform, words))
+        return Item(*_read_for_the_warp(4, address), *_read_for_the_warp(1, address + 16))
 
     def write_note(self, step: Int32, first_key: Int32, has_bias: Int32) -> None:
         ptx.store_shared(self._note_address(step), [first_key, has_bias])
 
     def read_note(self, step: Int32) -> tuple[Int32, ...]:
-        return ptx.load_shared(Int32, 2, self._note_address(step))
+        return _read_for_the_warp(2, self._note_address(step))
 
     @cute.jit
     def release(self, ring: Ring, step: Int32, wanted: Any = True) -> None:
@@ -141,3 +140,9 @@ class Shared:
 
     def _note_address(self, step: Int32) -> Int32:
         return ptx.shared_base() + self.spec.shared.notes + self.k_ring.stage(step) * NOTE_BYTES
+
+
+def _read_for_the_warp(count: int, address: Int32) -> tuple[Int32, ...]:
+    """Only the lane that releases a stage reads it. racecheck does not see that `sync_warp` orders other reads."""
+    words = ptx.load_shared(Int32, count, address, when=cute.arch.lane_idx() == 0)
+    return tuple(warp.from_lane(word, 0) for word in words)
