@@ -19,7 +19,6 @@ RECIPES = {
     OURS: Recipe("cutlass_ops", static_cache=True, is_ours=True, compile_prefill=True, compile_decode=True),
     STOCK_COMPILED: Recipe(static_cache=True),
     STOCK: Recipe(),
-    "ours_enabled": Recipe(static_cache=True, is_ours=True),
     "ours_eager": Recipe("cutlass_ops", is_ours=True),
 }
 

@@ -13,6 +13,7 @@ from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
 from cutlass_ops.lowering.lowerings.peak_memory import lower_the_peak
+from cutlass_ops.lowering.lowerings.read_back import wait_before_reading_back
 from cutlass_ops.lowering.nodes import name_arguments, value
 from cutlass_ops.ops.shortcut import replayed
 
@@ -44,6 +45,8 @@ class Lowering:
             # Without our pass, the cache key says nothing of us: another process, with other code or none of
             # these names, may load this wrapper. It gets a plain call of the op.
             is_planned = V.graph.current_node.meta.get(PLANNED)
+            if is_planned:
+                wait_before_reading_back()
             result = self.lower(name_arguments(self.op, args, kwargs)) if is_planned else None
             return call_op(*args, **kwargs) if result is None else result
 

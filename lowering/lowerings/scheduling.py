@@ -1,4 +1,4 @@
-"""Lets a lowering change how Inductor schedules the graph that is being lowered, and no other."""
+"""Lets a lowering change how Inductor schedules or writes the graph that is being lowered, and no other."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -6,18 +6,28 @@ from typing import Any
 
 from torch._inductor.virtualized import V
 
+Change = Callable[[], AbstractContextManager[Any]]
 
-def while_scheduling(name: str, change: Callable[[], AbstractContextManager[Any]]) -> None:
+
+def while_scheduling(name: str, change: Change) -> None:
+    _during("_update_scheduler", name, change)
+
+
+def while_writing_kernels(name: str, change: Change) -> None:
+    for method in ("codegen", "codegen_subgraph"):
+        _during(method, name, change)
+
+
+def _during(method: str, name: str, change: Change) -> None:
     """A change is made once, however often it is asked for by its name."""
-    graph = V.graph
-    asked = vars(graph).setdefault("cutlass_ops_changes", set())
-    if name in asked:
+    asked = vars(V.graph).setdefault("cutlass_ops_changes", set())
+    if (method, name) in asked:
         return
-    asked.add(name)
-    schedule = graph._update_scheduler
+    asked.add((method, name))
+    theirs = getattr(V.graph, method)
 
-    def schedule_with_change() -> None:
+    def with_change(*args: Any, **kwargs: Any) -> Any:
         with change():
-            schedule()
+            return theirs(*args, **kwargs)
 
-    graph._update_scheduler = schedule_with_change  # type: ignore[method-assign]
+    setattr(V.graph, method, with_change)

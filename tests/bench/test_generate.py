@@ -61,7 +61,7 @@ def test_a_recipe_matches_float32_once_awake_and_compiles_no_more(dynamo_alone, 
         ]
 
 
-SECONDS = {"ours": 1.0, "ours_enabled": 2.0, "stock": 3.0, "stock_compiled": 6.0, "ours_eager": 4.0}
+SECONDS = {"ours": 1.0, "stock": 3.0, "stock_compiled": 6.0, "ours_eager": 4.0}
 
 
 class Toy:
@@ -112,12 +112,12 @@ def test_ours_is_judged_against_the_faster_rival_and_a_failure_costs_itself_alon
     assert [target["met"] for target in saved["targets"]] == [True, None, False, False]
     assert good.figures["tokens_a_second"]["ours"] == 2 * generate.NEW_TOKENS
     assert {name: len(calls) for name, calls in good.details["calls"].items()} == {
-        "ours": 3, "stock": 2, "stock_compiled": 1, "ours_enabled": 3, "ours_eager": 2,
+        "ours": 3, "stock": 2, "stock_compiled": 1, "ours_eager": 2,
     }  # fmt: skip
     assert saved["cases"][0]["profile"]["ours"]["decode"]["by_kind"]["gaps"] == pytest.approx(6)
 
     assert wrong.failure.startswith("wrong result") and "ours" not in wrong.microseconds
-    assert raised.failure == "ours failed in compiling: not today" and len(raised.microseconds) == 4
-    assert (lone_rival.failure, lone_rival.ratio(), len(lone_rival.microseconds)) == (None, None, 4)
+    assert raised.failure == "ours failed in compiling: not today" and len(raised.microseconds) == 3
+    assert (lone_rival.failure, lone_rival.ratio(), len(lone_rival.microseconds)) == (None, None, 3)
     assert wrong_extra.ratio() == 3 and "ours_eager is wrong" in wrong_extra.note
-    assert unjudged.failure.startswith("float32 failed") and len(unjudged.microseconds) == 5
+    assert unjudged.failure.startswith("float32 failed") and len(unjudged.microseconds) == 4
