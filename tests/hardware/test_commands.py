@@ -156,6 +156,7 @@ def test_bench_forces_the_chosen_family_or_the_best(host, arch, option, family, 
     card, seen = host.plug(arch), []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(worker, "target_of", lambda device: card)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card.name)
     monkeypatch.setattr(session, "run", lambda *_: seen.append(worker.forced()) or {})
 
     assert run("bench", "matmul", *option).exit_code == 0

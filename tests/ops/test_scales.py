@@ -92,4 +92,5 @@ def test_a_launcher_gets_keywords_only_for_what_is_there(monkeypatch):
     cutlass_ops.grouped_mm(**grouped_inputs("3Dx3D", FEW, "cpu", **BLOCKWISE))
     cutlass_ops.grouped_mm(**list_inputs([(4, 8, 32), (4, 8, 256)], "cpu", **BLOCKWISE))
     cutlass_ops.scaled_mm(**scaled_mm_inputs(4, 2, 256, "cpu", a=INT8, b=INT8, azp="row"))
-    assert told == [[]] * 3 + [["blockwise"]] * 3 + [["azp", "azp_adj"]]
+    # Every family's launcher of stacked groups takes a gate.
+    assert told == [[], ["gate"], [], ["blockwise"], ["blockwise", "gate"], ["blockwise"], ["azp", "azp_adj"]]
