@@ -40,6 +40,11 @@ def is_call(node: object, *ops: object) -> bool:
     return isinstance(node, Node) and node.op == "call_function" and node.target in ops
 
 
+def is_output(node: object, index: int, *ops: object) -> bool:
+    """Whether the node is this output of a call of one of the ops."""
+    return is_call(node, operator.getitem) and is_call(node.args[0], *ops) and node.args[1] == index  # type: ignore[attr-defined]
+
+
 def first_input(node: Node) -> Node:
     source = node.args[0]
     assert isinstance(source, Node)

@@ -1,18 +1,15 @@
 """Runs `generate()` cases: every variant warms up at once, and then each in turn has the GPU to itself."""
 
-import contextlib
-import os
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 from cutlass_ops.bench.cases import Limits, Result
 from cutlass_ops.bench.generate_team import GenerationCase, GenerationTeam
 from cutlass_ops.bench.generator import CHECKED_TOKENS, Float32, Generator
+from cutlass_ops.bench.variant import open_teams
 from cutlass_ops.bench.workload import FLOAT32
 
 _MAX_CALLS = 3
@@ -23,12 +20,7 @@ _STEPS_BEFORE_PROFILE = 3
 def run_generations(cases: Sequence[GenerationCase], limits: Limits, say: Callable[[str], None]) -> Iterator[Result]:
     """Yields a case again whenever more is known of it."""
     compiling = sum(recipe.static_cache for case in cases for recipe in case.recipes.values())
-    compile_threads = max((os.cpu_count() or 1) // max(min(compiling, limits.jobs), 1), 1)
-    with contextlib.ExitStack() as stack:
-        caches = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        teams = [GenerationTeam(case, caches / str(index), compile_threads) for index, case in enumerate(cases)]
-        for team in teams:
-            stack.callback(team.close)
+    with open_teams(GenerationTeam, cases, min(compiling, limits.jobs)) as teams:
         say(f"compiling {compiling} models, which takes minutes")
         _warm_up_all(teams, limits)
         yield from (team.result() for team in teams)

@@ -8,18 +8,16 @@ import contextlib
 import importlib
 import itertools
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from pathlib import Path
 
 from torch import Tensor
 
 from cutlass_ops.bench.cases import OURS, Limits, Result
 from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE
 from cutlass_ops.bench.team import ModelCase, Team
-from cutlass_ops.bench.variant import Variant
+from cutlass_ops.bench.variant import Variant, open_teams
 from cutlass_ops.bench.worker import Worker, WorkerError
 from cutlass_ops.bench.workload import FLOAT32, Setup, Workload, release_memory
 
@@ -30,12 +28,7 @@ _MAX_AWAKE = 12  # processes that hold a model while some are measured
 def run_models(cases: Sequence[ModelCase], limits: Limits, say: Callable[[str], None]) -> Iterator[Result]:
     groups = [list(group) for _, group in itertools.groupby(cases, lambda case: (case.workload, case.setup))]
     processes = sum(len(group[0].variants) for group in groups)
-    compile_threads = max((os.cpu_count() or 1) // min(processes, limits.jobs), 1)
-    with contextlib.ExitStack() as stack:
-        caches = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        teams = [Team(group, caches / str(index), compile_threads) for index, group in enumerate(groups)]
-        for team in teams:
-            stack.callback(team.close)
+    with open_teams(Team, groups, min(processes, limits.jobs)) as teams:
         say(f"compiling {processes} models, which takes minutes")
         _compile_all(teams, limits)
         if MAX_AUTOTUNE not in limits.unwanted:

@@ -1,15 +1,24 @@
 """One way to compile a workload, in a process of its own. A call that fails is noted, and answers None."""
 
+import contextlib
+import os
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from cutlass_ops.bench.cases import OURS
 from cutlass_ops.bench.worker import Worker, WorkerError, forced
 from cutlass_ops.bench.workload import Setup, Workload, release_memory
 
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
 T = TypeVar("T")
+TeamT = TypeVar("TeamT", bound=_Closable)
 
 _SECONDS_A_CALL = 30
 
@@ -71,6 +80,18 @@ class Variant:
             "CUTLASS_OPS_CACHE_DIR": str(self.caches / "cutlass_ops"),
             "TORCHINDUCTOR_COMPILE_THREADS": str(self.compile_threads),
         }
+
+
+@contextlib.contextmanager
+def open_teams(make: Callable[[T, Path, int], TeamT], tasks: Sequence[T], compiling: int) -> Iterator[list[TeamT]]:
+    """A team of variants for each task, with empty caches. The cores are shared among the `compiling` at once."""
+    compile_threads = max((os.cpu_count() or 1) // max(compiling, 1), 1)
+    with contextlib.ExitStack() as stack:
+        caches = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        teams = [make(task, caches / str(index), compile_threads) for index, task in enumerate(tasks)]
+        for team in teams:
+            stack.callback(team.close)
+        yield teams
 
 
 # In the worker

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 from transformers import Cache, CompileConfig, PreTrainedModel, StaticCache
 from transformers.cache_utils import StaticLayer
 
@@ -52,8 +52,9 @@ class _Steps:
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         if not self._gave_up:
-            if self._step is not None and self._step.takes(inputs) and not args:
-                return self._step.replay(inputs)
+            leaves, structure = tree_flatten(inputs)
+            if self._step is not None and self._step.takes(leaves, structure) and not args:
+                return self._step.replay(leaves)
             if reason := _why_not(self._model, args, inputs):
                 self._give_up(reason)
             elif (outputs := self._start(inputs)) is not None:
@@ -94,12 +95,11 @@ class _Step:
     def run(self) -> Any:
         return self._function(**tree_unflatten(self._leaves, self._structure))
 
-    def takes(self, inputs: dict[str, Any]) -> bool:
-        leaves, structure = tree_flatten(inputs)
+    def takes(self, leaves: list[Any], structure: TreeSpec) -> bool:
         return structure == self._structure and all(map(_is_like, leaves, self._leaves)) and self._cache.holds()
 
-    def replay(self, inputs: dict[str, Any]) -> Any:
-        for given, kept in zip(tree_flatten(inputs)[0], self._leaves, strict=True):
+    def replay(self, leaves: list[Any]) -> Any:
+        for given, kept in zip(leaves, self._leaves, strict=True):
             if type(kept) is Tensor:
                 kept.copy_(given)
         self._captured = self._captured or Captured(self.run, self._device)

@@ -50,14 +50,15 @@ def _keys_below_autograd(raw: int) -> tuple[torch._C.DispatchKeySet, bool]:
 
 def without_gradient(what: str, forward: Callable[[], Any], *args: Any) -> Any:
     """Returns `forward()`, a tensor or a tuple. Asking it for the gradient of any tensor in `args` raises."""
-    return _NoBackward.apply(what, forward, *_tensors_in(args))  # Autograd does not see into a list.
+    return _NoBackward.apply(what, forward, *tensors_in(*args))  # Autograd does not see into a list.
 
 
 def _any_requires_grad(*args: Any) -> bool:
-    return torch._C._any_requires_grad(_tensors_in(args))
+    return torch._C._any_requires_grad(tensors_in(*args))
 
 
-def _tensors_in(args: tuple[Any, ...]) -> list[torch.Tensor]:
+def tensors_in(*args: Any) -> list[torch.Tensor]:
+    """The arguments that are tensors, and the tensors of those that are lists."""
     entries = [entry for arg in args for entry in (arg if isinstance(arg, (list, tuple)) else (arg,))]
     return [entry for entry in entries if isinstance(entry, torch.Tensor)]
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import Target, capability
 from cutlass_ops.kernels.runtime.tuned import plain
 from cutlass_ops.ops import packed_layout
@@ -137,7 +138,7 @@ def _mixed_mm(m: int, n: int, k: int, dtype: torch.dtype = _BF16, bits: int = 4,
     if group and k % group:
         raise ValueError(f"group is {group}; it must divide k")
     shape, data_dtype = packed_layout.data_like(k, n, bits, True)
-    groups = -(-k // (group or (128 if bits == 4 else k)))
+    groups = ceil_div(k, group or (128 if bits == 4 else k))
     weight = {"data": Like.dense(data_dtype, *shape), "scales": Like.dense(dtype, groups, n)}
     arguments = _matmul(m, n, k, dtype, False) | weight | {"bits": bits, "signed": True}
     if bits != 8 or groups > 1:

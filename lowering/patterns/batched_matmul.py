@@ -41,7 +41,7 @@ def batched_operands(node: Node) -> tuple[Node, Node] | None:
     return (left["self"], right["self"]) if is_matmul else None
 
 
-def half_operands(node: Node) -> tuple[Node, Node] | None:
+def bmm_operands(node: Node) -> tuple[Node, Node] | None:
     """`a` and `b` of a `bmm`, or of that other spelling with its casts: to fp32, and back in this node."""
     if not is_call(node, CAST):
         return batched_operands(node) if is_call(node, aten.bmm.default) else None

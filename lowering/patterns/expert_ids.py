@@ -1,7 +1,6 @@
 """What a graph proves about expert ids: their range, and that the offsets count them after a sort."""
 
 import math
-import operator
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -14,6 +13,7 @@ from cutlass_ops.lowering.nodes import (
     constant_of,
     first_input,
     is_call,
+    is_output,
     is_tensor,
     known,
     same_shape,
@@ -109,11 +109,6 @@ def bounds(ids: Node) -> tuple[float, float]:
         size = (value(given["self"]).shape or (1,))[given["dim"]]
         return 0, size - 1 if isinstance(size, int) else math.inf
     return -math.inf, math.inf
-
-
-def is_output(node: object, index: int, *ops: object) -> bool:
-    """Whether the node is this output of a call of one of the ops."""
-    return is_call(node, operator.getitem) and is_call(node.args[0], *ops) and node.args[1] == index  # type: ignore[attr-defined]
 
 
 def is_index_vector(node: object) -> bool:

@@ -15,12 +15,13 @@ from cutlass_ops.lowering.nodes import (
     hint,
     hints,
     is_call,
+    is_output,
     known,
     same_shape,
     value,
 )
-from cutlass_ops.lowering.patterns.batched_matmul import half_operands
-from cutlass_ops.lowering.patterns.expert_ids import ExpertSort, is_output, row_lookup
+from cutlass_ops.lowering.patterns.batched_matmul import bmm_operands
+from cutlass_ops.lowering.patterns.expert_ids import ExpertSort, row_lookup
 from cutlass_ops.lowering.patterns.grouped_call import GroupedCall
 from cutlass_ops.ops.checks import HALF
 
@@ -42,7 +43,7 @@ class GatheredBmm:
 
     @staticmethod
     def of(node: Node) -> "GatheredBmm | None":
-        if (operands := half_operands(node)) is None:
+        if (operands := bmm_operands(node)) is None:
             return None
         left, right = operands
         # Rows may be gathered too. They are the side with one vector an entry.

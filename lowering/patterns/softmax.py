@@ -1,12 +1,21 @@
 """A softmax over the last dimension, in the forms that Inductor decomposes it to."""
 
 import math
-import operator
 
 from torch._inductor import inductor_prims
 from torch.fx import Node
 
-from cutlass_ops.lowering.nodes import arguments, aten, constant_of, first_input, is_call, is_tensor, same_shape, value
+from cutlass_ops.lowering.nodes import (
+    arguments,
+    aten,
+    constant_of,
+    first_input,
+    is_call,
+    is_output,
+    is_tensor,
+    same_shape,
+    value,
+)
 from cutlass_ops.lowering.patterns.steps import is_float_cast
 
 _ONLINE = inductor_prims.prepare_softmax_online  # gives the peak of each row, and the sum of exp(x - peak)
@@ -68,9 +77,7 @@ def _negated(node: object) -> Node | None:
 
 def _producer(node: object, index: int, op: object) -> Node | None:
     """The call of `op` whose output number `index` this is."""
-    if isinstance(node, Node) and node.target is operator.getitem and node.args[1] == index:
-        return first_input(node) if is_call(node.args[0], op) else None
-    return None
+    return first_input(node) if isinstance(node, Node) and is_output(node, index, op) else None
 
 
 def _reduced(node: Node | None, *ops: object) -> Node | None:

@@ -7,9 +7,9 @@ from functools import partial
 from torch.fx import Node
 
 from cutlass_ops.lowering.builder import Builder
-from cutlass_ops.lowering.nodes import arguments, aten, is_call, is_contiguous, is_tensor, same_shape, value
+from cutlass_ops.lowering.nodes import arguments, aten, is_call, is_contiguous, is_output, is_tensor, same_shape, value
 from cutlass_ops.lowering.outcome import Rewrite
-from cutlass_ops.lowering.patterns.expert_ids import COUNTED_SORT, SORTS, ExpertSort, is_output, row_lookup
+from cutlass_ops.lowering.patterns.expert_ids import COUNTED_SORT, SORTS, ExpertSort, row_lookup
 from cutlass_ops.lowering.patterns.expert_matmuls import routed_offsets
 from cutlass_ops.lowering.patterns.expert_ranking import Ranking
 from cutlass_ops.lowering.patterns.expert_replacing import replace_now

@@ -10,9 +10,9 @@ import torch
 from torch.fx import Node
 
 from cutlass_ops.lowering.builder import Builder
-from cutlass_ops.lowering.nodes import CAST, arguments, aten, is_call, value
+from cutlass_ops.lowering.nodes import CAST, arguments, aten, is_call, is_output, value
 from cutlass_ops.lowering.outcome import Rewrite
-from cutlass_ops.lowering.patterns.expert_ids import CLAMPS, KEEPS_VALUES, SORTS, is_output
+from cutlass_ops.lowering.patterns.expert_ids import CLAMPS, KEEPS_VALUES, SORTS
 from cutlass_ops.lowering.patterns.expert_matmuls import GatheredBmm, is_routed, routed_offsets
 from cutlass_ops.lowering.patterns.expert_replacing import replace_now
 from cutlass_ops.ops.checks import FLOATS

@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from cutlass_ops.ops.checks import FP8
+from cutlass_ops.ops.library import tensors_in
 from cutlass_ops.ops.sharding.experts import run_own_experts
-from cutlass_ops.ops.sharding.placing import Split, is_gathered, tensors_in
+from cutlass_ops.ops.sharding.placing import Split, is_gathered
 from cutlass_ops.ops.sharding.rules import EXPERTS, RULES, Arguments
 
 log = logging.getLogger("cutlass_ops")

@@ -2,17 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from cutlass_ops.ops.library import tensors_in
 from cutlass_ops.ops.sharding.rules import Arguments, Rule
-
-
-def tensors_in(argument: Any) -> list[Any]:
-    return [x for x in (argument if isinstance(argument, (list, tuple)) else [argument]) if isinstance(x, Tensor)]
 
 
 class Split:

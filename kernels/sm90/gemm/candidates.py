@@ -5,10 +5,9 @@ from collections.abc import Iterable
 
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.sm90.gemm import choice
-from cutlass_ops.kernels.sm90.gemm.choice import Problem
+from cutlass_ops.kernels.sm90.gemm.choice import MIN_SPLIT_STEPS, Problem
 from cutlass_ops.kernels.sm90.gemm.config import PACKED_TILE_K, STAGE_K_BYTES, GemmConfig
 
-_MIN_SPLIT_STEPS = 3
 _MAX_TOKEN_ROWS = 128  # With more, the weights never take the tensor cores' rows.
 _MIN_WIDE_ROWS = 33
 _MAX_NARROW_ROUNDS = 4  # Beyond it the chip is full anyway, and narrow tiles only load more.
@@ -26,7 +25,7 @@ def dense(sm_count: int, problem: Problem) -> list[GemmConfig]:
 
 def grouped(problem: Problem, gathers: bool) -> list[GemmConfig]:
     """What groups a few times smaller or larger would get, with any K."""
-    shapes = itertools.product((problem.m // 8, problem.m, 8 * problem.m), (512, 4096, 7168, 8192))
+    shapes = itertools.product((problem.m // 8, problem.m, 8 * problem.m), (512, 4096, 8192))
     return [choice.choose_grouped(problem._replace(m=max(m, 1), k_bytes=k_bytes), gathers) for m, k_bytes in shapes]
 
 
@@ -43,7 +42,7 @@ def _nearest_heights(configs: list[GemmConfig], m: int) -> list[GemmConfig]:
 
 
 def _with_steps_to_split(configs: Iterable[GemmConfig], steps: int) -> list[GemmConfig]:
-    return [config for config in configs if config.split_k == 1 or steps >= config.split_k * _MIN_SPLIT_STEPS]
+    return [config for config in configs if config.split_k == 1 or steps >= config.split_k * MIN_SPLIT_STEPS]
 
 
 def _suits(config: GemmConfig, sm_count: int, problem: Problem) -> bool:

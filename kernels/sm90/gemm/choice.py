@@ -14,7 +14,7 @@ from cutlass_ops.kernels.sm90.gemm.config import PACKED_TILE_K, STAGE_K_BYTES, W
 
 TOKEN_TILES = (8, 16, 32, 64)
 _ODD_TOKEN_TILE = 96
-_MIN_SPLIT_STEPS = 3
+MIN_SPLIT_STEPS = 3
 _MAX_STAGES = 22
 _MANY_TILES = 8  # along M; with more, the last round of tiles matters little
 _FEW_ROWS_A_GROUP, _MANY_ROWS_A_GROUP = 48, 768
@@ -80,7 +80,7 @@ def choose_packed(sm_count: int, m: int, n: int, k: int) -> GemmConfig:
     # With few tokens the time is that of widening, which two CTAs on an SM hide best. Clusters leave some SMs unused.
     paired = tile_m <= 32
     room = sm_count * (1 + paired) * 7 // 8
-    splits = [split for split in ((6, 4, 2) if paired else (3, 2)) if steps >= split * _MIN_SPLIT_STEPS]
+    splits = [split for split in ((6, 4, 2) if paired else (3, 2)) if steps >= split * MIN_SPLIT_STEPS]
     split_k = next((split for split in splits if tiles * split <= room or (paired and split == 2)), 1)
     fields: dict[str, Any] = {"split_k": split_k, "store_buffers": int(not paired), "read_once": m <= tile_m}
     return deepest(tile_m, 128, 1 + (paired and split_k > 1), swap=True, **fields)
@@ -128,7 +128,7 @@ def _few_tokens(sm_count: int, problem: Problem) -> GemmConfig:
 
 def _split_to_fill(sm_count: int, tiles: int, steps: int) -> int:
     """The time is that of reading the weights, so K is split only until the chip is full."""
-    return next((split for split in (4, 2) if tiles * split <= sm_count and steps >= split * _MIN_SPLIT_STEPS), 1)
+    return next((split for split in (4, 2) if tiles * split <= sm_count and steps >= split * MIN_SPLIT_STEPS), 1)
 
 
 def _skinny(tile_m: int, split_k: int, sides: int) -> GemmConfig:
