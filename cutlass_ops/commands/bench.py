@@ -16,7 +16,7 @@ from cutlass_ops.bench import plot, report, saved, session
 from cutlass_ops.bench.cases import Limits, Suite
 from cutlass_ops.bench.rivals.entry import LIBRARIES, MAX_AUTOTUNE
 from cutlass_ops.bench.suites import SUITES
-from cutlass_ops.commands.shared import stop
+from cutlass_ops.commands.shared import refuse_bad_settings, stop
 
 
 def command(
@@ -79,10 +79,11 @@ def command(
         _refuse("--from runs nothing", options | {"--compile-timeout": compile_timeout != Limits.compile_seconds})
         _show_saved(sources, chosen, json, picture)
         return
-    if not torch.cuda.is_available():
-        stop("The benchmark needs an NVIDIA GPU, and PyTorch sees none. --list and --from work without one.")
     unwanted = frozenset([*(without or ()), *([] if max_autotune else [MAX_AUTOTUNE])])
     with mock.patch.dict(os.environ, {"CUTLASS_OPS_KERNELS": kernels} if kernels else {}):
+        refuse_bad_settings()
+        if not torch.cuda.is_available():
+            stop("The benchmark needs an NVIDIA GPU, and PyTorch sees none. --list and --from work without one.")
         run = saved.Run(session.this_machine(), session.run(chosen, jobs, json, compile_timeout, unwanted))
     if picture and (failure := _draw(picture, chosen, run)):
         if json is None:

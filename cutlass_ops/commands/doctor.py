@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from cutlass_ops import settings
 from cutlass_ops import warm as warmer
-from cutlass_ops.commands.shared import chosen_ops, new_console, stop
+from cutlass_ops.commands.shared import chosen_ops, new_console, refuse_bad_settings
 from cutlass_ops.doctor import report
 from cutlass_ops.doctor import verify as verifier
 from cutlass_ops.kernels.runtime import machine, table
@@ -33,10 +32,7 @@ def command(
     if not verify and (ops or jobs or timeout):
         raise typer.BadParameter("--op, --jobs and --timeout need --verify")
     chosen, console = chosen_ops(ops), new_console()
-    try:
-        settings.kernels(), settings.route(), settings.disabled()
-    except ValueError as error:
-        stop(f"{error}.")
+    refuse_bad_settings()
     code = _verify(console, chosen, jobs, timeout or verifier.SECONDS_A_CHECK) if verify else 0
     report.show(console)
     raise typer.Exit(code)

@@ -11,8 +11,7 @@ import torch
 import typer
 
 import cutlass_ops
-from cutlass_ops import settings
-from cutlass_ops.commands.shared import failure_of, stop
+from cutlass_ops.commands.shared import failure_of, refuse_bad_settings, stop
 from cutlass_ops.kernels.runtime.target import NAMED_ARCHS, target_of
 from cutlass_ops.report import MismatchError, Report
 from cutlass_ops.startup import notice
@@ -81,10 +80,7 @@ def _refuse_bad_options(target: str | None, check: bool, html: Path | None) -> N
         stop("--check runs the kernels on this machine, so it cannot go with --target.")
     if html and not (html.parent.is_dir() and os.access(html.parent, os.W_OK)):
         stop(f"Cannot write {html}: its folder is missing or read-only.")
-    try:
-        settings.kernels(), settings.route(), settings.disabled(), settings.check()
-    except ValueError as error:
-        stop(f"{error}.")
+    refuse_bad_settings()
 
 
 def _load(subject: str, arguments: list[str], needs_values: bool) -> Callable[[], None]:

@@ -7,6 +7,7 @@ from typing import NoReturn
 import typer
 from rich.console import Console
 
+from cutlass_ops import settings
 from cutlass_ops.kernels.runtime import table
 from cutlass_ops.report import MismatchError
 from cutlass_ops.subjects import script
@@ -16,6 +17,13 @@ def chosen_ops(ops: list[str] | None) -> Sequence[str]:
     if unknown := [op for op in ops or () if op not in table.OPS]:
         raise typer.BadParameter(f"{unknown[0]!r} is no op; choose from {', '.join(table.OPS)}")
     return list(dict.fromkeys(ops or table.OPS))
+
+
+def refuse_bad_settings() -> None:
+    try:
+        settings.kernels(), settings.route(), settings.disabled(), settings.check()
+    except ValueError as error:
+        stop(f"{error}.")
 
 
 def new_console() -> Console:

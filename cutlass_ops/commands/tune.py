@@ -9,8 +9,7 @@ import torch
 import typer
 
 import cutlass_ops
-from cutlass_ops import settings
-from cutlass_ops.commands.shared import failure_of, stop
+from cutlass_ops.commands.shared import failure_of, refuse_bad_settings, stop
 from cutlass_ops.kernels.runtime import dispatch, tuning_file
 from cutlass_ops.kernels.runtime.target import Target, target_of
 from cutlass_ops.startup import notice
@@ -42,8 +41,8 @@ def command(
     notice.settle()  # If no graph comes, this command says so itself.
     if subject not in OPS and not subject.endswith(".py") and not os.path.isfile(subject):
         stop(f"{subject} is neither a Python script nor an op that can be tuned: {', '.join(OPS)}.")
+    refuse_bad_settings()
     try:
-        settings.kernels(), settings.route(), settings.disabled(), settings.check()
         problems = shapes.parse(subject, arguments or []) if subject in OPS else []
         run = None if problems else script.load(subject, arguments or [])
     except (ValueError, TypeError, SubjectError) as error:

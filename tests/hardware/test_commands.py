@@ -51,12 +51,14 @@ def test_doctor_says_what_each_op_uses_and_what_to_mend(host, arch, fault, famil
     assert all(text in result.output for text in (card.name, host.release, advice))
 
 
-def test_doctor_names_a_bad_setting(host, monkeypatch):
-    monkeypatch.setenv("CUTLASS_OPS_KERNELS", "fastest")
-    result = run("doctor")
+@pytest.mark.parametrize("setting", ["KERNELS", "ROUTE", "DISABLE", "CHECK"])
+@pytest.mark.parametrize("command", ["doctor", "bench", "explain job.py", "tune job.py"])
+def test_a_command_names_a_bad_setting(host, monkeypatch, command, setting):
+    monkeypatch.setenv(f"CUTLASS_OPS_{setting}", "fastest")
+    result = run(*command.split())
 
     assert result.exit_code == 2
-    assert "CUTLASS_OPS_KERNELS is 'fastest'" in result.output
+    assert re.search(f"CUTLASS_OPS_{setting} (is|names) 'fastest'", result.output)
 
 
 @pytest.mark.parametrize("archs, missing", [((), set()), (("sm80",), set()), (("sm100",), {"cutlass"})])
