@@ -9,6 +9,7 @@ from torch._dynamo import exc
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
+from cutlass_ops.errors import first_line
 from cutlass_ops.lowering.backend import backend
 
 REFUSALS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
@@ -27,7 +28,7 @@ def reason(refusal: Exception) -> str:
     inner = getattr(refusal, "inner_exception", None)
     if isinstance(inner, _NotCapturableError):
         return str(inner)
-    return f"it does not compile as one graph ({str(refusal).strip().splitlines()[0]})"
+    return f"it does not compile as one graph ({first_line(refusal)})"
 
 
 def _capturable(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

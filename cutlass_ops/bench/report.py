@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from cutlass_ops.bench.cases import FLOOR, OURS, Case, Result, Score, Suite
+from cutlass_ops.errors import first_line
 
 Results = Mapping[Case, Result]
 
@@ -39,7 +40,7 @@ def show(console: Console, suites: Sequence[Suite], results: Results) -> None:
     failed: dict[str, list[Result]] = {}
     for result in results.values():
         if result.failure:
-            failed.setdefault(result.failure.splitlines()[0], []).append(result)
+            failed.setdefault(first_line(result.failure), []).append(result)
     for first, *alike in failed.values():
         others = f" and {len(alike)} more" if alike else ""
         console.print(f"\nFailed: {first.case.name}{others}", style="bold red")
@@ -93,7 +94,7 @@ def _lines_on_rivals(rows: Sequence[Result]) -> Iterator[str]:
             # A model's variant has its reasons by what it was doing.
             reasons.setdefault(name, []).append(next(iter(reason.values())) if isinstance(reason, dict) else reason)
     for name, texts in reasons.items():
-        firsts = list(dict.fromkeys(text.strip().partition("\n")[0][:_REASON_LENGTH] for text in texts))
+        firsts = list(dict.fromkeys(first_line(text)[:_REASON_LENGTH] for text in texts))
         more = f" (the JSON has {len(firsts) - 1} more)" if firsts[1:] else ""
         yield f"Without {name} in {_cases(len(texts))}: {firsts[0]}{more}"
 

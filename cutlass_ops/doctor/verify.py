@@ -11,6 +11,7 @@ from rich.console import Console
 from cutlass_ops import pool
 from cutlass_ops.doctor import attention_checks, matmul_checks, row_checks
 from cutlass_ops.doctor.check import Check
+from cutlass_ops.errors import first_line
 from cutlass_ops.kernels.runtime import dispatch, table, verified
 from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
@@ -57,7 +58,7 @@ def verify(
         if error:
             failed.add(check.op)
             verified.record(target, {check.op: False})
-            console.print(f"{check.op} FAILED on {check.name}: {error.splitlines()[0]}")
+            console.print(f"{check.op} FAILED on {check.name}: {first_line(error)}")
             continue
         left[check.op] -= 1
         if not left[check.op]:

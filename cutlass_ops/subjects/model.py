@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from cutlass_ops.errors import first_line
 from cutlass_ops.subjects import SubjectError
 
 log = logging.getLogger("cutlass_ops")
@@ -85,7 +86,7 @@ def _read_config(name: str) -> Any:
     try:
         return AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
     except Exception as error:  # The hub's client and each config class raise kinds of their own.
-        raise SubjectError(f"Cannot read the config of the model {name}: {_first_line(error)}") from error
+        raise SubjectError(f"Cannot read the config of the model {name}: {first_line(error)}") from error
 
 
 def _keep_layers(config: Any, layers: int) -> None:
@@ -111,7 +112,7 @@ def _build(config: Any, dtype: torch.dtype, device: str) -> tuple[Any, bool]:
         with torch.device(device):
             return maker.from_config(config, dtype=dtype, trust_remote_code=False).eval(), not is_encoder
     except Exception as error:
-        raise SubjectError(f"Cannot build a {config.model_type} model from the config: {_first_line(error)}") from error
+        raise SubjectError(f"Cannot build a {config.model_type} model from the config: {first_line(error)}") from error
 
 
 def _quantize(model: Any) -> None:
@@ -165,7 +166,3 @@ def _positions(model: Any) -> int:
 
 def _random_tokens(model: Any, batch: int, count: int, device: torch.device) -> torch.Tensor:
     return torch.randint(model.config.get_text_config().vocab_size, (batch, count), device=device)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from cutlass_ops.bench import timing
 from cutlass_ops.doctor.check import WrongResultError, compare
+from cutlass_ops.errors import first_line
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.kernels.runtime.tuned import Offer, Request
 from cutlass_ops.tuning.calls import Call, Operands, run_into
@@ -103,7 +104,7 @@ def faults(op: str, operands: Operands, contenders: Mapping[str, Contender]) -> 
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            found[name] = str(error).strip().partition("\n")[0] or type(error).__name__
+            found[name] = first_line(error)
     return found
 
 

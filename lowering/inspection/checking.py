@@ -16,6 +16,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from cutlass_ops import settings
+from cutlass_ops.errors import first_line
 from cutlass_ops.lowering.inspection import tolerance
 from cutlass_ops.lowering.inspection.history import History
 from cutlass_ops.lowering.inspection.origins import module_of, source_of
@@ -106,7 +107,7 @@ class _Check:
             stock = run_stock(self._stock, inputs)
             allowances = tolerance.allowances(run_disturbed, stock)
         except (RuntimeError, TypeError, ValueError) as error:
-            self._give_up("the stock ops do not run here: " + str(error).partition("\n")[0])
+            self._give_up(f"the stock ops do not run here: {first_line(error)}")
             return
         if self._is_quantization:  # Stock gives a row of zeros the scale 0, and NaN for its values. Ours is 1.
             stock = [x.masked_fill(x == 0, torch.nan) if x.dtype.itemsize > 1 else x for x in stock]
