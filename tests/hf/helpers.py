@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 from types import SimpleNamespace
 
@@ -18,6 +19,13 @@ def small_config(kind, **changes):
         "pad_token_id": None,
     }  # fmt: skip
     return transformers.AutoConfig.for_model(kind, **sizes | changes)
+
+
+def model_pair(kind, **changes):
+    """A model in bf16, and a copy in float32."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(small_config(kind, **changes), dtype=torch.bfloat16).eval()
+    return model, copy.deepcopy(model).float()
 
 
 def prompt(padding):

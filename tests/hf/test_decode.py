@@ -12,7 +12,7 @@ from cutlass_ops.hf import compile_decode, decode, prepare
 from cutlass_ops.hf.capture import Captured
 from cutlass_ops.lowering.backend import Backend
 from tests.hf import checkpoints
-from tests.hf.helpers import generate, prompt, row_error, small_config
+from tests.hf.helpers import generate, model_pair, prompt, row_error
 
 TOLERANCE = 2**-5  # two layers in bf16
 STATIC = {"cache_implementation": "static"}
@@ -52,16 +52,14 @@ def events(monkeypatch):
     return events
 
 
-def model_pair(kind="llama", **changes):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(small_config(kind, **changes), dtype=torch.bfloat16).eval()
-    stock = copy.deepcopy(model).float()
+def replaying_pair(kind="llama", **changes):
+    model, stock = model_pair(kind, **changes)
     compile_decode(model)
     return model, stock
 
 
 def test_each_call_checks_one_step_and_replays_the_rest(events):
-    model, stock = model_pair()
+    model, stock = replaying_pair()
     replayed = ["capture"] + ["replay"] * (STEPS - 2)
     assert row_error(*generate(model, stock, prompt(5), STEPS, **STATIC)) < TOLERANCE
     assert events == [None, *replayed]
@@ -74,7 +72,7 @@ def test_each_call_checks_one_step_and_replays_the_rest(events):
 
 
 def test_beam_search_is_not_replayed_on_a_cache_that_it_replaced(events):
-    model, _ = model_pair(num_hidden_layers=1)
+    model, _ = replaying_pair(num_hidden_layers=1)
     options = dict(**prompt(5), max_new_tokens=STEPS, num_beams=2, do_sample=False, **STATIC)
     ours = model.float().generate(**options)
 
@@ -110,7 +108,7 @@ UNREPLAYABLE = {
 @pytest.mark.parametrize("reason", [*UNREPLAYABLE, "sliding window", "forward hook"])
 def test_a_step_that_does_more_than_a_graph_would_is_not_replayed(events, caplog, reason):
     window = {"sliding_window": 64 if reason == "sliding window" else None}
-    model, stock = model_pair("mistral", num_hidden_layers=1, **window)
+    model, stock = replaying_pair("mistral", num_hidden_layers=1, **window)
     if reason in UNREPLAYABLE:
         model.model.norm = Changed(model.model.norm, UNREPLAYABLE[reason])
     if reason == "forward hook":
@@ -122,7 +120,7 @@ def test_a_step_that_does_more_than_a_graph_would_is_not_replayed(events, caplog
 
 
 def test_a_compile_config_is_obeyed(events):
-    model, stock = model_pair(num_hidden_layers=1)
+    model, stock = replaying_pair(num_hidden_layers=1)
     config = transformers.CompileConfig(backend="cutlass_ops", mode="max-autotune")
     assert row_error(*generate(model, stock, prompt(5), 3, compile_config=config, **STATIC)) < TOLERANCE
     assert events == ["max-autotune"]
@@ -146,7 +144,7 @@ def test_a_copy_or_a_pickle_runs_its_own_weights(tmp_path):
 def test_on_the_gpu_it_matches_the_model_in_flat_memory(cuda, monkeypatch):
     replays, replay = [], Captured.replay
     monkeypatch.setattr(Captured, "replay", lambda self: replays.append(1) or replay(self))
-    model, stock = model_pair()
+    model, stock = replaying_pair()
     model.to(cuda).set_attn_implementation("cutlass_ops")
 
     reserved = []

@@ -1,14 +1,12 @@
 """`compile_prefill`, against the model as it was."""
 
-import copy
-
 import pytest
 import torch
 import transformers
 
 from cutlass_ops.hf import compile_prefill, prefill, prepare
 from tests.hf import checkpoints
-from tests.hf.helpers import LAYERS, PROMPT, generate, prompt, row_error, small_config
+from tests.hf.helpers import LAYERS, PROMPT, generate, model_pair, prompt, row_error
 
 TOLERANCE = 2**-5  # two layers in bf16
 
@@ -32,12 +30,6 @@ def runs():
 
     with torch.compiler.set_stance(force_backend=backend):
         yield runs
-
-
-def model_pair(kind, **changes):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(small_config(kind, **changes), dtype=torch.bfloat16).eval()
-    return model, copy.deepcopy(model).float()
 
 
 def test_every_layer_shares_three_graphs_and_only_the_prompt_runs_them(runs):
