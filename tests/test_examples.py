@@ -21,10 +21,10 @@ def snippets(page, containing):
     return [block for block in blocks if containing in block]
 
 
-def run_example(name, *arguments, device):
+def run_example(name, *arguments, device, launcher=()):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
-    command = [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
+    command = [sys.executable, *launcher, ROOT / "examples" / name, *map(str, arguments)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -72,6 +72,17 @@ def test_generate(device, random_model):
     output = run_example("generate.py", "--model", random_model, "--tokens", 6, *options, device=device)
     assert re.search(rf"^{LAYERS} +decode_attention", output, re.MULTILINE), output
     assert "6 tokens in" in output
+
+
+@pytest.mark.gpu
+def test_tensor_parallel_over_nccl(cuda):
+    """On one card there is one rank, whose tensors are DTensors all the same."""
+    ranks = min(torch.cuda.device_count(), 2)
+    torchrun = f"-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={ranks}"
+    output = run_example("tensor_parallel.py", device="cuda", launcher=torchrun.split())
+    assert "on the CPU" not in output
+    assert re.search(r"^1 +decode_attention", output, re.MULTILINE), output
+    assert "Matches the whole layer on every rank" in output
 
 
 def test_the_readmes_generate_snippet_routes_every_layer(device, random_model, monkeypatch, request):

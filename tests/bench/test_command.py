@@ -79,3 +79,12 @@ def test_a_case_of_each_kernel_is_checked_and_timed(tmp_path):
         {"ours", "torch", "read"},
         {"ours", "cudnn", "flash", "read"},
     ]
+
+
+@pytest.mark.gpu
+def test_max_autotune_is_timed_when_asked_for(tmp_path):
+    path = tmp_path / "results.json"
+    result = bench("mm", "-k", "^mm,m=1,n=1024,k=4096$", "--max-autotune", "--without", "quack", "--json", path)
+    assert result.exit_code == 0, result.output
+    (case,) = json.loads(path.read_text())["suites"]["mm"]["cases"]
+    assert {"ours", "max_autotune"} <= set(case["microseconds"]), result.output
