@@ -169,7 +169,7 @@ def test_a_read_only_folder_serves_what_it_has_and_takes_nothing_new(monkeypatch
         assert cache.entry("kept", "", None) == kept
         assert holds_code(cache.entry("new", "", write_code))
 
-    with tempfile.TemporaryDirectory() as shared:  # Other users cannot enter pytest's own folders.
+    with tempfile.TemporaryDirectory(dir="/tmp") as shared:  # Other users may be shut out of TMPDIR.
         monkeypatch.setenv("CUTLASS_OPS_CACHE_DIR", f"{shared}/cache")
         monkeypatch.setattr(cache, "_stand_in", lambda *_: stand_in)
         kept, stand_in = cache.entry("kept", "", write_code), tempfile.TemporaryDirectory(dir=shared)
