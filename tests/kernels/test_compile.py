@@ -1,40 +1,20 @@
 """What can be told of a kernel without a GPU, by reading its machine code."""
 
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
-import triton
 
 from cutlass_ops.kernels.common.attention.arguments import Features
 from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.common.gemm_arguments import Form
-from cutlass_ops.kernels.runtime import compiler
 from cutlass_ops.kernels.sm90.decode import config as decode
 from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose, deepest, specify
 from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmSpec, Packed, TableSpec
 from cutlass_ops.kernels.sm90.prefill import config as prefill
 from cutlass_ops.kernels.sm90.rows.config import RowSpec, Scales
 from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED, PREFILL
-
-CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-
-
-@pytest.fixture
-def machine_code(tmp_path):
-    def disassemble(spec):
-        """The object file holds the GPU's code as an ELF file of its own."""
-        host_object = compiler.build(spec).read_bytes()
-        cubin = tmp_path / "kernel.cubin"
-        cubin.write_bytes(host_object[host_object.index(b"\x7fELF", 1) :])
-        command = [CUOBJDUMP, "-sass", "-res-usage", cubin]
-        return subprocess.run(
-            command, check=True, capture_output=True, text=True, env={"PATH": str(CUOBJDUMP.parent)}
-        ).stdout
-
-    return disassemble
+from tests.kernels.disassembly import machine_code
 
 
 def assert_registers_suffice(code, name, at_launch):
@@ -53,7 +33,7 @@ def assert_is_a_hopper_matmul(code, spec):
 
 
 @pytest.mark.parametrize("name", DENSE)
-def test_every_dense_config(machine_code, name):
+def test_every_dense_config(name):
     config, promote = DENSE[name]
     spec = GemmSpec(config, E4M3, E4M3, Epilogue(BF16, scaled=True), promote, aligned_out=config.store_buffers > 0)
 
@@ -64,7 +44,7 @@ def test_every_dense_config(machine_code, name):
 
 
 @pytest.mark.parametrize("name", GROUPED)
-def test_every_grouped_config(machine_code, name):
+def test_every_grouped_config(name):
     config, dtype, promote, fusion = GROUPED[name]
     up, down = fusion == "up", fusion == "down"
     epilogue = Epilogue(BF16, dtype == E4M3, None, "silu" if up else None, up, None, BF16 if down else None)
@@ -85,7 +65,7 @@ def test_every_grouped_config(machine_code, name):
     ],
     ids=["int8", "blockwise", "merged", "dual"],
 )
-def test_the_variants(machine_code, dtype, epilogue, variant, m):
+def test_the_variants(dtype, epilogue, variant, m):
     promote = "blockwise" in variant
     problem = Problem(m, 4096, 4096, promote, sides=epilogue.sides, k_major=variant.get("k_major", (True, True)))
     spec = specify(choose(132, problem), dtype, dtype, epilogue, promote, True, **variant)
@@ -94,7 +74,7 @@ def test_the_variants(machine_code, dtype, epilogue, variant, m):
 
 
 @pytest.mark.parametrize("name", [name for name, (config, bits) in PACKED.items() if bits == 4 or config.tile_m == 8])
-def test_every_packed_config(machine_code, name):
+def test_every_packed_config(name):
     config, bits = PACKED[name]
     spec = specify(config, BF16, BF16, Epilogue(BF16), False, True, packed=Packed(bits, True, 128, BF16, torch.int16))
 
@@ -105,7 +85,7 @@ def test_every_packed_config(machine_code, name):
 
 
 @pytest.mark.parametrize("scales", Scales, ids=lambda scales: scales.name)
-def test_the_row_kernels(machine_code, scales):
+def test_the_row_kernels(scales):
     weight = None if scales in (Scales.MEASURE, Scales.TENSOR) else BF16
     code = machine_code(RowSpec(BF16, BF16 if scales == Scales.NONE else E4M3, weight, scales, 2, True, True))
 
@@ -114,7 +94,7 @@ def test_the_row_kernels(machine_code, scales):
 
 @pytest.mark.parametrize("form", [Form.BATCHED, Form.RAGGED_K, Form.LIST], ids=lambda form: form.name)
 @pytest.mark.parametrize("k_major", [(True, False), (False, True)], ids=["n-major", "m-major"])
-def test_the_other_forms_and_layouts(machine_code, form, k_major):
+def test_the_other_forms_and_layouts(form, k_major):
     spec = GemmSpec(
         deepest(128, 256, cluster_n=2, store_buffers=2), BF16, BF16, Epilogue(BF16), False, True, form, k_major
     )
@@ -125,14 +105,14 @@ def test_the_other_forms_and_layouts(machine_code, form, k_major):
 
 
 @pytest.mark.parametrize("name", DECODE)
-def test_every_decode_config(machine_code, name):
+def test_every_decode_config(name):
     code = machine_code(DECODE[name])
 
     assert "HMMA" in code and "LDGSTS" in code
     assert_registers_suffice(code, "decode_", 128)
 
 
-def test_decode_with_every_feature(machine_code):
+def test_decode_with_every_feature():
     features = Features(
         torch.float16, torch.float8_e5m2, 72, torch.int64, torch.float32, torch.int64, BF16, softcap=True
     )
@@ -144,7 +124,7 @@ def test_decode_with_every_feature(machine_code):
 
 
 @pytest.mark.parametrize("name", PREFILL)
-def test_every_prefill_config(machine_code, name):
+def test_every_prefill_config(name):
     code = machine_code(PREFILL[name][0])
 
     assert code.count("WARPGROUP.DEPBAR") <= 5 < code.count("HGMMA")  # The assembler has not put a wait after each.
@@ -155,7 +135,7 @@ def test_every_prefill_config(machine_code, name):
     assert not re.search(r"\bSTL\b", checked), "it spills registers"
 
 
-def test_prefill_with_every_feature(machine_code):
+def test_prefill_with_every_feature():
     features = Features(torch.float16, torch.float16, 72, torch.int64, torch.float16, torch.int64)
 
     code = machine_code(prefill.choose(features, False, True, True, True))

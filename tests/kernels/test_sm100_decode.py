@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import re
-import subprocess
 
 import cutlass.cute as cute
 import cutlass.utils.blackwell_helpers as blackwell
@@ -22,8 +21,8 @@ from cutlass_ops.kernels.sm100.decode.config import LANES, MMA_DEPTH, RUN, Decod
 from cutlass_ops.kernels.sm100.decode.products import tiled_mma
 from cutlass_ops.kernels.sm100.decode.shared import matrix_layout
 from tests.helpers import BF16, E4M3, E5M2, FP16, FP32
+from tests.kernels.disassembly import machine_code
 from tests.kernels.sm100_decode import on_hopper
-from tests.kernels.test_compile import CUOBJDUMP
 
 B200 = named_target("sm100")
 EVERY_SPEC = [
@@ -34,18 +33,6 @@ EVERY_SPEC = [
 
 def spec_name(spec):
     return f"{spec.name}-{str(spec.features.cache).removeprefix('torch.')}-{spec.arch}"
-
-
-def machine_code(spec, folder):
-    host_object, cubin = compiler.build(spec).read_bytes(), folder / "kernel.cubin"
-    cubin.write_bytes(host_object[host_object.index(b"\x7fELF", 1) :])
-    command, path = [CUOBJDUMP, "-sass", "-res-usage", cubin], {"PATH": str(CUOBJDUMP.parent)}
-    result = subprocess.run(command, capture_output=True, text=True, env=path)
-    if "Cannot decode architecture" in result.stderr:
-        pytest.skip(f"it compiles, but this Triton's disassembler is too old for {spec.arch}")
-    result.check_returncode()
-    assert f"code for {spec.arch.removesuffix('a')}" in result.stdout
-    return result.stdout
 
 
 @pytest.mark.parametrize(
@@ -59,8 +46,8 @@ def machine_code(spec, folder):
     ],
     ids=spec_name,
 )
-def test_every_config_compiles(spec, tmp_path):
-    code = machine_code(spec, tmp_path)
+def test_every_config_compiles(spec):
+    code = machine_code(spec)
 
     blocks = spec.width // LANES
     assert code.count("UTCHMMA") == (spec.depth + blocks * LANES) // MMA_DEPTH
@@ -73,8 +60,8 @@ def test_every_config_compiles(spec, tmp_path):
     assert registers * 256 * spec.ctas_per_sm <= 2**16
 
 
-def test_the_stand_in_for_hopper_compiles(tmp_path):
-    code = machine_code(on_hopper(config.choose(Features(BF16, E4M3, 256), 4, 16, "sm100")), tmp_path)
+def test_the_stand_in_for_hopper_compiles():
+    code = machine_code(on_hopper(config.choose(Features(BF16, E4M3, 256), 4, 16, "sm100")))
 
     assert "LDGSTS" in code and "LDS.U16" in code
 

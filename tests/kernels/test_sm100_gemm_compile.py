@@ -1,7 +1,6 @@
 """What can be told of the Blackwell matmul without a GPU: its machine code, and its layouts beside the DSL's own."""
 
 import re
-import subprocess
 
 import cutlass.cute as cute
 import pytest
@@ -13,13 +12,12 @@ from cutlass.utils import blackwell_helpers
 from cutlass_ops.kernels.common.dtypes import dsl_type
 from cutlass_ops.kernels.common.epilogue import Epilogue, Gate
 from cutlass_ops.kernels.common.gemm_arguments import Form
-from cutlass_ops.kernels.runtime import compiler
 from cutlass_ops.kernels.sm90.gemm.operands import operand_layouts
 from cutlass_ops.kernels.sm100 import grouped_mm, grouped_mm_list, hardware, mm, scaled_mm, tensor_memory
 from cutlass_ops.kernels.sm100.gemm.choice import dense_configs, grouped_configs, specify
 from cutlass_ops.kernels.sm100.gemm.mainloop import by_instruction, make_mma
 from tests.helpers import BF16, E4M3, E5M2, FP16
-from tests.kernels.test_compile import CUOBJDUMP
+from tests.kernels.disassembly import machine_code
 
 FP32 = torch.float32
 _, SKINNY, LONE, PAIR = grouped_configs()
@@ -48,23 +46,6 @@ def name_of(spec):
     return f"{spec.name}-{spec.a}"
 
 
-@pytest.fixture
-def machine_code(tmp_path):
-    def disassemble(spec):
-        host_object = compiler.build(spec).read_bytes()
-        cubin = tmp_path / "kernel.cubin"
-        cubin.write_bytes(host_object[host_object.index(b"\x7fELF", 1) :])
-        assert spec.arch.encode() in cubin.read_bytes()
-        command = [CUOBJDUMP, "-sass", "-res-usage", cubin]
-        result = subprocess.run(command, capture_output=True, text=True, env={"PATH": str(CUOBJDUMP.parent)})
-        if spec.arch != "sm_100a" and "Cannot decode architecture" in result.stderr:
-            pytest.skip(f"it compiles, but this Triton's disassembler is too old for {spec.arch}")
-        result.check_returncode()
-        return result.stdout
-
-    return disassemble
-
-
 def assert_is_a_blackwell_matmul(code, spec):
     config = spec.config
     multiply = ("UTCQMMA" if spec.a.itemsize == 1 else "UTCHMMA") + ".2CTA" * config.pair
@@ -81,17 +62,17 @@ def assert_is_a_blackwell_matmul(code, spec):
 
 
 @pytest.mark.parametrize("spec", scaled_mm.specs("sm100"), ids=name_of)
-def test_every_dense_config(machine_code, spec):
+def test_every_dense_config(spec):
     assert_is_a_blackwell_matmul(machine_code(spec), spec)
 
 
 @pytest.mark.parametrize("spec", [spec for spec in grouped_mm.specs("sm100") if spec.a == BF16], ids=name_of)
-def test_every_grouped_config(machine_code, spec):
+def test_every_grouped_config(spec):
     assert_is_a_blackwell_matmul(machine_code(spec), spec)
 
 
 @pytest.mark.parametrize(("config", "dtype"), [(SKINNY, BF16), (PAIR, E4M3)], ids=["swap", "pair"])
-def test_lists(machine_code, config, dtype):
+def test_lists(config, dtype):
     spec = specify("sm100", config, dtype, dtype, Epilogue(BF16, scaled=dtype == E4M3), True, form=Form.LIST)
 
     assert {spec, spec.table(8)} <= set(grouped_mm_list.specs("sm100"))
@@ -100,7 +81,7 @@ def test_lists(machine_code, config, dtype):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_the_variants_and_the_rest_of_the_family(machine_code, name):
+def test_the_variants_and_the_rest_of_the_family(name):
     assert_is_a_blackwell_matmul(machine_code(VARIANTS[name]), VARIANTS[name])
 
 
