@@ -51,14 +51,14 @@ def test_doctor_says_what_each_op_uses_and_what_to_mend(host, arch, fault, famil
     assert all(text in result.output for text in (card.name, host.release, advice))
 
 
-@pytest.mark.parametrize("setting", ["KERNELS", "ROUTE", "DISABLE", "CHECK"])
+@pytest.mark.parametrize("setting, verb", [("KERNELS", "is"), ("ROUTE", "is"), ("DISABLE", "names"), ("CHECK", "is")])
 @pytest.mark.parametrize("command", ["doctor", "bench", "explain job.py", "tune job.py"])
-def test_a_command_names_a_bad_setting(host, monkeypatch, command, setting):
+def test_a_command_names_a_bad_setting(host, monkeypatch, command, setting, verb):
     monkeypatch.setenv(f"CUTLASS_OPS_{setting}", "fastest")
     result = run(*command.split())
 
     assert result.exit_code == 2
-    assert re.search(f"CUTLASS_OPS_{setting} (is|names) 'fastest'", result.output)
+    assert f"CUTLASS_OPS_{setting} {verb} 'fastest'" in result.output
 
 
 @pytest.mark.parametrize("archs, missing", [((), set()), (("sm80",), set()), (("sm100",), {"cutlass"})])
