@@ -60,8 +60,9 @@ class GroupedTiles:
         group = cursor.first + lane
         m, n, k = self._sizes(group, begin, end)
         row, column = self.tiling.origin(index - tiles_end + self._count(m, n), m, n, self.form != Form.RAGGED_K)
+        row, row_end = self.tiling.levelled(row, m) if self.tiling.level else (row, m)
         first_k, k_steps = self.tiling.k_range(k)
-        tile = Tile(row, column, m, n, first_k, k_steps, group)
+        tile = Tile(row, column, row_end, n, first_k, k_steps, group)
         if self.form == Form.RAGGED_K:
             return dataclasses.replace(tile, k=end - k, k_span=(begin, end), void=begin == end)
         if self.form == Form.RAGGED_M:
@@ -70,7 +71,7 @@ class GroupedTiles:
                 tile,
                 m=end - m + row,
                 m_begin=begin if self.alignment > 1 else None,
-                m_end=end,
+                m_end=end - m + row_end,
                 k_steps=ptx.select(void, Int32(0), k_steps),
                 group=group - Int32(void),
                 void=void,

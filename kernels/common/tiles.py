@@ -45,6 +45,7 @@ class Tiling:
     cluster_n: int
     split_k: int
     rank: Int32
+    level: int = 0  # the run of rows that a group's tiles are levelled to
 
     def count_m(self, m: Int32) -> Int32:
         return ceil_div(m, self.tile_m * self.cluster_m)
@@ -66,6 +67,13 @@ class Tiling:
         row = (bands * band + down) * self.cluster_m + self.rank % self.cluster_m
         column = across * self.cluster_n + self.rank // self.cluster_m % self.cluster_n
         return row * self.tile_m, column * self.tile_n
+
+    def levelled(self, first_row: Int32, m: Int32) -> tuple[Int32, Int32]:
+        """Where the tile from `origin` begins and ends, once all of its column are equally high to within a run."""
+        each, taller = divide(ceil_div(m, self.level), self.count_m(m))
+        down = divide(first_row, self.tile_m)[0]
+        begin = (down * each + cutlass.min(down, taller)) * self.level
+        return begin, cutlass.min(begin + (each + Int32(down < taller)) * self.level, m)
 
     def within(self, first_row: Int32, m: Int32) -> Int32:
         """Moves a last tile up until it is whole, as TMA is slow to fill in missing rows.

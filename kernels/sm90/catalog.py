@@ -51,9 +51,10 @@ def _mixed_mm() -> Iterator[KernelSpec]:
 
 
 def _grouped(form: Form, terms: dict[str, Any], gather: torch.dtype | None = None) -> Iterator[GemmSpec]:
-    for (dtype, promote), rows, k_bytes in itertools.product(_MODES, (2, 16, 512, 1024), (512, 4096, 8192)):
+    sizes = (2, 16, 512, 1024), (512, 4096, 8192), (1, 128)
+    for (dtype, promote), rows, k_bytes, groups in itertools.product(_MODES, *sizes):
         epilogue = Epilogue(_BF16, dtype.itemsize == 1, **terms)
-        config = choose_grouped(Problem(rows, 1024, k_bytes, promote, sides=epilogue.sides), gather is not None)
+        config = choose_grouped(Problem(rows, 1024, k_bytes, promote, groups, epilogue.sides), gather is not None)
         yield specify(config, dtype, dtype, epilogue, promote, True, form=form, gather=gather)
 
 

@@ -28,7 +28,8 @@ def describe(
     sides: int = 1,
     gathers: bool = False,
 ) -> str:
-    problem = Problem(ceil_div(m, max(groups, 1)), n, k * dtype.itemsize, host.promotes(dtype, fast_accum), sides=sides)
+    promote = host.promotes(dtype, fast_accum)
+    problem = Problem(ceil_div(m, max(groups, 1)), n, k * dtype.itemsize, promote, groups, sides)
     return f"{choose_grouped(problem, gathers).name}_grouped"
 
 
@@ -133,8 +134,11 @@ def grouped_spec(
     def to_try() -> list[GemmConfig]:
         return candidates.dense(sm_count, problem) if is_batched else candidates.grouped(problem, gathers)
 
+    # Level tiles have an epilogue for each height, so it must be a short one: staged, and with no activation.
+    may_level = form != Form.RAGGED_K and aligned and epilogue.out.itemsize == 2 and not epilogue.activation
+    default = choose(sm_count, problem) if is_batched else choose_grouped(problem, gathers, may_level)
     return tuned.pick(
-        target, config, choose(sm_count, problem) if is_batched else choose_grouped(problem, gathers), to_try, spec_of,
+        target, config, default, to_try, spec_of,
         kernel="sm90_grouped", form=form, problem=problem, a=a, b=b, epilogue=epilogue, gather=gather,
         blockwise=blockwise is not None,
     )  # fmt: skip

@@ -1,5 +1,7 @@
 """Every config that can be chosen. One table feeds both the compile checks and the checks on the GPU."""
 
+import itertools
+
 import torch
 
 from cutlass_ops.kernels.common.attention.arguments import Features
@@ -38,11 +40,10 @@ def _grouped():
     cases = {}
     for mode, dtype, promote in (("fast", E4M3, False), ("exact", E4M3, True), ("bf16", BF16, False)):
         for fusion in ("plain", "up", "down"):  # Up gathers and gates; down weighs its rows.
-            for rows in (2, 16, 512, 1024):
-                for k_bytes in (512, 4096, 8192):
-                    problem = Problem(rows, 1024, k_bytes, promote, sides=1 + (fusion == "up"))
-                    config = choose_grouped(problem, fusion == "up")
-                    cases[f"{config.name}-{mode}-{fusion}"] = (config, dtype, promote, fusion)
+            for rows, k_bytes, groups in itertools.product((2, 16, 512, 1024), (512, 4096, 8192), (1, 128)):
+                problem = Problem(rows, 1024, k_bytes, promote, groups, sides=1 + (fusion == "up"))
+                config = choose_grouped(problem, fusion == "up")
+                cases[f"{config.name}-{mode}-{fusion}"] = (config, dtype, promote, fusion)
     return cases
 
 

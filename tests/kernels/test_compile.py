@@ -51,7 +51,11 @@ def test_every_grouped_config(name):
     gather = torch.int64 if up else None
     spec = specify(config, dtype, dtype, epilogue, promote, True, form=Form.RAGGED_M, gather=gather)
 
-    assert_is_a_hopper_matmul(machine_code(spec), spec)
+    code = machine_code(spec)
+
+    assert_is_a_hopper_matmul(code, spec)
+    if config.level:
+        assert not re.search(r"\bSTL\b", code), "it spills registers"
 
 
 @pytest.mark.parametrize("m", [1, 4096])

@@ -52,6 +52,7 @@ FAMILIES = {
     "grouped_mm-gather-few-rows": partial(_gathered, [1, 0, 9]),
     "grouped_mm-gather": partial(_gathered, [1, 130, 0, 165]),
     "grouped_mm-interleaved": partial(grouped_inputs, "2Dx3D", [1, 0, 9], **INTERLEAVED),
+    "grouped_mm-level": partial(grouped_inputs, "2Dx3D", [1, 0, 197] * 22, n=1000, k=528),
     "grouped_mm-ragged-k": partial(grouped_inputs, "2Dx2D", [1, 130, 0, 65]),
     "grouped_mm-list": partial(list_inputs, [(1, 8, 8), (130, 72, 200), (0, 8, 8), (165, 264, 24)]),
     "quantize-norm-block": partial(quantize_inputs, (3, 1000), norm_weight=BF16, granularity="block"),

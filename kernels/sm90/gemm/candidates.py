@@ -26,7 +26,8 @@ def dense(sm_count: int, problem: Problem) -> list[GemmConfig]:
 def grouped(problem: Problem, gathers: bool) -> list[GemmConfig]:
     """What groups a few times smaller or larger would get, with any K."""
     shapes = itertools.product((problem.m // 8, problem.m, 8 * problem.m), (512, 4096, 8192))
-    return [choice.choose_grouped(problem._replace(m=max(m, 1), k_bytes=k_bytes), gathers) for m, k_bytes in shapes]
+    problems = [problem._replace(m=max(m, 1), k_bytes=k_bytes) for m, k_bytes in shapes]
+    return [choice.choose_grouped(each, gathers, may_level) for may_level in (False, True) for each in problems]
 
 
 def packed(m: int, k: int) -> list[GemmConfig]:

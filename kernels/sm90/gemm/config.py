@@ -22,6 +22,7 @@ SCALE_BLOCK = 128
 STORE_BUFFER_BYTES = WARP_ROWS * 128
 MAX_ACCUMULATORS = 208  # registers a thread, out of 232
 _KNOWN_SIZES = (Form.DENSE, Form.BATCHED, Form.MERGED)
+_RAGGED_ROWS = (Form.RAGGED_M, Form.LIST)
 
 
 def _check(subject: object, rules: dict[str, bool]) -> None:
@@ -107,6 +108,7 @@ class GemmConfig:
     read_once: bool = False  # no other cluster wants a tile of b, so the L2 may drop it first
     room: Room = Room()  # noqa: RUF009
     lockstep: bool = False  # a group's last tile costs as much as the others, so CTAs that share operands stay abreast
+    level: int = 0  # a group's rows are dealt evenly to its tiles, in runs of so many, and no empty run is multiplied
 
     def __post_init__(self) -> None:
         rules = {
@@ -116,6 +118,8 @@ class GemmConfig:
             "ping-pong needs two consumers and a whole K": not self.pingpong
             or (self.consumers, self.split_k) == (2, 1),
             "a cluster either multicasts or splits K": self.split_k == 1 or self.multicast == 1,
+            "level tiles are swapped, blocks of 64 rows in runs of 16 or 32, and alone along M": not self.level
+            or (self.swap and self.level in (16, 32) and self.tile_m % WGMMA_ROWS == 0 and self.cluster_m == 1),
             "a cluster has at most 8 CTAs": self.cluster <= 8,
             "a ring needs two stages": self.stages >= 2,
             f"it needs {self.shared.end} bytes of shared memory, and a CTA has {hardware.SHARED_PER_CTA}": (
@@ -133,6 +137,7 @@ class GemmConfig:
             f"split{self.split_k}": self.split_k > 1,
             "once": self.read_once,
             "lockstep": self.lockstep,
+            f"level{self.level}": self.level,
         }
         return "_".join([f"sm90_gemm_{self.tile_m}x{self.tile_n}x{self.stages}", *filter(marks.get, marks)])
 
@@ -248,6 +253,8 @@ class GemmSpec:
             "blockwise scales need promotion": self.promote or not self.blockwise,
             "an interleaved gate needs stacked groups, and no blockwise scales": not self.interleaved
             or (self.form in (Form.RAGGED_M, Form.BATCHED) and not self.blockwise),
+            "level tiles need groups of K-major rows, and no gate": not config.level
+            or (self.form in _RAGGED_ROWS and self.k_major[0] and sides == 1),
             "packed weights take WGMMA's rows, and are not shared": not self.packed
             or (config.swap and config.cluster_m == 1 and self.form == Form.DENSE),
         }
@@ -279,12 +286,13 @@ class GemmSpec:
     @property
     def skips_blocks(self) -> bool:
         """Most groups end in a part of a tile. Whether its empty blocks of 64 rows are left out."""
-        return self.form in (Form.RAGGED_M, Form.LIST) and not (self.config.swap or self.config.lockstep)
+        return self.form in _RAGGED_ROWS and not (self.config.swap or self.config.lockstep)
 
     @property
     def a_parts(self) -> int:
         """How many copies bring a stage of `a`: one for each block, if those that are left out need not be loaded."""
-        return self.config.tile_m // WGMMA_ROWS if self.skips_blocks and self.k_major[0] and not self.gather else 1
+        leaves_some = (self.skips_blocks or self.config.level) and self.k_major[0] and not self.gather
+        return self.config.tile_m // WGMMA_ROWS if leaves_some else 1
 
     @property
     def weights(self) -> int:
@@ -322,7 +330,8 @@ class GemmSpec:
         out, residual = self.epilogue.out, self.epilogue.residual
         fits = residual is None or (residual == out and out.itemsize == 2)
         if self.config.swap:  # It is transposed on the way, in squares of 16.
-            fits = residual is None and out.itemsize == 2 and self.form == Form.DENSE and self.config.tile_m % 16 == 0
+            in_squares = self.config.level > 0 or (self.form == Form.DENSE and self.config.tile_m % 16 == 0)
+            fits = residual is None and out.itemsize == 2 and in_squares
         return self.config.store_buffers > 0 and self.aligned_out and fits and self.store_row_bytes >= 32
 
     @property

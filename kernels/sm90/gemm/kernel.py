@@ -25,6 +25,7 @@ from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.gemm_arguments import ABSENT, Form, GemmArguments, Grouping, Side
 from cutlass_ops.kernels.common.group_records import read_record, record_arguments, tensor_map_address
 from cutlass_ops.kernels.common.grouped_tiles import GroupedTiles
+from cutlass_ops.kernels.common.integers import ceil_div
 from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.common.ring import BARRIER_BYTES, Ring
 from cutlass_ops.kernels.common.tiles import DenseTiles, MergedTiles, Tile, Tiling
@@ -219,20 +220,32 @@ class Gemm:
 
     @cute.jit
     def _consume_tile(self, parts: Parts, warp: Int32, factor: Any, tile: Tile, first_step: Int32, turn: Int32) -> None:
-        mainloop = self._mainloop(parts, warp)
-        if (turn & 1 == mainloop.consumer) | (not self.config.pingpong):
-            arguments, accumulators = self._arguments(parts, tile), mainloop.zeros()
-            mainloop.run(accumulators, tile, first_step)
-            results = Results(self.spec, accumulators, self._first_rows(mainloop), parts.vectors, turn, factor)
-            if cutlass.const_expr(self.config.split_k == 1):
+        config, mainloop = self.config, self._mainloop(parts, warp)
+        if (turn & 1 == mainloop.consumer) | (not config.pingpong):
+            if cutlass.const_expr(config.level):
+                # Each height has its own epilogue: if they met before it, ptxas would spill the accumulators.
+                runs = ceil_div(tile.m_end - tile.m, config.level)
+                for count in cutlass.range_constexpr(1, config.tile_m // config.level + 1):
+                    if runs == count:
+                        narrowed = replace(mainloop, columns=count * config.level)
+                        self._compute(parts, narrowed, factor, tile, first_step, turn)
+            else:
+                self._compute(parts, mainloop, factor, tile, first_step, turn)
+
+    @cute.jit
+    def _compute(self, parts: Parts, mainloop: Any, factor: Any, tile: Tile, first_step: Int32, turn: Int32) -> None:
+        warp, arguments, accumulators = mainloop.warp, self._arguments(parts, tile), mainloop.zeros()
+        mainloop.run(accumulators, tile, first_step)
+        results = Results(self.spec, accumulators, self._first_rows(mainloop), parts.vectors, turn, factor)
+        if cutlass.const_expr(self.config.split_k == 1):
+            self._write(parts, warp, arguments, tile, results)
+        else:
+            cute.arch.cluster_wait()  # The owner's barriers exist.
+            if parts.split.owns(warp):
+                parts.split.receive(accumulators, warp)
                 self._write(parts, warp, arguments, tile, results)
             else:
-                cute.arch.cluster_wait()  # The owner's barriers exist.
-                if parts.split.owns(warp):
-                    parts.split.receive(accumulators, warp)
-                    self._write(parts, warp, arguments, tile, results)
-                else:
-                    parts.split.send(accumulators, warp)
+                parts.split.send(accumulators, warp)
 
     def _write(self, parts: Parts, warp: Int32, arguments: GemmArguments, tile: Tile, results: Results) -> None:
         parts.vectors.ring.wait_full(results.turn)
@@ -265,9 +278,8 @@ class Gemm:
         spec, config = self.spec, self.config
         shared, block = ptx.shared_base(), cutlass.Uint32(cute.arch.block_idx()[0])
         rank, cluster = Int32(block % config.cluster), Int32(block // config.cluster)
-        tiling = Tiling(
-            config.tile_m, spec.out_tile_n, spec.tile_k, config.cluster_m, config.cluster_n, config.split_k, rank
-        )
+        sizes = config.tile_m, spec.out_tile_n, spec.tile_k
+        tiling = Tiling(*sizes, config.cluster_m, config.cluster_n, config.split_k, rank, config.level)
         ring = Ring(shared + config.shared.barriers, config.stages)
         vector_ring = Ring(ring.address + 2 * ring.stages * BARRIER_BYTES, config.vector_slots)
         split_barriers = vector_ring.address + 2 * vector_ring.stages * BARRIER_BYTES
@@ -322,7 +334,9 @@ class Gemm:
         (rows, row_address), (columns, column_address) = reversed(operands) if config.swap else operands
         scales = BlockScales(self.spec, parts.ring, self._scales(parts)) if self.spec.blockwise else None
         widener = Widener(self.spec, row_address, self._scales(parts)) if self.spec.packed else None
-        return Mainloop(self.spec, parts.ring, rows, columns, row_address, column_address, warp, scales, widener)
+        return Mainloop(
+            self.spec, parts.ring, rows, columns, row_address, column_address, warp, scales, widener, config.columns
+        )
 
     def _scales(self, parts: Parts) -> Int32:
         return parts.shared + self.config.shared.scales

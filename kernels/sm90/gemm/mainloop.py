@@ -37,6 +37,7 @@ class Mainloop:
     warp: Int32
     scales: BlockScales | None
     widener: Widener | None
+    columns: int  # of a level tile, those in use
 
     @property
     def consumer(self) -> Int32:
@@ -204,8 +205,8 @@ class Mainloop:
     def _widened_stage(self, accumulators: list[cute.Tensor], step: Int32, follows: Boolean) -> None:
         """The weights are WGMMA's register operand. One run of K is widened while the run before is multiplied."""
         assert self.widener is not None
-        mma, stage = self._mma(self.spec.config.columns), self.ring.stage(step)
-        tCrB = self._column_fragments(mma, 0, self.spec.config.columns)
+        mma, stage = self._mma(self.columns), self.ring.stage(step)
+        tCrB = self._column_fragments(mma, 0, self.columns)
         streams = [self.widener.fragments(stage, self.warp_row(block)) for block in range(len(accumulators))]
         run = _WIDENED_AT_ONCE // len(accumulators)
         mma.set(warpgroup.Field.ACCUMULATE, True)
@@ -233,7 +234,7 @@ class Mainloop:
         sA = self.row_operand.tensor(address, WGMMA_ROWS, config.stages, row_part)
         # One instruction takes all the columns, unless their two halves differ in layout.
         pieces = len(set(self.column_operand.majors))
-        columns = config.columns // pieces
+        columns = self.columns // pieces
         for part in range(pieces):
             mma = self._mma(columns, row_part, part)
             tCrA = mma.make_fragment_A(mma.get_slice(0).partition_A(sA))
@@ -260,8 +261,8 @@ class Mainloop:
         return rank if self.spec.config.multicast > 1 else None
 
     def _fragment(self) -> cute.Tensor:
-        columns = self.spec.config.columns
-        return cute.make_rmem_tensor(self._mma(columns).partition_shape_C((WGMMA_ROWS, columns)), self._sum_type())
+        shape = self._mma(self.columns).partition_shape_C((WGMMA_ROWS, self.columns))
+        return cute.make_rmem_tensor(shape, self._sum_type())
 
     def _sum_type(self) -> Any:
         return Float32 if self.spec.a.is_floating_point else Int32

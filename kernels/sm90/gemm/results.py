@@ -54,8 +54,8 @@ class Results:
 
     @property
     def octets(self) -> int:
-        config = self.spec.config
-        return (config.tile_m if config.swap else self.spec.out_tile_n) // 8
+        held = cute.size(self.accumulators[0]) // 4
+        return held if self.spec.config.swap else held // self.spec.epilogue.sides
 
     def position(self, block: int, octet: int, i: int) -> tuple[Int32, Int32]:
         """The offsets along M and N, within the tile, of a lane's value."""

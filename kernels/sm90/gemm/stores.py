@@ -82,7 +82,9 @@ class StagedStore:
             if index + 1 < len(chunks):
                 fetched = self._fetch_residual(arguments, tile, *corners[index + 1])
             self._fill(buffer, results.values(block, range(first // 8, (first + columns) // 8), residuals))
-            self._send(arguments, tile, buffer, *corners[index])
+            # Only a level tile's last run can be partial. Its many epilogues are slowed by every extra instruction.
+            is_whole = self.spec.config.level > 0 and first + columns < 8 * results.octets
+            self._send(arguments, tile, buffer, *corners[index], self.spec.form == Form.RAGGED_M and not is_whole)
 
     def finish(self) -> None:
         """Shared memory must outlive the copies that read it."""
@@ -105,11 +107,12 @@ class StagedStore:
                 ptx.store_rounded("shared", dtype, self._swizzled(buffer, row, column * dtype.itemsize), pair)
 
     @cute.jit
-    def _send(self, arguments: GemmArguments, tile: Tile, buffer: Int32, m: Int32, n: Int32) -> None:
-        """TMA stops at the ends of the tensor, but would write on into the next group."""
+    def _send(self, arguments: GemmArguments, tile: Tile, buffer: Int32, m: Int32, n: Int32, may_end: Any) -> None:
+        """TMA stops at the ends of the tensor, but would write on into the next group if this one `may_end` here."""
+        last = m + _chunk_shape(self.spec)[0] - 1
         if cutlass.const_expr(self.tensor_map is None):
             self._copy_rows(arguments, tile, buffer, m, n)
-        elif cutlass.const_expr(self.spec.form != Form.RAGGED_M) or tile.has_row(m) & tile.has_row(m + WARP_ROWS - 1):
+        elif cutlass.const_expr(not may_end) or tile.has_row(m) & tile.has_row(last):
             self._copy_box(self.tensor_map, arguments, tile, buffer, m, n)
         else:
             self._copy_rows(arguments, tile, buffer, m, n)
@@ -165,9 +168,8 @@ class StagedStore:
     def _row_pieces(self) -> list[tuple[Int32, Int32]]:
         """The row and byte of each 16 bytes that this lane takes when the warp walks a chunk row by row."""
         per_row, lane = self.spec.store_row_bytes // 16, cutlass.Uint32(cute.arch.lane_idx())
-        return [
-            (Int32(lane // per_row) + row, Int32(lane % per_row) * 16) for row in range(0, WARP_ROWS, 32 // per_row)
-        ]
+        rows = range(0, _chunk_shape(self.spec)[0], 32 // per_row)
+        return [(Int32(lane // per_row) + row, Int32(lane % per_row) * 16) for row in rows]
 
     def _square(self, buffer: Int32, square: int) -> Int32:
         """The address that this lane gives to move a 16×16 square as four matrices."""
@@ -182,7 +184,8 @@ class StagedStore:
 
 
 def _chunk_shape(spec: GemmSpec) -> tuple[int, int]:
-    rows = math.gcd(spec.config.tile_m, STORE_BUFFER_BYTES // spec.store_row_bytes) if spec.config.swap else WARP_ROWS
+    config, most = spec.config, STORE_BUFFER_BYTES // spec.store_row_bytes
+    rows = math.gcd(config.level or config.tile_m, most) if config.swap else WARP_ROWS
     return rows, spec.store_row_bytes // spec.epilogue.out.itemsize
 
 
