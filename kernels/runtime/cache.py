@@ -45,11 +45,12 @@ def entry(name: str, identity: str, build: Callable[[Path], None]) -> Path:
 
 @functools.cache
 def source_digest() -> str:
-    """Changes with any file of the kernels."""
-    root = Path(__file__).parent.parent
+    """Changes with any file of the kernels. A first call waits for this, and pathlib would take twice as long."""
+    root = str(Path(__file__).parent.parent)
     digest = hashlib.sha256()
-    for path in sorted(root.rglob("*.py")):
-        digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    for path in sorted(f"{top}/{name}" for top, _, names in os.walk(root) for name in names if name.endswith(".py")):
+        with open(path, "rb", buffering=0) as file:
+            digest.update(path.removeprefix(root).encode() + b"\0" + file.read())
     return digest.hexdigest()
 
 
