@@ -54,8 +54,7 @@ class Results:
 
     @property
     def octets(self) -> int:
-        held = cute.size(self.accumulators[0]) // 4
-        return held if self.spec.config.swap else held // self.spec.epilogue.sides
+        return cute.size(self.accumulators[0]) // 4 if self.spec.config.swap else self.spec.out_tile_n // 8
 
     def position(self, block: int, octet: int, i: int) -> tuple[Int32, Int32]:
         """The offsets along M and N, within the tile, of a lane's value."""
