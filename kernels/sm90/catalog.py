@@ -11,7 +11,7 @@ from cutlass_ops.kernels.common.epilogue import Epilogue
 from cutlass_ops.kernels.common.gemm_arguments import Form
 from cutlass_ops.kernels.runtime.compiler import KernelSpec
 from cutlass_ops.kernels.sm90.decode import config as decode
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, all_configs, all_packed_configs, choose_grouped, specify
+from cutlass_ops.kernels.sm90.gemm.choice import all_configs, all_grouped_configs, all_packed_configs, specify
 from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmSpec, Packed, TableSpec
 from cutlass_ops.kernels.sm90.prefill import config as prefill
 from cutlass_ops.kernels.sm90.rows.config import RowSpec, Scales
@@ -51,11 +51,10 @@ def _mixed_mm() -> Iterator[KernelSpec]:
 
 
 def _grouped(form: Form, terms: dict[str, Any], gather: torch.dtype | None = None) -> Iterator[GemmSpec]:
-    sizes = (2, 16, 512, 1024), (512, 4096, 8192), (1, 128)
-    for (dtype, promote), rows, k_bytes, groups in itertools.product(_MODES, *sizes):
+    for dtype, promote in _MODES:
         epilogue = Epilogue(_BF16, dtype.itemsize == 1, **terms)
-        config = choose_grouped(Problem(rows, 1024, k_bytes, promote, groups, epilogue.sides), gather is not None)
-        yield specify(config, dtype, dtype, epilogue, promote, True, form=form, gather=gather)
+        for config in all_grouped_configs(promote, epilogue.sides, gather is not None):
+            yield specify(config, dtype, dtype, epilogue, promote, True, form=form, gather=gather)
 
 
 def _grouped_mm() -> Iterator[KernelSpec]:

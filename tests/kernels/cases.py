@@ -1,12 +1,10 @@
 """Every config that can be chosen. One table feeds both the compile checks and the checks on the GPU."""
 
-import itertools
-
 import torch
 
 from cutlass_ops.kernels.common.attention.arguments import Features
 from cutlass_ops.kernels.sm90.decode.config import all_specs
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, all_configs, all_packed_configs, choose_grouped
+from cutlass_ops.kernels.sm90.gemm.choice import all_configs, all_grouped_configs, all_packed_configs
 from cutlass_ops.kernels.sm90.prefill import config as prefill
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -40,9 +38,7 @@ def _grouped():
     cases = {}
     for mode, dtype, promote in (("fast", E4M3, False), ("exact", E4M3, True), ("bf16", BF16, False)):
         for fusion in ("plain", "up", "down"):  # Up gathers and gates; down weighs its rows.
-            for rows, k_bytes, groups in itertools.product((2, 16, 512, 1024), (512, 4096, 8192), (1, 128)):
-                problem = Problem(rows, 1024, k_bytes, promote, groups, sides=1 + (fusion == "up"))
-                config = choose_grouped(problem, fusion == "up")
+            for config in all_grouped_configs(promote, 1 + (fusion == "up"), fusion == "up"):
                 cases[f"{config.name}-{mode}-{fusion}"] = (config, dtype, promote, fusion)
     return cases
 

@@ -18,6 +18,7 @@ MIN_SPLIT_STEPS = 3
 _MAX_STAGES = 22
 _MANY_TILES = 8  # along M; with more, the last round of tiles matters little
 _FEW_ROWS_A_GROUP, _MANY_ROWS_A_GROUP = 48, 768
+_LEVEL_TILE = 192, 128
 _FEW_LEVEL_TILES = 512  # Up to about four rounds, the last one wastes more than levelling saves.
 _SHORT_K_BYTES = 2048  # Up to here the epilogue is a large part of a tile, and worth hiding.
 
@@ -49,9 +50,10 @@ def choose(sm_count: int, problem: Problem) -> GemmConfig:
 
 def choose_grouped(problem: Problem, gathers: bool = False, may_level: bool = True) -> GemmConfig:
     """For groups of sizes that the host does not know, so they cannot be fitted to the chip."""
+    is_tall, is_long = problem.m >= _MANY_ROWS_A_GROUP, problem.k_bytes > 2 * _SHORT_K_BYTES
     if problem.m <= _FEW_ROWS_A_GROUP and problem.k_major[0]:
         # Tiles of four times the mean, so that few groups need a second tile and a second read of their weights.
-        if problem.m <= 4 or problem.k_bytes > 2 * _SHORT_K_BYTES:
+        if problem.m <= 4 or is_long:
             return deepest(
                 16 if problem.m <= 4 else 64, WGMMA_ROWS * problem.sides, consumers=1, swap=True, read_once=True
             )
@@ -61,14 +63,14 @@ def choose_grouped(problem: Problem, gathers: bool = False, may_level: bool = Tr
     if problem.promote:
         wide = problem.k_bytes >= _SHORT_K_BYTES and not gathers
         return deepest(128, 192 if wide else 128, store_buffers=1, **cluster)
-    if may_level and not gathers and _gains_by_levelling(problem):
-        return deepest(192, 128, pingpong=True, swap=True, level=32, store_buffers=1, **cluster)
+    if may_level and not gathers and not (is_long and is_tall) and _gains_by_levelling(problem):
+        return deepest(*_LEVEL_TILE, pingpong=True, swap=True, level=32, store_buffers=1, **cluster)
     if problem.k_bytes <= _SHORT_K_BYTES or problem.n <= 128:
         return deepest(128, 128, pingpong=True, store_buffers=1, **cluster)
-    if problem.m < _MANY_ROWS_A_GROUP:
+    if not is_tall:
         return deepest(128, 256, store_buffers=2, **cluster)
     # Large groups are limited by power, so the fewer bytes move the better. A tall tile takes least from the L2.
-    if problem.k_bytes <= 2 * _SHORT_K_BYTES and not gathers:
+    if not is_long and not gathers:
         return deepest(256, 128, store_buffers=2, **cluster)
     # With a longer K, the L2 no longer holds what a CTA that is half a tile ahead has read.
     return deepest(128, 256, store_buffers=2, lockstep=True, **cluster)
@@ -76,10 +78,15 @@ def choose_grouped(problem: Problem, gathers: bool = False, may_level: bool = Tr
 
 def _gains_by_levelling(problem: Problem) -> bool:
     """Level tiles multiply fewer empty rows and take less from the L2, but are fewer and have a slower epilogue."""
-    tiles = problem.groups * ceil_div(problem.m, 192) * ceil_div(problem.n, 128)
-    needs_lockstep = problem.m >= _MANY_ROWS_A_GROUP and problem.k_bytes > 2 * _SHORT_K_BYTES
+    tiles = problem.groups * ceil_div(problem.m, _LEVEL_TILE[0]) * ceil_div(problem.n, _LEVEL_TILE[1])
     is_large = tiles > _FEW_LEVEL_TILES and problem.k_bytes > _SHORT_K_BYTES // 2
-    return problem.k_major[0] and problem.sides == 1 and is_large and not needs_lockstep
+    return problem.k_major[0] and problem.sides == 1 and is_large
+
+
+def all_grouped_configs(promote: bool, sides: int, gathers: bool) -> list[GemmConfig]:
+    shapes = itertools.product((2, 16, 512, 1024), (512, 4096, 8192), (1, 128))
+    problems = (Problem(rows, 1024, k_bytes, promote, groups, sides) for rows, k_bytes, groups in shapes)
+    return list(dict.fromkeys(choose_grouped(problem, gathers) for problem in problems))
 
 
 def choose_packed(sm_count: int, m: int, n: int, k: int) -> GemmConfig:
