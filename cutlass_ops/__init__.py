@@ -22,7 +22,7 @@ if not startup.skips_the_package():
     from cutlass_ops.ops.scaled_mm import scaled_mm
     from cutlass_ops.packing import MixedLinear, PackedWeight, from_awq, from_gptq, pack_weight
     from cutlass_ops.report import MismatchError, Report
-    from cutlass_ops.startup.imports import after_import
+    from cutlass_ops.utils.imports import after_import
 
     register_backend()
     aot_dtypes.refuse_where_misread()

@@ -6,7 +6,7 @@ from typing import Any
 
 from cutlass_ops import startup
 from cutlass_ops.report import Report
-from cutlass_ops.startup import notice
+from cutlass_ops.utils import notice
 
 
 def enable() -> None:

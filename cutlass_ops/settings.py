@@ -1,6 +1,7 @@
 """The environment variables that steer the library. Each is read when it is needed, never remembered."""
 
 import os
+import tempfile
 from pathlib import Path
 
 ROUTES = ("auto", "always", "never")
@@ -50,6 +51,17 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("CUTLASS_OPS_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cutlass_ops"
+
+
+def why_cache_unwritable() -> str | None:
+    """Creates the cache folder, and returns the reason if it cannot be written."""
+    folder = cache_dir()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return f"cannot write to {folder} ({error.strerror}); set CUTLASS_OPS_CACHE_DIR"
+    return None
 
 
 def _one_of(variable: str, accepted: tuple[str, ...]) -> str:

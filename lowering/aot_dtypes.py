@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from cutlass_ops.startup.imports import after_import
+from cutlass_ops.utils.imports import after_import
 
 _THE_FIX = Path(torch.__file__).parent / "include/torch/csrc/inductor/aoti_torch/generated_enum_converters.h"
 ARE_MISREAD = torch.__version__ < "2.14" and not _THE_FIX.exists()

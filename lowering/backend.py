@@ -11,7 +11,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from cutlass_ops.lowering import unwrapping
 from cutlass_ops.lowering.cache_key import cache_key
 from cutlass_ops.lowering.graph_pass import route_graph
-from cutlass_ops.startup import notice
+from cutlass_ops.utils import notice
 
 # Next to the hook that `enable()` uses, so that both see a graph after Inductor's own patterns.
 _HOOK = "post_grad_custom_post_pass"

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch._inductor.codecache import BypassFxGraphCache
 
-import cutlass_ops
 from cutlass_ops import settings
 from cutlass_ops.kernels.runtime import dispatch, table, tuned
 from cutlass_ops.kernels.runtime.target import Target, gpu_target
@@ -53,7 +52,7 @@ def _cards() -> list[Target]:
 
 @functools.cache
 def _source_hash() -> str:
-    package = Path(cutlass_ops.__file__).parent
+    package = Path(settings.__file__).parent
     digest = hashlib.sha256()
     # Each by name: in a checkout two of them are symlinks, which a search from the top would not follow.
     for folder in ("ops", "lowering", "kernels"):

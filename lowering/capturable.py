@@ -9,8 +9,8 @@ from torch._dynamo import exc
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from cutlass_ops.errors import first_line
 from cutlass_ops.lowering.backend import backend
+from cutlass_ops.utils.errors import first_line
 
 REFUSALS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
 

@@ -12,7 +12,7 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from cutlass_ops.lowering import unwrapping
 from cutlass_ops.lowering.cache_key import cache_key
 from cutlass_ops.lowering.graph_pass import route_graph
-from cutlass_ops.startup import notice
+from cutlass_ops.utils import notice
 
 _DEVICES = ("cuda", "cpu")
 

@@ -2,7 +2,7 @@
 
 from importlib.metadata import EntryPoint
 
-from cutlass_ops.startup.imports import after_import
+from cutlass_ops.utils.imports import after_import
 
 # The same as in pyproject.toml, for a checkout that was never installed.
 ENTRY_POINT = EntryPoint("cutlass_ops", "cutlass_ops.lowering.backend:backend", "torch_dynamo_backends")

@@ -33,8 +33,8 @@ def check_the_variable() -> None:
 
 def compile_a_kernel_of_each_family() -> None:
     import cutlass_ops
+    from cutlass_ops.cli.warm import specs_for
     from cutlass_ops.kernels.runtime import compiler, table
-    from cutlass_ops.warm import specs_for
 
     assert cutlass_ops.__file__.startswith(sys.prefix), cutlass_ops.__file__
     for arch in ("sm90", "sm100"):

@@ -69,9 +69,9 @@ def cuda(monkeypatch):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """How much tests/shake ran, in all processes together."""
+    """How much tests/property ran, in all processes together."""
     counts = collections.Counter()
     for report in (*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")):
-        counts.update(dict(value for name, value in getattr(report, "user_properties", ()) if name == "shaken"))
+        counts.update(dict(value for name, value in getattr(report, "user_properties", ()) if name == "cases_run"))
     for what, count in counts.items():
-        terminalreporter.write_line(f"shake: {count} {what}")
+        terminalreporter.write_line(f"property tests: {count} {what}")

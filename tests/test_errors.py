@@ -1,6 +1,6 @@
 import pytest
 
-from cutlass_ops.errors import first_line
+from cutlass_ops.utils.errors import first_line
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_the_wheel_holds_every_module_under_one_name(wheel):
         f"{package}/{path.relative_to(ROOT / folder)}"
         for folder, package in FOLDERS.items()
         for path in (ROOT / folder).rglob("*")
-        if path.suffix in (".py", ".html", ".js", ".css")
+        if path.suffix in (".py", ".html", ".js", ".css", ".typed")
     }
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 

@@ -21,8 +21,8 @@ from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.contest import Calls, Contest, KernelCase, run_contests
 from cutlass_ops.bench.rivals import flashinfer
 from cutlass_ops.bench.rivals.entry import FLASHINFER, Adapter
-from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.decode_attention import reference
+from cutlass_ops.tuning.timing import rotated
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FP8_SCALE = 0.5  # A power of two, so that the rivals' cache holds the very same values.

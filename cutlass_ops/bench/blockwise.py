@@ -16,8 +16,8 @@ from cutlass_ops.bench.matmul import stock_scaled_mm
 from cutlass_ops.bench.operands import BLOCK
 from cutlass_ops.bench.rivals import deepgemm, inductor
 from cutlass_ops.bench.rivals.entry import DEEPGEMM, MAX_AUTOTUNE, Adapter
-from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.scales import blockwise_product
+from cutlass_ops.tuning.timing import rotated
 
 
 @dataclass(frozen=True)

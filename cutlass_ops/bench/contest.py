@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.bench.cases import FLOOR, OURS, Case, Limits, Result
+from cutlass_ops.bench.forced import forced
 from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE, NOT_INSTALLED, Adapter, Calls, is_installed
-from cutlass_ops.bench.timing import copies_needed, time_interleaved
-from cutlass_ops.bench.worker import Worker, WorkerError, forced
+from cutlass_ops.tuning.timing import copies_needed, time_interleaved
+from cutlass_ops.utils.worker import Worker, WorkerError
 
 # A rival is checked to show that it solves the same problem, not to grade its rounding.
 _RIVALS_LEEWAY = 4

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from cutlass_ops.bench.timing import Call, rotated
+from cutlass_ops.tuning.timing import Call, rotated
 
 WORDS_PER_BLOCK = 4096
 

@@ -20,10 +20,10 @@ from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.contest import Calls, Contest, KernelCase, run_contests
 from cutlass_ops.bench.rivals import flashinfer
 from cutlass_ops.bench.rivals.entry import FLASHINFER, Adapter
-from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops import attention
 from cutlass_ops.ops.attend.dropout import draw_seed
 from cutlass_ops.ops.attend.reference import keys_in_reach
+from cutlass_ops.tuning.timing import rotated
 
 _SCORES_A_SLICE = 2**26
 

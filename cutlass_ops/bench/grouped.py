@@ -16,8 +16,8 @@ from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
 from cutlass_ops.bench.rivals import inductor, quack
 from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE, QUACK, Adapter
-from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.grouped import reference
+from cutlass_ops.tuning.timing import rotated
 
 _FEW_EXPERTS = 8  # Models with so few send a token to 2 of them, and the others to 8.
 

@@ -15,8 +15,9 @@ from cutlass_ops import settings
 from cutlass_ops.bench.attention import Decode
 from cutlass_ops.bench.cases import OURS, Case, Limits, Result, Suite, Target
 from cutlass_ops.bench.contest import Contest, check
+from cutlass_ops.bench.forced import forced
 from cutlass_ops.bench.matmul import Matmul
-from cutlass_ops.bench.worker import Worker, WorkerError, forced
+from cutlass_ops.utils.worker import Worker, WorkerError
 
 # Few enough for the launch queue, so that the host never waits for the GPU.
 _CALLS_A_ROUND = 100

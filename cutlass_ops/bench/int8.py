@@ -15,8 +15,8 @@ from cutlass_ops.bench.compiled import compiled
 from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
 from cutlass_ops.bench.rivals import inductor
 from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE, Adapter
-from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.scaled_mm import reference
+from cutlass_ops.tuning.timing import rotated
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import cutlass_ops
 from cutlass_ops.bench import operands
 from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
-from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.merged_mm import reference
+from cutlass_ops.tuning.timing import rotated
 
 
 @dataclass(frozen=True)

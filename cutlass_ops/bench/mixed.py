@@ -12,9 +12,9 @@ from torch import Tensor
 from cutlass_ops.bench import operands
 from cutlass_ops.bench.cases import Suite, Target
 from cutlass_ops.bench.contest import Calls, Contest, KernelCase, run_contests
-from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.mixed_mm import mixed_mm
 from cutlass_ops.packing.pack import pack_weight
+from cutlass_ops.tuning.timing import rotated
 
 GROUP = 128
 _MAX_TINYGEMM_ROWS = 256  # With more it is many times slower than cuBLAS, and takes long to time.

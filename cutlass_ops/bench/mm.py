@@ -13,7 +13,7 @@ from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
 from cutlass_ops.bench.matmul import WEIGHTS
 from cutlass_ops.bench.rivals import inductor, quack
 from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE, QUACK, Adapter
-from cutlass_ops.bench.timing import rotated
+from cutlass_ops.tuning.timing import rotated
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from cutlass_ops.bench.cases import OURS, Limits, Result
 from cutlass_ops.bench.rivals.entry import MAX_AUTOTUNE
 from cutlass_ops.bench.team import ModelCase, Team
 from cutlass_ops.bench.variant import Variant, open_teams
-from cutlass_ops.bench.worker import Worker, WorkerError
 from cutlass_ops.bench.workload import FLOAT32, Setup, Workload, release_memory
+from cutlass_ops.utils.worker import Worker, WorkerError
 
 _ROUNDS = 5
 _MAX_AWAKE = 12  # processes that hold a model while some are measured

@@ -15,9 +15,9 @@ from cutlass_ops.bench.contest import Contest, KernelCase, run_contests
 from cutlass_ops.bench.operands import BLOCK
 from cutlass_ops.bench.rivals import flashinfer, quack
 from cutlass_ops.bench.rivals.entry import FLASHINFER, QUACK, Adapter
-from cutlass_ops.bench.timing import rotated
 from cutlass_ops.ops.quantize import reference
 from cutlass_ops.ops.rms_norm import EPS, normalized
+from cutlass_ops.tuning.timing import rotated
 
 _FP8 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(_FP8).max

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from cutlass_ops.bench.cases import FLOOR, OURS, Case, Result, Score, Suite
-from cutlass_ops.errors import first_line
+from cutlass_ops.utils.errors import first_line
 
 Results = Mapping[Case, Result]
 

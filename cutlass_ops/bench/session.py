@@ -10,8 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from cutlass_ops.bench import report, saved
 from cutlass_ops.bench.cases import Case, Limits, Result, Runner, Suite
+from cutlass_ops.bench.forced import forced
 from cutlass_ops.bench.rivals.entry import LIBRARIES
-from cutlass_ops.bench.worker import forced
 from cutlass_ops.kernels.runtime.machine import version_of
 
 # Each holds a CUDA context and a case's tensors, so the card's memory sets the limit.

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from cutlass_ops.bench.cases import OURS
-from cutlass_ops.bench.worker import Worker, WorkerError, forced
+from cutlass_ops.bench.forced import forced
 from cutlass_ops.bench.workload import Setup, Workload, release_memory
+from cutlass_ops.utils.worker import Worker, WorkerError
 
 
 class _Closable(Protocol):

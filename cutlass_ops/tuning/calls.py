@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_ops.doctor.check import Draw
 from cutlass_ops.kernels.runtime.layout import ALIGNMENT, ceil_div
 from cutlass_ops.kernels.runtime.tuned import plain
+from cutlass_ops.tuning.accuracy import Draw
 
 Operands = dict[str, Any]
 

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from cutlass_ops import pool, warm
+from cutlass_ops import settings
 from cutlass_ops.kernels.runtime import compiler
+from cutlass_ops.utils import pool
 
 _FEWEST = 3  # Fewer are compiled sooner than a process starts.
 _SECONDS_A_KERNEL = 120
@@ -23,8 +24,8 @@ _PROGRAM = "from cutlass_ops.tuning import compiling; compiling.serve()"
 def in_parallel(specs: Iterable[Any]) -> None:
     """Only the CuTe kernels. One that fails here compiles again at its first launch, and raises there."""
     missing = [spec for spec in specs if hasattr(spec, "program") and not compiler.is_built(spec)]
-    processes = min(pool.default_processes(warm.MAX_DEFAULT_PROCESSES), len(missing))
-    if len(missing) >= _FEWEST and processes > 1 and not warm.why_unwritable():
+    processes = min(pool.default_processes(), len(missing))
+    if len(missing) >= _FEWEST and processes > 1 and not settings.why_cache_unwritable():
         with ThreadPoolExecutor(processes) as threads:
             list(threads.map(_in_a_process, [missing[start::processes] for start in range(processes)]))
 

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 
-from cutlass_ops.bench import timing
-from cutlass_ops.doctor.check import WrongResultError, compare
-from cutlass_ops.errors import first_line
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.kernels.runtime.tuned import Offer, Request
+from cutlass_ops.tuning import timing
+from cutlass_ops.tuning.accuracy import WrongResultError, compare
 from cutlass_ops.tuning.calls import Call, Operands, run_into
+from cutlass_ops.utils.errors import first_line
 
 Contender = Callable[[Operands], Any]
 

@@ -16,7 +16,6 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from cutlass_ops import settings
-from cutlass_ops.errors import first_line
 from cutlass_ops.lowering.inspection import tolerance
 from cutlass_ops.lowering.inspection.history import History
 from cutlass_ops.lowering.inspection.origins import module_of, source_of
@@ -37,6 +36,7 @@ from cutlass_ops.lowering.nodes import (
 )
 from cutlass_ops.ops.checks import HALF
 from cutlass_ops.report import Checked, MismatchError
+from cutlass_ops.utils.errors import first_line
 
 log = logging.getLogger("cutlass_ops")
 

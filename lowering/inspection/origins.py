@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
-import cutlass_ops
+from cutlass_ops import settings
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_LIBRARIES = (Path(torch.__file__).parent, Path(cutlass_ops.__file__).parent)
+_LIBRARIES = (Path(torch.__file__).parent, Path(settings.__file__).parent)
 # Dynamo names a module by the expression that reaches it, such as L['self']._modules['layers'][0].
 _ROOT = re.compile(r"^L\['self'\]|^L\['args'\]\[0\]|\._modules\b|\._orig_mod\b|^[LG](?=\[)")
 _INDEX = re.compile(r"\[slice\([^]]*\)\]|\['?([^]']*)'?\]")

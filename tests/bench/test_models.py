@@ -12,9 +12,9 @@ from cutlass_ops.bench import breakdown, model, model_runner, session, variant
 from cutlass_ops.bench.breakdown import Launch
 from cutlass_ops.bench.cases import Limits, Suite, Target
 from cutlass_ops.bench.team import ModelCase
-from cutlass_ops.bench.worker import WorkerError
 from cutlass_ops.bench.workload import PROFILED_STEPS, Setup
 from cutlass_ops.lowering.inspection import counts
+from cutlass_ops.utils.worker import WorkerError
 
 MICROSECONDS = {"ours": 10.0, "stock": 30.0}
 AUTOTUNED = {"max_autotune": 20.0}

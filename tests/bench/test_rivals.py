@@ -16,8 +16,8 @@ from cutlass_ops.bench.decoder import Decoder, Prefiller
 from cutlass_ops.bench.rivals import flashinfer, inductor, quack
 from cutlass_ops.bench.rivals.entry import LIBRARIES, Entry
 from cutlass_ops.bench.suites import SUITES
-from cutlass_ops.bench.worker import WorkerError
 from cutlass_ops.bench.workload import Workload
+from cutlass_ops.utils.worker import WorkerError
 from tests.bench.test_other_kernels import scaled_mm
 
 SIZES = dict(m=20, n=256, k=384, tokens=8, groups=8, batch=2, length=64, heads=4, kv_heads=2, head_size=32)

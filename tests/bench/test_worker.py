@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from cutlass_ops.bench.worker import Worker, WorkerError
+from cutlass_ops.utils.worker import Worker, WorkerError
 
 
 def test_a_worker_outlives_an_error_and_is_replaced_after_a_crash_or_a_hang():

@@ -25,7 +25,7 @@ STAND_IN = {
     "torch/_inductor/compile_fx.py": "compile_fx = lambda graph: f'compiled {graph}'",
 }
 COMPILE = "from torch._inductor.compile_fx import compile_fx; print(compile_fx('one'), compile_fx('two'))"
-GETS_A_GRAPH = "import torch, sys; sys.modules['cutlass_ops.startup.notice'].settle()"
+GETS_A_GRAPH = "import torch, sys; sys.modules['cutlass_ops.utils.notice'].settle()"
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_with_torch_itself_nothing_loads_until_a_graph_comes_and_that_is_routed(
         import torch
 
         print(*sorted(name for name in sys.modules if name.startswith(("cutlass", "triton", "torch._dynamo", "rich"))))
-        cause = sys.modules["cutlass_ops.startup.causes"].likely_cause
+        cause = sys.modules["cutlass_ops.utils.notice"]._likely_cause
         layer = lambda x, w: torch.relu(x @ w.T)
         x, w = torch.randn(4, 64, dtype=torch.bfloat16), torch.randn(32, 64, dtype=torch.bfloat16)
 
@@ -74,7 +74,7 @@ def test_with_torch_itself_nothing_loads_until_a_graph_comes_and_that_is_routed(
     output, log = run(script, files={}, CUTLASS_OPS_ROUTE="always", TORCH_LOGS="output_code")
 
     loaded, never_compiled, never_called, other_backend, too_late, op = output.splitlines()
-    assert loaded.split() == [f"cutlass_ops.startup{name}" for name in ("", ".causes", ".imports", ".notice")]
+    assert loaded.split() == [f"cutlass_ops.{name}" for name in ("startup", "utils", "utils.imports", "utils.notice")]
     assert "nothing called torch.compile" in never_compiled
     assert "torch.compile(model).generate(...)" in never_called
     assert "a backend other than Inductor" in other_backend

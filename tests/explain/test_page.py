@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import cutlass_ops
-from cutlass_ops.page.layout import COLUMNS, lay_out
 from cutlass_ops.report import Drawing, GraphNode, Report
+from cutlass_ops.report.layout import COLUMNS, lay_out
 from tests.lowering.helpers import half, run_pass
 
 MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cutlass_ops.doctor import report
+from cutlass_ops.cli.doctor import report
 from cutlass_ops.kernels.runtime import dispatch, machine
 from cutlass_ops.kernels.runtime.target import Target, named_target
 

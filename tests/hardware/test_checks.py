@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from cutlass_ops import settings
-from cutlass_ops.doctor import attention_checks, matmul_checks, row_checks, verify
-from cutlass_ops.doctor.check import Draw, WrongResultError
+from cutlass_ops.cli.doctor import attention_checks, matmul_checks, row_checks, verify
 from cutlass_ops.kernels.runtime import compiler, dispatch, table
 from cutlass_ops.kernels.runtime.target import gpu_target, named_target
 from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 from cutlass_ops.kernels.sm90.gemm import dense
 from cutlass_ops.kernels.sm90.rows import config as rows
 from cutlass_ops.ops import mm, packed_layout
+from cutlass_ops.tuning.accuracy import Draw, WrongResultError
 
 CUTE = [(kernels.archs[0], op) for kernels in (table.HOPPER, table.BLACKWELL) for op in kernels.ops]
 

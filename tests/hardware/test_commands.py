@@ -6,10 +6,12 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from cutlass_ops import cli, warm
-from cutlass_ops.bench import session, worker
-from cutlass_ops.doctor import verify
+from cutlass_ops import cli
+from cutlass_ops.bench import forced, session
+from cutlass_ops.cli import warm
+from cutlass_ops.cli.doctor import verify
 from cutlass_ops.kernels.runtime import compiler, dispatch, table, verified
+from cutlass_ops.utils import worker
 from tests.hardware import stand_ins
 
 
@@ -157,9 +159,9 @@ def test_warm_fills_the_cache_that_launches_read_and_reports_a_failure(host, mon
 def test_bench_forces_the_chosen_family_or_the_best(host, arch, option, family, monkeypatch):
     card, seen = host.plug(arch), []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(worker, "target_of", lambda device: card)
+    monkeypatch.setattr(forced, "target_of", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card.name)
-    monkeypatch.setattr(session, "run", lambda *_: seen.append(worker.forced()) or {})
+    monkeypatch.setattr(session, "run", lambda *_: seen.append(forced.forced()) or {})
 
     assert run("bench", "matmul", *option).exit_code == 0
     assert seen == [{"CUTLASS_OPS_KERNELS": family}]

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.shake.families import FAMILIES, call_of
+from tests.property.families import FAMILIES, call_of
 
 pytestmark = pytest.mark.gpu
 

@@ -13,9 +13,8 @@ from typer.testing import CliRunner
 
 import cutlass_ops
 from cutlass_ops import tuning
-from cutlass_ops.bench import timing
 from cutlass_ops.cli import app
-from cutlass_ops.commands import tune as command
+from cutlass_ops.cli import tune as command
 from cutlass_ops.kernels.common.attention import decode_host
 from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.attend import decode
@@ -24,7 +23,7 @@ from cutlass_ops.kernels.runtime import compiler, dispatch, machine, tuning_file
 from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.lowering import autotune, cache_key, routing
 from cutlass_ops.lowering.lowerings import LOWERINGS
-from cutlass_ops.tuning import compiling, trials
+from cutlass_ops.tuning import compiling, timing, trials
 from cutlass_ops.tuning.tuner import Tuner
 from tests.lowering.helpers import plain_scaled_mm
 

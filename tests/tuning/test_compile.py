@@ -11,9 +11,9 @@ from torch._inductor.utils import run_and_get_code
 
 import cutlass_ops
 from cutlass_ops import tuning
-from cutlass_ops.bench import timing
 from cutlass_ops.kernels.runtime import tuned, tuning_file
 from cutlass_ops.lowering import autotune, cache_key
+from cutlass_ops.tuning import timing
 from cutlass_ops.tuning.tuner import Tuner
 from tests.lowering.helpers import KERNEL_CALL, half, only_reason, routed, run_pass, without_codegen
 

@@ -1,0 +1,149 @@
+"""`cutlass-ops bench`."""
+
+import importlib
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+from unittest import mock
+
+import torch
+import typer
+
+from cutlass_ops.bench import plot, report, saved, session
+from cutlass_ops.bench.cases import Limits, Suite
+from cutlass_ops.bench.rivals.entry import LIBRARIES, MAX_AUTOTUNE
+from cutlass_ops.bench.suites import SUITES
+from cutlass_ops.cli.shared import refuse_bad_settings, stop
+
+
+def command(
+    suites: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. By default, all.", show_default=False)
+    ] = None,
+    pattern: Annotated[
+        str, typer.Option("--filter", "-k", help="Run only the cases whose name this regular expression finds.")
+    ] = "",
+    json: Annotated[
+        Path | None, typer.Option(help="Write all results here, again after each case.", dir_okay=False)
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Processes that compile at once. By default, one a core, up to 12.")
+    ] = None,
+    compile_timeout: Annotated[
+        float, typer.Option(min=1, help="Seconds for a round of compiling. What is unfinished then fails, alone.")
+    ] = Limits.compile_seconds,
+    kernels: Annotated[
+        str | None, typer.Option(help="The family to time: cute or triton. By default, the card's best.")
+    ] = None,
+    list_only: Annotated[bool, typer.Option("--list", help="Print the cases and stop. Needs no GPU.")] = False,
+    max_autotune: Annotated[
+        bool, typer.Option("--max-autotune", help="Also time Inductor's max-autotune, which is slow to compile.")
+    ] = False,
+    without: Annotated[
+        list[str] | None, typer.Option(help=f"Do not time this library, if installed: {', '.join(LIBRARIES)}.")
+    ] = None,
+    picture: Annotated[
+        Path | None, typer.Option("--plot", help="Draw the speed-ups in this .svg or .png file.", dir_okay=False)
+    ] = None,
+    sources: Annotated[
+        list[Path] | None,
+        typer.Option("--from", help="Show the results of this --json file, and run nothing. Repeat it to merge runs."),
+    ] = None,
+) -> None:
+    """Check our kernels, then time them against stock PyTorch. Exits with 1 if a case fails."""
+    if kernels not in (None, "cute", "triton"):
+        raise typer.BadParameter(f"{kernels!r} is no family of kernels; choose cute or triton")
+    if unknown := [name for name in suites or () if name not in SUITES]:
+        raise typer.BadParameter(f"{unknown[0]!r} is no suite; choose from {', '.join(SUITES)}")
+    if unknown := [name for name in without or () if name not in LIBRARIES]:
+        raise typer.BadParameter(f"{unknown[0]!r} is no optional library; choose from {', '.join(LIBRARIES)}")
+    try:
+        chosen = [SUITES[name].only(re.compile(pattern)) for name in dict.fromkeys(suites or SUITES)]
+    except re.error as error:
+        raise typer.BadParameter(f"{pattern!r} is no regular expression: {error}") from None
+    chosen = [suite for suite in chosen if suite.cases]
+    if not chosen:
+        raise typer.BadParameter(f"no case matches {pattern!r}; --list shows their names")
+    if list_only:
+        _refuse("--list prints only names", {"--plot": picture, "--from": sources})
+        typer.echo("\n".join(f"{suite.name} {case.name}" for suite in chosen for case in suite.cases))
+        return
+    _check_outputs([path for path in (json, picture) if path], sources or ())
+    if picture:
+        _check_can_draw(picture)
+    if sources:
+        options = {"--jobs": jobs, "--kernels": kernels, "--max-autotune": max_autotune, "--without": without}
+        _refuse("--from runs nothing", options | {"--compile-timeout": compile_timeout != Limits.compile_seconds})
+        _show_saved(sources, chosen, json, picture)
+        return
+    unwanted = frozenset([*(without or ()), *([] if max_autotune else [MAX_AUTOTUNE])])
+    with mock.patch.dict(os.environ, {"CUTLASS_OPS_KERNELS": kernels} if kernels else {}):
+        refuse_bad_settings()
+        if not torch.cuda.is_available():
+            stop("The benchmark needs an NVIDIA GPU, and PyTorch sees none. --list and --from work without one.")
+        run = saved.Run(session.this_machine(), session.run(chosen, jobs, json, compile_timeout, unwanted))
+    if picture and (failure := _draw(picture, chosen, run)):
+        if json is None:
+            json = Path(tempfile.mkdtemp(prefix="cutlass-ops-bench-")) / "results.json"
+            saved.write(json, run.machine, chosen, run.results)
+        stop(f"{failure}\nThe results are in {json}; --from reads them.", 1)
+    raise typer.Exit(1 if any(result.failure for result in run.results.values()) else 0)
+
+
+def _refuse(reason: str, options: dict[str, object]) -> None:
+    if given := [name for name, value in options.items() if value]:
+        raise typer.BadParameter(f"{reason}, so it cannot go with {given[0]}")
+
+
+def _check_can_draw(picture: Path) -> None:
+    if picture.suffix.lower() not in plot.FORMATS:
+        raise typer.BadParameter(f"--plot takes a name that ends in {' or '.join(plot.FORMATS)}, not {picture.name!r}")
+    try:
+        importlib.import_module("matplotlib.figure")
+    except ImportError as error:
+        stop(f"--plot needs matplotlib, which is the extra `plot`: pip install matplotlib ({error})")
+
+
+def _check_outputs(outputs: Sequence[Path], sources: Sequence[Path]) -> None:
+    """Before the run, which takes minutes."""
+    taken = {path.resolve() for path in sources}
+    for path in outputs:
+        if path.resolve() in taken:
+            raise typer.BadParameter(f"{path} is named twice, and would be overwritten")
+        taken.add(path.resolve())
+        try:
+            if path.exists():
+                path.open("ab").close()
+            tempfile.TemporaryFile(dir=next(each for each in path.absolute().parents if each.exists())).close()
+        except OSError as error:
+            stop(f"Cannot write {path}: {error.strerror}")
+
+
+def _show_saved(sources: Sequence[Path], chosen: Sequence[Suite], json: Path | None, picture: Path | None) -> None:
+    try:
+        run = saved.read(sources, list(SUITES.values()))
+    except ValueError as error:
+        stop(str(error))
+    if run.unknown:
+        typer.echo(f"Left out {len(run.unknown)} saved cases that no suite has, such as {run.unknown[0]}", err=True)
+    run.results = {case: run.results[case] for suite in chosen for case in suite.cases if case in run.results}
+    if not run.results:
+        stop("The files have none of the chosen cases.")
+    chosen = [suite for suite in chosen if any(case in run.results for case in suite.cases)]
+    report.show(report.new_console(run.machine), chosen, run.results)
+    if json:
+        saved.write(json, run.machine, chosen, run.results)
+    if picture and (failure := _draw(picture, chosen, run)):
+        stop(failure, 1)
+
+
+def _draw(picture: Path, suites: Sequence[Suite], run: saved.Run) -> str | None:
+    """Returns what went wrong."""
+    try:
+        plot.draw(picture, run.machine, suites, run.results)
+    except Exception as error:  # Whatever it is, the results must outlive it.
+        return f"Could not draw {picture}: {error}"
+    return None
