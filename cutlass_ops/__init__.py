@@ -8,7 +8,7 @@ from cutlass_ops import startup
 if not startup.skips_the_package():
     from cutlass_ops import compat
     from cutlass_ops.compiler import check, disable, enable, explain, record
-    from cutlass_ops.lowering import aot_dtypes
+    from cutlass_ops.lowering import patches
     from cutlass_ops.lowering.registration import register_backend
     from cutlass_ops.ops.attention import attention
     from cutlass_ops.ops.decode_attention import decode_attention
@@ -25,7 +25,7 @@ if not startup.skips_the_package():
     from cutlass_ops.utils.imports import after_import
 
     register_backend()
-    aot_dtypes.refuse_where_misread()
+    patches.apply("aot_dtypes")
     after_import("torch.distributed.tensor", lambda _: importlib.import_module("cutlass_ops.ops.sharding"))
 
 __all__ = [

@@ -3,4 +3,5 @@
 `backend` and `global_switch` install `graph_pass`, which offers each node to the `rewrites`, and then to the `fusions`
 that join several calls. Both find their surroundings with `patterns` and ask `routing` whether ours is faster.
 `lowerings` turn our ops into calls in Inductor's wrapper. `inspection` is `explain` and `record`.
+`patches` holds all that replaces a part of PyTorch.
 """

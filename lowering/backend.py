@@ -8,7 +8,7 @@ from torch import fx
 from torch._inductor import config, custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from cutlass_ops.lowering import unwrapping
+from cutlass_ops.lowering import patches
 from cutlass_ops.lowering.cache_key import cache_key
 from cutlass_ops.lowering.graph_pass import route_graph
 from cutlass_ops.utils import notice
@@ -49,7 +49,7 @@ class Backend:
         inductor.config[_HOOK] = _with_our_pass(inductor.config.get(_HOOK, getattr(config, _HOOK)))
         if inductor.config.get("triton.cudagraphs", config.triton.cudagraphs):
             self._used_cuda_graphs = inductor
-        with unwrapping.switched_on():
+        with patches.applied("unwrapping"):
             return inductor(module, inputs)
 
     def reset(self) -> None:

@@ -9,7 +9,7 @@ from torch import fx
 from torch._inductor.codegen.common import custom_backend_passes, init_backend_registration
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 
-from cutlass_ops.lowering import unwrapping
+from cutlass_ops.lowering import patches
 from cutlass_ops.lowering.cache_key import cache_key
 from cutlass_ops.lowering.graph_pass import route_graph
 from cutlass_ops.utils import notice
@@ -34,7 +34,8 @@ class _Pass(CustomGraphModulePass):
 
 def enable() -> None:
     init_backend_registration()  # Left for later, it would overwrite the table.
-    unwrapping.switch(True)
+    if not _is_enabled():
+        patches.apply("unwrapping")
     for device in _DEVICES:
         installed = custom_backend_passes.get(device)
         if not isinstance(installed, _Pass):
@@ -42,8 +43,13 @@ def enable() -> None:
 
 
 def disable() -> None:
-    unwrapping.switch(False)
+    if _is_enabled():
+        patches.revert("unwrapping")
     for device in _DEVICES:
         installed = custom_backend_passes.get(device)
         if isinstance(installed, _Pass):
             custom_backend_passes[device] = installed.theirs
+
+
+def _is_enabled() -> bool:
+    return isinstance(custom_backend_passes.get("cuda"), _Pass)

@@ -2,24 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from types import SimpleNamespace
+from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo import utils as dynamo_utils
-from torch._dynamo.device_interface import CudaInterface
 from torch._guards import TracingContext
-from torch._inductor import config, scheduler
-from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor import config
 from torch.utils import _triton
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.lowering.nodes import aten
+from cutlass_ops.lowering.patches.inspection.fake_driver import fake_driver
 from cutlass_ops.ops.checks import HALF
 
 _GPU = torch.device("cuda", 0)
@@ -44,7 +40,7 @@ def moved_to_gpu(module: fx.GraphModule, inputs: Sequence[Any], target: Target) 
         _move_node(node)
     module.recompile()
     placeholders = module.graph.find_nodes(op="placeholder")
-    driver = nullcontext() if torch.cuda.is_available() else _stand_in_for_driver(target)
+    driver = nullcontext() if torch.cuda.is_available() else fake_driver(target)
     # The first two would run kernels at compile time. Compile workers would start for nothing, and can hang the exit.
     with driver, config.patch(joint_graph_constant_folding=False, shape_padding=False, compile_threads=1):
         with TracingContext.get().fake_mode:  # type: ignore[union-attr]
@@ -53,21 +49,6 @@ def moved_to_gpu(module: fx.GraphModule, inputs: Sequence[Any], target: Target) 
                 for node, given in zip(placeholders, inputs, strict=True)
             ]
         yield moved
-
-
-@contextmanager
-def meta_constants_traced() -> Iterator[None]:
-    """`torch.tensor(..., device="meta")` escapes the fake mode, and dynamo then fails at whatever reads it."""
-    run_node = dynamo_utils.run_node
-
-    def run_as_fake(tracer: Any, node: fx.Node, *others: Any) -> Any:
-        result = run_node(tracer, node, *others)
-        if node.target in _FROM_DATA and type(result) is Tensor and result.is_meta:
-            return torch.empty(result.shape, dtype=result.dtype, device="meta")
-        return result
-
-    with mock.patch.object(dynamo_utils, "run_node", run_as_fake):
-        yield
 
 
 def _move_node(node: fx.Node) -> None:
@@ -124,39 +105,3 @@ def _hopper_attention(
         attn_mask = torch.where(attn_mask, torch.zeros_like(dropped), dropped)
     op = aten._scaled_dot_product_cudnn_attention if takes_cudnn else aten._scaled_dot_product_efficient_attention
     return op(query, key, value, attn_mask, False, dropout_p, is_causal, scale=scale)[0]
-
-
-@contextmanager
-def _stand_in_for_driver(target: Target) -> Iterator[None]:
-    major, minor = divmod(int(target.arch.removeprefix("sm")), 10)
-    card = SimpleNamespace(
-        name=target.name,
-        gcnArchName=target.name,
-        major=major,
-        minor=minor,
-        multi_processor_count=target.sm_count,
-        max_threads_per_multi_processor=2048,
-        max_threads_per_block=1024,
-        regs_per_multiprocessor=65536,
-        warp_size=32,
-        total_memory=80 << 30,
-        L2_cache_size=50 << 20,
-    )
-    answers = [
-        (torch.cuda, "get_device_properties", card),
-        (torch.cuda, "get_device_capability", (major, minor)),
-        (torch.cuda, "get_device_name", target.name),
-        (torch.cuda, "current_device", 0),
-        (torch.cuda, "is_bf16_supported", True),
-        (CudaInterface, "get_device_properties", card),
-        (CudaInterface, "current_device", 0),
-        (CudaInterface, "is_bf16_supported", True),
-        (CudaInterface.Worker, "get_device_properties", card),
-        (scheduler, "has_triton", True),
-        (_triton, "triton_hash_with_backend", "NO_DRIVER"),
-    ]
-    with ExitStack() as stack:
-        for owner, name, answer in answers:
-            stack.enter_context(mock.patch.object(owner, name, mock.Mock(return_value=answer)))
-        stack.callback(DeviceProperties.create.cache_clear)
-        yield

@@ -1,30 +1,23 @@
 """`explain` compiles each graph as far as its wrapper's source, and runs none of it. `check` runs it."""
 
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import CodeType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
-from torch._C._dynamo import eval_frame
-from torch._dynamo import pgo
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._inductor.graph import GraphLowering
 
 from cutlass_ops.kernels.runtime.target import Target, named_target
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.backend import backend
 from cutlass_ops.lowering.inspection import recording
-from cutlass_ops.lowering.inspection.absent_gpu import can_move_to_gpu, meta_constants_traced, moved_to_gpu
+from cutlass_ops.lowering.inspection.absent_gpu import can_move_to_gpu, moved_to_gpu
 from cutlass_ops.lowering.inspection.stock import RunsAnywhere
 from cutlass_ops.lowering.inspection.undo import changes_undone
+from cutlass_ops.lowering.patches.inspection.dynamo_cache import TemporaryCompiles
+from cutlass_ops.lowering.patches.inspection.meta_constants import meta_constants_traced
+from cutlass_ops.lowering.patches.inspection.source_only import stopping_at_source
 from cutlass_ops.report import Report
-
-_NO_LIMIT = 1 << 20
 
 
 def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None) -> Report:
@@ -61,11 +54,10 @@ class _PassingBackend:
     __name__ = "cutlass_ops.check"
 
     def __init__(self) -> None:
-        self.traced: dict[CodeType, list[CodeType]] = {}  # each with what it had been compiled to before
+        self.compiles = TemporaryCompiles()
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        code = InstructionTranslator.current_tx().f_code
-        self.traced.setdefault(code, [entry.code for entry in eval_frame._debug_get_cache_entry_list(code)])
+        self.compiles.note_frame()
         return self.compile(module, inputs)
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -84,7 +76,7 @@ class _Inspector(_PassingBackend):
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         copy = fx.GraphModule(module, _copy_of(module.graph))
         with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(GraphLowering, "compile_to_module", _stop_at_source))
+            stack.enter_context(stopping_at_source(recording.note_code))
             stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
             if self.target is not None:
                 stack.enter_context(routing.assume_target(self.target))
@@ -100,34 +92,8 @@ def _copy_of(graph: fx.Graph) -> fx.Graph:
     return copy
 
 
-def _stop_at_source(lowering: GraphLowering) -> Any:
-    wrapper, _ = lowering.codegen_with_cpp_wrapper() if lowering.cpp_wrapper else lowering.codegen()
-    recording.note_code(wrapper.value)
-    lowering.cache_key, lowering.cache_path, lowering.cache_linemap = "", "", []
-    runner = SimpleNamespace(call=lambda inputs: None, partitions=[], recursively_apply_fns=lambda wrappers: None)
-    return SimpleNamespace(call=runner.call, runner=runner)
-
-
 @contextmanager
 def _compiled_by(compiler: _PassingBackend) -> Iterator[None]:
-    """For every `torch.compile` in the block. Its shapes make no later compile dynamic, and none is a recompile."""
-    try:
-        with (
-            mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
-            torch._dynamo.config.patch(recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT),
-            torch.compiler.set_stance(force_backend=compiler),
-            meta_constants_traced(),
-        ):
-            yield
-    finally:
-        for code, earlier in compiler.traced.items():
-            _forget(code, earlier)
-
-
-def _forget(code: CodeType, earlier: list[CodeType]) -> None:
-    if not earlier:
-        eval_frame.reset_code(code)
-    # One entry cannot be removed alone. But dynamo counts only those that were compiled for the same objects.
-    for entry in eval_frame._debug_get_cache_entry_list(code):
-        if not any(entry.code is kept for kept in earlier):
-            entry.guard_manager.id_matched_objs = {"<explain>": weakref.ref(explain)}
+    """Uses the compiler for every `torch.compile` in the block, and leaves nothing of it in dynamo's caches."""
+    with compiler.compiles.forgotten(), torch.compiler.set_stance(force_backend=compiler), meta_constants_traced():
+        yield

@@ -4,16 +4,16 @@ from typing import Any
 
 from torch._inductor.virtualized import V
 
+from cutlass_ops.lowering import patches
 from cutlass_ops.lowering.lowerings.attention import lower_attention
 from cutlass_ops.lowering.lowerings.extern import Lowering
-from cutlass_ops.lowering.lowerings.small_kernels import join_small_kernels
 from cutlass_ops.lowering.nodes import REPLACES, hints
 from cutlass_ops.ops import decode_attention
 
 
 def _lower(given: dict[str, Any]) -> Any:
     if REPLACES in V.graph.current_node.meta:
-        join_small_kernels()
+        patches.apply("small_kernels")
     return lower_attention("decode_attention", given)
 
 

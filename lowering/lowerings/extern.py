@@ -12,8 +12,7 @@ from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
-from cutlass_ops.lowering.lowerings.peak_memory import lower_the_peak
-from cutlass_ops.lowering.lowerings.read_back import wait_before_reading_back
+from cutlass_ops.lowering import patches
 from cutlass_ops.lowering.nodes import name_arguments, value
 from cutlass_ops.ops.shortcut import replayed
 
@@ -46,7 +45,7 @@ class Lowering:
             # these names, may load this wrapper. It gets a plain call of the op.
             is_planned = V.graph.current_node.meta.get(PLANNED)
             if is_planned:
-                wait_before_reading_back()
+                patches.apply("read_back")
             result = self.lower(name_arguments(self.op, args, kwargs)) if is_planned else None
             return call_op(*args, **kwargs) if result is None else result
 
@@ -82,7 +81,7 @@ def _template(argument: Any) -> str:
 
 def call_kernel(name: str, layout: ir.Layout, **arguments: Any) -> Any:
     """The buffer that `run_into(**arguments, out=buffer)` fills."""
-    lower_the_peak()
+    patches.apply("peak_memory")
     return ir.TensorBox.create(_KernelCall(name, layout, arguments))
 
 

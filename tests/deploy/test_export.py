@@ -10,7 +10,7 @@ from torch.export import Dim
 from torch.utils._pytree import tree_map_only
 
 import cutlass_ops
-from cutlass_ops.lowering import aot_dtypes
+from cutlass_ops.lowering.patches import aot_dtypes
 from tests.deploy.calls import CALLS, op_of, tensors_in
 from tests.helpers import BF16, same_bits
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cutlass_ops.lowering.lowerings import peak_memory
+from cutlass_ops.lowering.patches import peak_memory
 
 MIB = 1 << 20
 

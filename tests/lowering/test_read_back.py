@@ -21,4 +21,4 @@ def test_a_kernel_waits_before_it_reads_back_what_it_stored():
     report = cutlass_ops.explain(layer, torch.randn(2, 64).bfloat16(), torch.randn(256, 64).bfloat16(), target="sm90")
 
     between = re.search(r"tl\.store\((out_ptr\d+) (.*?)tl\.load\(\1 ", report.code, re.DOTALL)
-    assert report.rewrites and "\n    tl.debug_barrier()\n" in between[2]
+    assert report.rewrites and between[2].count("tl.debug_barrier()") == 1

@@ -7,10 +7,10 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import cutlass_ops
-from cutlass_ops.lowering import unwrapping
+from cutlass_ops.lowering import patches
 from tests.lowering.helpers import quantize_to_fp8
 
-pytestmark = pytest.mark.skipif(not unwrapping.IS_NEEDED, reason="this PyTorch unwraps quickly by itself")
+pytestmark = pytest.mark.skipif(not patches.is_needed("unwrapping"), reason="this PyTorch unwraps quickly by itself")
 
 
 def pair(rows=4):
@@ -64,7 +64,7 @@ def test_only_our_compiles_are_changed(how, monkeypatch):
 
 @torch.no_grad()
 def test_enabling_outlasts_the_compile_that_it_came_in():
-    with unwrapping.switched_on():
+    with patches.applied("unwrapping"):
         cutlass_ops.enable()
 
     assert not is_unwrapped_by_stock(torch.compile(weigh), *inputs())

@@ -18,23 +18,31 @@ from torch._inductor.scheduler import ForeachKernelSchedulerNode, FusedScheduler
 from torch._inductor.virtualized import V
 
 from cutlass_ops.lowering import routing
-from cutlass_ops.lowering.lowerings.scheduling import while_scheduling
+from cutlass_ops.lowering.patches import warning_if_broken
+from cutlass_ops.lowering.patches.scheduling import while_scheduling
 
 _MAX_ELEMENTS = 1 << 19
 _MAX_REDUCED = 256  # a norm over a head
 _CONTEXTS = ("node_to_stream", "node_to_mempool")  # torch 2.11 has neither
 
 
-def join_small_kernels() -> None:
+def apply() -> None:
     if not (config.combo_kernels or routing.why_disabled("small_kernels")):
-        while_scheduling(__name__, _with_our_groups)
+        while_scheduling("small_kernels", _with_our_groups)
 
 
 @contextmanager
 def _with_our_groups() -> Iterator[None]:
-    grouping = mock.patch.object(ForeachKernelSchedulerNode, "group_algorithm_for_combo_kernels", _groups)
-    with config.patch(combo_kernels=True), grouping:
+    grouping = mock.patch.object(ForeachKernelSchedulerNode, "group_algorithm_for_combo_kernels", _groups_or_none)
+    with grouping, config.patch(combo_kernels=True):
         yield
+
+
+def _groups_or_none(*args: Any, **kwargs: Any) -> list[list[Any]]:
+    groups = []
+    with warning_if_broken("small_kernels"):
+        groups = _groups(*args, **kwargs)
+    return groups
 
 
 def _groups(scheduler: Any) -> list[list[Any]]:

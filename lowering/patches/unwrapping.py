@@ -7,7 +7,6 @@ Versions that generate their own code for this are left alone.
 
 import importlib.util
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -16,35 +15,39 @@ from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchSubclassW
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 
 from cutlass_ops.lowering import routing
+from cutlass_ops.lowering.patches import warning_if_broken
 
-IS_NEEDED = importlib.util.find_spec("torch._functorch._aot_autograd.subclass_codegen") is None
+IS_STOCK_SLOW = importlib.util.find_spec("torch._functorch._aot_autograd.subclass_codegen") is None
 _STOCK = AOTDispatchSubclassWrapper.post_compile
-_is_switched_on = False
+_holders = 0  # `enable()`, and each compile by the named backend that is under way
 
 
-def switch(on: bool) -> None:
-    """Holds for the graphs that are compiled or loaded from now on."""
-    global _is_switched_on
-    _is_switched_on = on
-    _install(on)
+def apply() -> None:
+    """Holds for the graphs that are compiled or loaded until the matching `revert`."""
+    _hold(1)
 
 
-@contextmanager
-def switched_on() -> Iterator[None]:
-    was_on = AOTDispatchSubclassWrapper.post_compile is _post_compile
-    _install(True)
-    try:
-        yield
-    finally:
-        _install(was_on or _is_switched_on)  # CUTLASS_OPS=1 switches it on from inside the first compile.
+def revert() -> None:
+    _hold(-1)
 
 
-def _install(on: bool) -> None:
-    if IS_NEEDED:
-        AOTDispatchSubclassWrapper.post_compile = _post_compile if on else _STOCK  # type: ignore[method-assign, assignment]
+def _hold(change: int) -> None:
+    global _holders
+    _holders += change
+    if IS_STOCK_SLOW:
+        AOTDispatchSubclassWrapper.post_compile = _post_compile if _holders else _STOCK  # type: ignore[method-assign]
 
 
-def _post_compile(wrapper: Any, compiled: Callable[..., Any], aot_config: Any, *, runtime_metadata: Any) -> Any:
+def _post_compile(*args: Any, **kwargs: Any) -> Any:
+    run = None
+    if not (routing.why_stand_aside() or routing.why_disabled("unwrapping")):
+        with warning_if_broken("unwrapping"):
+            run = _reading_attributes(*args, **kwargs)
+    return run or _STOCK(*args, **kwargs)
+
+
+def _reading_attributes(wrapper: Any, compiled: Callable[..., Any], aot_config: Any, *, runtime_metadata: Any) -> Any:
+    """Returns `compiled` behind the quick unwrapping, or None for a graph that needs the stock one."""
     inputs, outputs = runtime_metadata.subclass_inp_meta, runtime_metadata.subclass_fw_graph_out_meta
     is_simple = (
         wrapper.maybe_subclass_meta is not None
@@ -53,8 +56,8 @@ def _post_compile(wrapper: Any, compiled: Callable[..., Any], aot_config: Any, *
         and all(map(_is_static, inputs))
         and not any(isinstance(each, SubclassCreationMeta) for each in outputs)
     )
-    if not is_simple or routing.why_stand_aside() or routing.why_disabled("unwrapping"):
-        return _STOCK(wrapper, compiled, aot_config, runtime_metadata=runtime_metadata)  # type: ignore[call-arg]
+    if not is_simple:
+        return None
 
     # From the last, so that the places of those before it stay as they are.
     subclasses = [(place, each) for place, each in enumerate(inputs) if isinstance(each, SubclassCreationMeta)]

@@ -12,20 +12,24 @@ from unittest import mock
 from torch._inductor import memory
 from torch._inductor.scheduler import FusedSchedulerNode, SchedulerNode
 
-from cutlass_ops.lowering.lowerings.scheduling import while_scheduling
+from cutlass_ops.lowering.patches import warning_if_broken
+from cutlass_ops.lowering.patches.scheduling import while_scheduling
 
 _MIN_BYTES = 1 << 20
 
 
-def lower_the_peak() -> None:
+def apply() -> None:
     reorder = partial(_reordered, memory.reorder_for_peak_memory)
-    while_scheduling(__name__, lambda: mock.patch.object(memory, "reorder_for_peak_memory", reorder))
+    while_scheduling("peak_memory", lambda: mock.patch.object(memory, "reorder_for_peak_memory", reorder))
 
 
-def _reordered(theirs: Callable[..., Any], nodes: Any, buffers: Any, fused: Any, inputs: Any, outputs: Any) -> Any:
-    order = theirs(nodes, buffers, fused, inputs, outputs)
-    _, freeable = memory.prepare_planning_info(order, buffers, fused, inputs, outputs)
-    return min(order, _sunk(order), key=lambda each: memory.estimate_peak_memory(each, freeable, outputs)[0])
+def _reordered(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    order = stock(*args, **kwargs)
+    with warning_if_broken("peak_memory"):
+        _, buffers, fused, inputs, outputs = args
+        _, freeable = memory.prepare_planning_info(order, buffers, fused, inputs, outputs)
+        order = min(order, _sunk(order), key=lambda each: memory.estimate_peak_memory(each, freeable, outputs)[0])
+    return order
 
 
 def _sunk(order: list[Any]) -> list[Any]:

@@ -10,17 +10,19 @@ from typing import Any
 
 import torch
 
+from cutlass_ops.lowering.patches import is_needed, warning_if_broken
 from cutlass_ops.utils.imports import after_import
 
 _THE_FIX = Path(torch.__file__).parent / "include/torch/csrc/inductor/aoti_torch/generated_enum_converters.h"
-ARE_MISREAD = torch.__version__ < "2.14" and not _THE_FIX.exists()
+ARE_MISREAD = is_needed("aot_dtypes") and not _THE_FIX.exists()
 
 
-def refuse_where_misread() -> None:
+def apply() -> None:
     if ARE_MISREAD:
         after_import("torch._inductor.extern_node_serializer", _check_before_saving)
 
 
+@warning_if_broken("aot_dtypes")
 def _check_before_saving(serializer: ModuleType) -> None:
     serialize = serializer.serialize_extern_kernel_node
 
