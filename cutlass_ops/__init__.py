@@ -8,6 +8,7 @@ from cutlass_ops import startup
 if not startup.skips_the_package():
     from cutlass_ops import compat
     from cutlass_ops.compiler import check, disable, enable, explain, record
+    from cutlass_ops.hf_registration import register_attention
     from cutlass_ops.lowering import patches
     from cutlass_ops.lowering.registration import register_backend
     from cutlass_ops.ops.attention import attention
@@ -25,6 +26,7 @@ if not startup.skips_the_package():
     from cutlass_ops.utils.imports import after_import
 
     register_backend()
+    register_attention()
     patches.apply("aot_dtypes")
     after_import("torch.distributed.tensor", lambda _: importlib.import_module("cutlass_ops.ops.sharding"))
 

@@ -9,8 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import cutlass_ops
 from cutlass_ops.hf.masks import check_model
-from cutlass_ops.ops import attention
-from cutlass_ops.ops.attend import checks
+from cutlass_ops.ops.attend.checks import MAX_HEAD_SIZE
 from cutlass_ops.ops.checks import HALF
 from cutlass_ops.ops.decode_attention import MAX_QUERIES
 
@@ -44,40 +43,39 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     output_attentions: bool | None = False,
     **others: object,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output as `[B, Q, Hq, D]`, and the softmax's weights if they are asked for.
 
-    A mask, where there is one, already holds the causal order and the window. `s_aux` is a sink for each head.
+    As with SDPA, the mask alone holds the window, so `sliding_window` is not read. Without a mask, a causal layer's
+    queries are the first tokens, or its one query is the last. `s_aux` is a sink for each head, and `indices` lists the
+    keys that a sparse attention has selected for each query.
     """
     check_model(type(module).__module__)
     for name, given in others.items():
         if given is not None and not isinstance(given, bool) and name not in _FOR_OTHER_LAYERS:
             raise ValueError(f'attn_implementation="cutlass_ops" does not take {name}; use "sdpa" or "eager"')
 
-    mask, causal, window = attention_mask, False, None
-    queries = query.shape[2]
-    if mask is None:
+    mask, queries = attention_mask, query.shape[2]
+    causal = False
+    if mask is None and queries > 1:
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-        if causal and 1 < queries < key.shape[2] and not output_attentions:
-            # With no mask, several queries are the first tokens: the rest of a static cache is still empty.
-            key, value = key[:, :, :queries], value[:, :, :queries]
-            position_bias = None if position_bias is None else position_bias[..., :queries]
-        if sliding_window is not None and sliding_window < key.shape[2]:
-            window = sliding_window
+    if causal and queries < key.shape[2] and not output_attentions:  # The rest of a static cache is still empty.
+        key, value = key[:, :, :queries], value[:, :, :queries]
+        position_bias = None if position_bias is None else position_bias[..., :queries]
 
     fits = not dropout and not output_attentions and _ops_take(query, key, value, mask, s_aux, position_bias)
     is_decode = queries <= MAX_QUERIES
     on_ops = fits and (is_decode or softcap is None)
     on_sdpa = not on_ops and softcap is None and s_aux is None and not output_attentions
 
-    if on_ops:
-        flags_do = (causal or window is None) and (queries == 1 or queries == key.shape[2])
-    else:
-        flags_do = on_sdpa and window is None
-    if (causal or window is not None) and (position_bias is not None or not flags_do):
-        mask, causal, window = _visible(query, key, causal, window), False, None
+    takes_flag = on_sdpa or (on_ops and queries == key.shape[2])
+    if causal and not (takes_flag and position_bias is None and indices is None):
+        mask, causal = query.new_ones(1, 1, queries, key.shape[2], dtype=torch.bool).tril(), False
+    if indices is not None:
+        mask = _selected(mask, indices, key.shape[2])
     if position_bias is not None:
         mask = position_bias if mask is None else _masked(position_bias, mask)
 
@@ -90,15 +88,16 @@ def attention_forward(
         out = cast(
             Tensor,
             cutlass_ops.decode_attention(
-                query, key, value, mask=mask, scale=scaling, window=window, causal=causal, softcap=softcap, sinks=s_aux
+                query, key, value, mask=mask, scale=scaling, causal=causal, softcap=softcap, sinks=s_aux
             ),
         )
     else:
-        out = _prefill(query, key, value, mask, scaling, causal, window, s_aux)
+        out = _prefill(query, key, value, mask, scaling, causal, s_aux)
     return out.transpose(1, 2).contiguous(), weights if output_attentions else None
 
 
 def _ops_take(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> bool:
+    """Whether the call is of a kind that our ops serve. They check it themselves."""
     given = [tensor for tensor in (q, k, v, *extras) if tensor is not None]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
         return False
@@ -109,18 +108,22 @@ def _ops_take(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> bool:
         and k.shape == v.shape
         and q.shape[0] == k.shape[0]
         and q.shape[3] % 8 == 0
-        and q.shape[3] <= checks.MAX_HEAD_SIZE
+        and q.shape[3] <= MAX_HEAD_SIZE
     )
 
 
-def _visible(q: Tensor, k: Tensor, causal: bool, window: int | None) -> Tensor:
-    """The mask that transformers left out. One query is the last token, and several are the first."""
-    queries, keys = q.shape[2], k.shape[2]
-    positions = torch.arange(queries, device=q.device) + (keys - 1 if queries == 1 else 0)
-    behind = (positions[:, None] - torch.arange(keys, device=q.device))[None, None]
-    if window is None:
-        return behind >= 0
-    return (behind < window) & (behind >= 0 if causal else behind > -window)
+def _selected(mask: Tensor | None, indices: Tensor, keys: int) -> Tensor:
+    """Narrows the mask to the keys in `indices`, `[B, Q, top]`, where -1 stands for none.
+
+    Some releases of transformers have done so already, and others leave it to the attention.
+    """
+    slots = indices.long().where((indices >= 0) & (indices < keys), keys)
+    chosen = slots.new_zeros((*slots.shape[:-1], keys + 1), dtype=torch.bool).scatter_(-1, slots, True)[..., :keys]
+    if chosen.ndim == 3:
+        chosen = chosen[:, None]
+    if mask is None:
+        return chosen
+    return mask & chosen if mask.dtype == torch.bool else _masked(mask, chosen)
 
 
 def _masked(logits: Tensor, mask: Tensor) -> Tensor:
@@ -129,25 +132,9 @@ def _masked(logits: Tensor, mask: Tensor) -> Tensor:
 
 
 def _prefill(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-    causal: bool,
-    window: int | None,
-    sinks: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, causal: bool, sinks: Tensor | None
 ) -> Tensor:
-    if mask is None and sinks is None and not torch.compiler.is_compiling() and type(q) is Tensor:
-        # Written with the tokens outside the heads, as the model reads it, the result needs no copy.
-        checks.checked_capacity(q, k, v, None, None, (q.dtype,))
-        checks.check_scale_and_window(scale, window)
-        out = q.new_empty(q.transpose(1, 2).shape).transpose(1, 2)
-        attention.run_into(out, None, q, k, v, scale=scale, window=window, causal=causal)
-        return out
-    result = cutlass_ops.attention(
-        q, k, v, bias=mask, scale=scale, causal=causal, window=window, return_lse=sinks is not None
-    )
+    result = cutlass_ops.attention(q, k, v, bias=mask, scale=scale, causal=causal, return_lse=sinks is not None)
     if sinks is None:
         return cast(Tensor, result)
     # A sink only joins the softmax's denominator, of which the keys keep this share.
@@ -165,7 +152,7 @@ def _written_out(
     sinks: Tensor | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor]:
-    """Matmul, softmax, matmul: for what neither our ops nor SDPA can do."""
+    """Returns the output and the weights by matmul, softmax, matmul, for what neither our ops nor SDPA can do."""
     k, v = (cache.repeat_interleave(q.shape[1] // cache.shape[1], dim=1) for cache in (k, v))
     logits = (q @ k.mT).float() * (q.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:

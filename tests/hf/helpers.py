@@ -1,12 +1,10 @@
 import copy
 from collections import Counter
-from types import SimpleNamespace
 
 import torch
 import transformers
 
 import cutlass_ops
-from cutlass_ops.ops import attention
 
 LAYERS = 2
 PROMPT = 20  # more queries than decode_attention takes
@@ -68,7 +66,4 @@ def count_calls(monkeypatch, *names):
 
     for name in names:
         monkeypatch.setattr(cutlass_ops, name, counted(name, getattr(cutlass_ops, name)))
-    if "attention" in names:  # An unmasked prefill goes straight to the op's `run_into`.
-        stand_in = SimpleNamespace(run_into=counted("attention", attention.run_into))
-        monkeypatch.setattr("cutlass_ops.hf.attention.attention", stand_in)
     return calls

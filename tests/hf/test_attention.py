@@ -9,11 +9,12 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+import cutlass_ops
 from cutlass_ops.hf.attention import attention_forward
 from cutlass_ops.hf.masks import make_mask
-from cutlass_ops.ops import attention
 from tests.hf.helpers import LAYERS, PROMPT, count_calls, generate, prompt, row_error, small_config
 
 TOLERANCE = 2**-5  # two layers in bf16
@@ -52,13 +53,27 @@ def test_generate_matches_eager(device, monkeypatch, kind, padding, cache):
 
 def test_an_unpadded_prefill_reads_only_the_filled_keys_and_needs_no_mask(monkeypatch):
     model, _ = model_pair("llama", "cpu")
-    run_into = mock.Mock(wraps=attention.run_into)
-    monkeypatch.setattr(attention, "run_into", run_into)
+    attention = mock.Mock(wraps=cutlass_ops.attention)
+    monkeypatch.setattr(cutlass_ops, "attention", attention)
     model.generate(**prompt(0), max_new_tokens=9, cache_implementation="static", disable_compile=True)
-    assert run_into.call_count == LAYERS
-    (out, _, _, keys, _), options = run_into.call_args
-    assert (keys.shape[2], options["causal"], options.get("bias")) == (PROMPT, True, None)
-    assert out.transpose(1, 2).is_contiguous()
+    assert attention.call_count == LAYERS
+    (_, keys, _), options = attention.call_args
+    assert (keys.shape[2], options["causal"], options["bias"]) == (PROMPT, True, None)
+
+
+@pytest.mark.parametrize("size", [24, 64], ids=["decode_attention", "attention"])
+def test_make_fx_sees_the_attention(device, size):
+    config = transformers.ViTConfig(
+        hidden_size=128, num_hidden_layers=1, num_attention_heads=2, intermediate_size=128, image_size=size,
+        patch_size=8, initializer_range=0.1,
+    )  # fmt: skip
+    model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation="cutlass_ops")
+    model.to(device).eval().requires_grad_(False)
+    example, other = torch.randn(2, 1, 3, size, size, device=device).bfloat16()
+    for _ in range(3):  # A call that has been seen before may take a faster path.
+        expected = model(other).last_hidden_state
+    traced = make_fx(lambda image: model(image).last_hidden_state)(example)
+    assert "attention" in traced.code and row_error(traced(other), expected) < 2**-7
 
 
 @pytest.mark.parametrize("width", [None, 7, 12, 15])
@@ -86,7 +101,7 @@ def test_an_encoder_and_cross_attention(device, monkeypatch):
     assert calls == {"attention": 1, "decode_attention": 2}
 
 
-def oracle(q, k, v, is_causal, sliding_window=None, softcap=None, s_aux=None, position_bias=None):
+def oracle(q, k, v, is_causal, indices=None, softcap=None, s_aux=None, position_bias=None):
     q, k, v = q.double(), k.double().repeat_interleave(2, 1), v.double().repeat_interleave(2, 1)
     logits = q @ k.mT * 0.3
     logits = logits if softcap is None else softcap * (logits / softcap).tanh()
@@ -94,14 +109,15 @@ def oracle(q, k, v, is_causal, sliding_window=None, softcap=None, s_aux=None, po
     seen = torch.ones(logits.shape[2:], dtype=torch.bool, device=q.device)
     own = k.shape[2] - 1 if q.shape[2] == 1 else 0
     seen = seen.tril(own) if is_causal else seen
-    seen = seen if sliding_window is None else seen.triu(own - sliding_window + 1).tril(own + sliding_window - 1)
+    if indices is not None:
+        seen = seen & (indices[..., None] == torch.arange(k.shape[2], device=q.device)).any(-2)[:, None]
     terms = logits.exp() * seen
     weights = terms / (terms.sum(-1, keepdim=True) + (0 if s_aux is None else s_aux.double().exp()[:, None, None]))
     return (weights @ v).transpose(1, 2), weights
 
 
 @pytest.mark.parametrize("how", ["bf16", "fp32", "narrow values", "gradients", "weights"])
-@pytest.mark.parametrize("option", [None, "sliding_window", "softcap", "s_aux", "position_bias"])
+@pytest.mark.parametrize("option", [None, "indices", "softcap", "s_aux", "position_bias"])
 @pytest.mark.parametrize("is_causal", [True, False])
 def test_every_argument_counts_on_every_path(device, is_causal, option, how):
     torch.manual_seed(0)
@@ -114,7 +130,8 @@ def test_every_argument_counts_on_every_path(device, is_causal, option, how):
     for queries, keys in [(1, 24), (5, 24), (20, 24), (24, 24)]:
         q = randn(2, 4, queries, 16).requires_grad_(how == "gradients")
         k, v = randn(2, 2, keys, 16), randn(2, 2, keys, 8 if how == "narrow values" else 16)
-        values = {"sliding_window": 4, "softcap": 1.0, "s_aux": randn(4) + 2}
+        values = {"softcap": 1.0, "s_aux": randn(4) + 2}
+        values["indices"] = nn.functional.pad(torch.randint(-1, keys, (2, queries, 6)), (1, 0)).to(device)
         values["position_bias"] = randn(1, 4, queries, keys)
         given = {"is_causal": is_causal} | ({option: values[option]} if option else {})
         out, weights = attention_forward(layer, q, k, v, None, scaling=0.3, output_attentions=how == "weights", **given)
@@ -134,24 +151,45 @@ def test_dropout_drops(device, softcap):
     assert row_error(dropped, kept) > 0.3
 
 
-@pytest.mark.parametrize("name", ["indices", "cu_seq_lens_q"])
+@pytest.mark.parametrize("name", ["block_indices", "cu_seq_lens_q"])
 def test_an_unknown_argument_is_refused(name):
     q = torch.randn(1, 2, 4, 16)
     with pytest.raises(ValueError, match=f"does not take {name}"):
         attention_forward(nn.Module(), q, q, q, None, **{name: torch.arange(4)})
 
 
-def test_a_model_with_its_own_attention_is_refused():
-    config = transformers.BloomConfig(vocab_size=64, hidden_size=32, n_layer=1, n_head=2)
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.BloomConfig(vocab_size=64, hidden_size=32, n_layer=1, n_head=2),
+        transformers.GPTNeoConfig(vocab_size=64, hidden_size=32, num_layers=1, attention_types=[[["global"], 1]]),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_a_model_with_its_own_attention_is_refused(config):
     with pytest.raises(ValueError, match="attention of its own"):
         transformers.AutoModelForCausalLM.from_config(config, attn_implementation="cutlass_ops")(**prompt(0))
 
 
-def test_transformers_is_imported_only_with_hf():
-    script = (
+@pytest.mark.parametrize(
+    "imports",
+    [
         "import sys, cutlass_ops\n"
         "assert 'transformers' not in sys.modules and not hasattr(cutlass_ops, 'other')\n"
-        "assert callable(cutlass_ops.hf.prepare)"
-    )
+        "from transformers import LlamaModel",
+        "from transformers import LlamaModel\nimport cutlass_ops",
+    ],
+    ids=["before transformers", "after transformers"],
+)
+def test_importing_the_package_registers_the_attention(imports):
+    script = f"""{imports}
+import torch
+config = LlamaModel.config_class(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+model = LlamaModel(config).bfloat16().requires_grad_(False)
+model.set_attn_implementation("cutlass_ops")
+backend = lambda graph, inputs: print(graph.code) or graph
+torch.compile(model, backend=backend, fullgraph=True)(torch.ones(1, 3, dtype=torch.long), use_cache=False)
+assert callable(cutlass_ops.hf.prepare)
+"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "cutlass_ops.decode_attention" in done.stdout, done.stderr
