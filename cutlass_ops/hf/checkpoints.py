@@ -1,6 +1,7 @@
 """`prepare`: points the quantized layers of a loaded model at our ops."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from transformers.quantizers.quantizer_fbgemm_fp8 import FbgemmFp8HfQuantizer
 
 from cutlass_ops.hf.formats import COMPRESSED_TENSORS, identify
-from cutlass_ops.hf.routes import LayoutError
+from cutlass_ops.hf.routes import LayoutError, Route
 
 _KNOWN_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "torchao")
 
@@ -38,7 +39,8 @@ class _CompilableFbgemmQuantizer(FbgemmFp8HfQuantizer):
 def prepare(model: nn.Module) -> Prepared:
     """Makes the FP8 and int8 linears and experts of `model` run on our ops, for inference, and says which.
 
-    It works in place, and leaves the parameters and the state dict as they are. Call it before the first forward.
+    It works in place, and leaves the parameters and the state dict as they are. A layer reads them at every call, so
+    they may be changed or replaced afterwards.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; it must be a torch.nn.Module")
@@ -58,7 +60,7 @@ def prepare(model: nn.Module) -> Prepared:
     return report
 
 
-def _read(layers: dict[str, nn.Module]) -> tuple[dict[str, nn.Module], Prepared]:
+def _read(layers: dict[str, nn.Module]) -> tuple[dict[str, Route], Prepared]:
     routes, report = {}, Prepared()
     for name, layer in layers.items():
         tensors = list(layer.parameters(recurse=False))
@@ -100,16 +102,18 @@ def _settle_decompression(layers: dict[str, Any], report: Prepared) -> None:
         vars(owner).pop("ct_decompress_hook").remove()
 
 
-def _install(layer: nn.Module, route: nn.Module) -> None:
-    layer.cutlass_ops = route
+def _install(layer: Any, route: Route) -> None:
+    routed = _Routed(layer)
+    layer.cutlass_ops, layer._apply = route, routed.apply
     # On a model that spans devices, accelerate has wrapped the forward to move its inputs.
-    setattr(layer, "_old_forward" if hasattr(layer, "_hf_hook") else "forward", _Routed(layer).forward)
+    setattr(layer, "_old_forward" if hasattr(layer, "_hf_hook") else "forward", routed.forward)
 
 
 class _Routed:
-    """Dynamo guards any forward but a bound method by identity, so that no two layers could share compiled code.
+    """The methods that a prepared layer has in place of its own.
 
-    A function bound to the layer itself would not survive pickling.
+    Dynamo guards any forward but a bound method by identity, so that no two layers could share compiled code. A
+    function bound to the layer itself would not survive pickling.
     """
 
     def __init__(self, layer: Any) -> None:
@@ -118,7 +122,19 @@ class _Routed:
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         return self.layer.cutlass_ops.forward(self.layer, *args, **kwargs)
 
+    def apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        """Moves or casts the layer. 8-bit weights and their scales keep their dtypes.
 
-def _forward(layer: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    """Models that earlier releases prepared and pickled name this."""
-    return _Routed(layer).forward(*args, **kwargs)
+        Widened, a weight would pass for a plain one, and lose its scale.
+        """
+        layer = self.layer
+        own = {name: x for name, x in (layer._parameters | layer._buffers).items() if x is not None}
+        is_quantized = any(x.dtype.itemsize == 1 for x in own.values())
+        kept = {id(x) for name, x in own.items() if is_quantized and (x.dtype.itemsize == 1 or "scale" in name)}
+
+        def convert(tensor: Tensor) -> Tensor:
+            if id(tensor) in kept and (probe := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(probe.device)
+            return fn(tensor)
+
+        return type(layer)._apply(layer, convert, recurse)

@@ -1,22 +1,27 @@
 """One reader for each format. It returns the route of a layer, or raises `LayoutError`, and changes nothing."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cutlass_ops.hf.routes import ExpertsRoute, LayoutError, LinearRoute, Projection, Scheme
+from cutlass_ops.hf.routes import ExpertsRoute, LayoutError, LinearRoute, Projection, Route, Scheme, scaled_linear
 from cutlass_ops.ops.scales import BLOCK
 
-Reader = Callable[[Any], nn.Module]
+Reader = Callable[[Any], Route]
+_Projection = TypeVar("_Projection", bound=Projection)
 
 COMPRESSED_TENSORS = "compressed-tensors"
 
 
 def identify(layer: nn.Module) -> tuple[str, Reader] | None:
-    """Classes go by name: their packages need not be installed, and a subclass may compute something else."""
+    """Returns the name and the reader of a layer's format.
+
+    Classes go by name: their packages need not be installed, and a subclass may compute something else.
+    """
     kind = type(layer)
     if kind.__module__.startswith("transformers.integrations.") and kind.__name__ in _TRANSFORMERS_LAYERS:
         return _TRANSFORMERS_LAYERS[kind.__name__]
@@ -38,7 +43,8 @@ def _fine_grained_scheme(layer: Any) -> Scheme:
 
 def _fine_grained_linear(layer: Any) -> LinearRoute:
     # In spite of its name, weight_scale_inv multiplies the stored weight.
-    return LinearRoute(_fine_grained_scheme(layer), layer.weight, layer.weight_scale_inv, layer.activation_scale)
+    input_scale = None if layer.activation_scale is None else "activation_scale"
+    return _checked(LinearRoute(_fine_grained_scheme(layer), "weight", "weight_scale_inv", input_scale), layer)
 
 
 def _fine_grained_experts(layer: Any) -> ExpertsRoute:
@@ -47,23 +53,25 @@ def _fine_grained_experts(layer: Any) -> ExpertsRoute:
     for flag in ("has_bias", "has_post_expert_norm", "is_transposed"):
         if getattr(layer, flag, False):
             raise LayoutError(f"it has {flag} set")
-    down_input = layer.down_proj_activation_scale if is_static else None
-    down = Projection(scheme, layer.down_proj, layer.down_proj_scale_inv, down_input)
-    up_input = layer.gate_up_proj_activation_scale if is_static else None
-    if not layer.has_gate:
-        return ExpertsRoute(Projection(scheme, layer.up_proj, layer.up_proj_scale_inv, up_input), down, False)
 
-    weight, scale = layer.gate_up_proj, layer.gate_up_proj_scale_inv
-    experts, inner = weight.shape[0], weight.shape[1] // 2
+    def projection(name: str, input_scale: str) -> Projection:
+        return _checked(Projection(scheme, name, f"{name}_scale_inv", input_scale if is_static else None), layer)
+
+    down = projection("down_proj", "down_proj_activation_scale")
+    if not layer.has_gate:
+        return ExpertsRoute(projection("up_proj", "gate_up_proj_activation_scale"), down)
+    inner = layer.gate_up_proj.shape[1] // 2
     if scheme.weights == "block" and inner % BLOCK:
         raise LayoutError(f"its gate has {inner} rows, so a block might or might not span the gate and up halves")
-    if scheme.weights == "tensor" and scale.shape == (experts, 2, 1):  # one for the gate, one for up
-        scheme, scale = Scheme("row", "row"), scale.repeat_interleave(inner, dim=1)
-    return ExpertsRoute(Projection(scheme, weight, scale, up_input), down, _is_swiglu(layer._apply_gate, weight.device))
+    up = projection("gate_up_proj", "gate_up_proj_activation_scale")
+    if not _is_swiglu(layer._apply_gate, layer.gate_up_proj.device):
+        return ExpertsRoute(up, down)
+    settings = [(name, x) for name, x in vars(layer).items() if x is None or isinstance(x, (int, float))]
+    return ExpertsRoute(up, down, tuple((name, x) for name, x in settings if name != "training" and name[0] != "_"))
 
 
 def _is_swiglu(gate: Callable[[Tensor], Tensor], device: torch.device) -> bool:
-    """Tried, not read from the layer's settings: each release adds other ways to clamp or cap a gate."""
+    """Whether a gate is a plain SwiGLU. It is run to find out, as each release adds other ways to clamp one."""
     sizes = torch.logspace(-2, 5, 15, device=device)
     pairs = torch.cartesian_prod(*[torch.cat([sizes, -sizes])] * 2)
     return torch.allclose(gate(pairs), F.silu(pairs[:, :1]) * pairs[:, 1:])
@@ -74,12 +82,13 @@ def _fbgemm_linear(layer: Any) -> LinearRoute:
     bound = layer.input_scale_ub.item()
     if not bound > 0:
         raise LayoutError(f"its input_scale_ub is {bound}")
-    return LinearRoute(Scheme("row", "row", bound=bound, fast_accum=True), layer.weight, layer.weight_scale, None)
+    scheme = Scheme("row", "row", fast_accum=True)
+    return _checked(LinearRoute(scheme, "weight", "weight_scale", input_bound="input_scale_ub"), layer)
 
 
 def _compressed_fp8_linear(layer: Any) -> LinearRoute:
-    """What `use_optimized_inference=True` loads: always by row, with the scale already transposed."""
-    return LinearRoute(Scheme("row", "row"), layer.weight, layer.weight_scale.mT, None)
+    """Reads what `use_optimized_inference=True` loads, which is always scaled by row."""
+    return _checked(LinearRoute(Scheme("row", "row"), "weight", "weight_scale"), layer)
 
 
 def _compressed_linear(layer: Any) -> LinearRoute:
@@ -106,7 +115,7 @@ def _compressed_linear(layer: Any) -> LinearRoute:
         _check_blocks(weights.block_structure)
     input_scale = None
     if inputs.dynamic is False and inputs.strategy == "tensor":
-        by_input, input_scale = "block" if by_weight == "block" else "tensor", layer.input_scale
+        by_input, input_scale = "block" if by_weight == "block" else "tensor", "input_scale"
     elif inputs.dynamic is True and inputs.strategy in ("tensor", "token"):
         by_input = "tensor" if inputs.strategy == "tensor" else "row"
     elif inputs.dynamic is True and inputs.strategy == "group" and inputs.group_size == BLOCK:
@@ -114,12 +123,32 @@ def _compressed_linear(layer: Any) -> LinearRoute:
     else:
         raise LayoutError(f"its inputs are scaled by {inputs.strategy}, with dynamic={inputs.dynamic}")
     dtype = torch.int8 if inputs.type == "int" else torch.float8_e4m3fn
-    return LinearRoute(Scheme(by_weight, by_input, dtype), layer.weight, layer.weight_scale, input_scale)
+    return _checked(LinearRoute(Scheme(by_weight, by_input, dtype), "weight", "weight_scale", input_scale), layer)
 
 
-def _torchao_linear(layer: Any) -> LinearRoute:
+@dataclass(frozen=True)
+class TorchaoRoute:
+    """torchao keeps the scheme inside the weight, so that too is read at every call."""
+
+    def forward(self, layer: Any, input: Tensor) -> Tensor:
+        weight = layer.weight
+        try:
+            scheme = _torchao_scheme(weight)
+        except LayoutError:  # Another kind of weight has replaced ours.
+            return F.linear(input, weight, layer.bias)
+        if (bound := weight.act_quant_kwargs.hp_value_ub) is not None:
+            input = input.clamp(-bound, bound)
+        return scaled_linear(input, weight.qdata, weight.scale, layer.bias, scheme, None)
+
+
+def _torchao_linear(layer: Any) -> TorchaoRoute:
     _check_is_linear(layer)
-    weight = layer.weight
+    _torchao_scheme(layer.weight).check(layer.weight.qdata, layer.weight.scale)
+    return TorchaoRoute()
+
+
+def _torchao_scheme(weight: Any) -> Scheme:
+    """Every use of the wrapper as a tensor, even for its shape, is slow, so only its fields are read."""
     if type(weight).__name__ != "Float8Tensor":
         raise LayoutError(f"its weight is of type {type(weight).__name__}, not Float8Tensor")
     inputs = weight.act_quant_kwargs
@@ -128,27 +157,30 @@ def _torchao_linear(layer: Any) -> LinearRoute:
     if inputs.hp_value_lb is not None:
         raise LayoutError("its input scales have a lower bound")
 
-    if tuple(weight.block_size) == (1, weight.shape[1]):
+    block, shape, granularity = tuple(weight.block_size), tuple(weight.qdata.shape), inputs.granularity
+    kind = type(granularity).__name__
+    if block == (1, shape[1]):
         by_weight = "row"
-    elif tuple(weight.block_size) == tuple(weight.shape) and type(inputs.granularity).__name__ != "PerBlock":
+    elif block == shape and kind != "PerBlock":
         by_weight = "tensor"
     else:
-        _check_blocks(weight.block_size)
+        _check_blocks(block)
         by_weight = "block"
-    granularity = inputs.granularity
-    if type(granularity).__name__ == "PerTensor":
+    if kind == "PerTensor":
         by_input = "tensor"
-    elif type(granularity).__name__ == "PerRow" and getattr(granularity, "dim", -1) == -1:
+    elif kind == "PerRow" and getattr(granularity, "dim", -1) == -1:
         by_input = "row"
     elif tuple(getattr(granularity, "block_size", ())) == (1, BLOCK):
         by_input = "block"
     else:
         raise LayoutError(f"its inputs are scaled by {granularity}")
     fast_accum = by_weight != "block" and weight.mm_config is not None and weight.mm_config.use_fast_accum
-    scheme = Scheme(by_weight, by_input, inputs.float8_dtype, inputs.hp_value_ub, fast_accum)
-    route = LinearRoute(scheme, weight.qdata, weight.scale, None)
-    route.unwrapped = weight.qdata
-    return route
+    return Scheme(by_weight, by_input, inputs.float8_dtype, fast_accum)
+
+
+def _checked(projection: _Projection, layer: nn.Module) -> _Projection:
+    projection.check(layer)
+    return projection
 
 
 def _check_is_linear(layer: nn.Module) -> None:
@@ -156,7 +188,7 @@ def _check_is_linear(layer: nn.Module) -> None:
         raise LayoutError(f"it is of type {type(layer).__name__}, not a plain Linear")
 
 
-def _check_blocks(size: list[int]) -> None:
+def _check_blocks(size: Sequence[int]) -> None:
     if tuple(size) != (BLOCK, BLOCK):
         raise LayoutError(f"its blocks are {list(size)}, not [{BLOCK}, {BLOCK}]")
 

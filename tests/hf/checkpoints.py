@@ -1,6 +1,7 @@
 """Small checkpoints in each format, each with the fp32 model that its weights stand for."""
 
 import json
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -163,3 +164,23 @@ def compressed_tensors(folder, preset="FP8_DYNAMIC", static=False, zero_points=F
     quantizer = "transformers.quantizers.quantizer_compressed_tensors.CompressedTensorsHfQuantizer"
     with mock.patch(f"{quantizer}.validate_environment", allow):
         return _load_compressed(folder, use_optimized_inference=True), stock
+
+
+FORMATS = {
+    "fine-grained": fine_grained,
+    "fine-grained static": partial(fine_grained, activations="static"),
+    "fine-grained tensor": partial(fine_grained, tile=TENSOR),
+    "fine-grained tensor static": partial(fine_grained, tile=TENSOR, activations="static"),
+    "fine-grained experts": partial(fine_grained, kind="qwen3_moe"),
+    "fine-grained experts static": partial(fine_grained, kind="qwen3_moe", activations="static"),
+    "fbgemm": fbgemm,
+    "torchao row": torchao,
+    "torchao tensor": partial(torchao, granularity="tensor"),
+    "torchao block": partial(torchao, granularity="block"),
+    "compressed fp8": compressed_tensors,
+    "compressed fp8 static": partial(compressed_tensors, preset="FP8"),
+    "compressed fp8 block": partial(compressed_tensors, preset="FP8_BLOCK"),
+    "compressed fp8 optimized": partial(compressed_tensors, optimized=True),
+    "compressed int8": partial(compressed_tensors, preset="W8A8"),
+    "compressed int8 static": partial(compressed_tensors, preset="W8A8", static=True),
+}

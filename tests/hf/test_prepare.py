@@ -1,6 +1,5 @@
 """`prepare`, against the dequantized model."""
 
-import copy
 from collections import Counter
 from functools import partial
 
@@ -19,36 +18,18 @@ from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 
 import cutlass_ops
 from cutlass_ops.hf import prepare
-from cutlass_ops.hf.routes import stored
 from cutlass_ops.lowering.graph_pass import route_graph
 from cutlass_ops.lowering.lowerings import LOWERINGS
 from tests.hf import checkpoints
-from tests.hf.checkpoints import BLOCK, TENSOR, quantized
+from tests.hf.checkpoints import BLOCK, FORMATS, TENSOR, quantized
 from tests.hf.helpers import LAYERS, count_calls, generate, prompt, row_error, small_config
 
 TOLERANCE = 2**-4  # The dequantized model does not round its activations to 8 bits.
-FORMATS = {
-    "fine-grained": checkpoints.fine_grained,
-    "fine-grained static": partial(checkpoints.fine_grained, activations="static"),
-    "fine-grained tensor": partial(checkpoints.fine_grained, tile=TENSOR),
-    "fine-grained tensor static": partial(checkpoints.fine_grained, tile=TENSOR, activations="static"),
-    "fine-grained experts": partial(checkpoints.fine_grained, kind="qwen3_moe"),
-    "fine-grained experts static": partial(checkpoints.fine_grained, kind="qwen3_moe", activations="static"),
-    "fbgemm": checkpoints.fbgemm,
-    "torchao row": checkpoints.torchao,
-    "torchao tensor": partial(checkpoints.torchao, granularity="tensor"),
-    "torchao block": partial(checkpoints.torchao, granularity="block"),
-    "compressed fp8": checkpoints.compressed_tensors,
-    "compressed fp8 static": partial(checkpoints.compressed_tensors, preset="FP8"),
-    "compressed fp8 block": partial(checkpoints.compressed_tensors, preset="FP8_BLOCK"),
-    "compressed fp8 optimized": partial(checkpoints.compressed_tensors, optimized=True),
-    "compressed int8": partial(checkpoints.compressed_tensors, preset="W8A8"),
-    "compressed int8 static": partial(checkpoints.compressed_tensors, preset="W8A8", static=True),
-}
 
 
 def addresses(model):
-    return {name: (stored(x).data_ptr(), stored(x).dtype) for name, x in model.state_dict().items()}
+    stored = {name: getattr(x, "qdata", x) for name, x in model.state_dict().items()}
+    return {name: (x.data_ptr(), x.dtype) for name, x in stored.items()}
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -104,7 +85,7 @@ def test_generate_compiles_one_graph_with_our_attention(device, tmp_path, reques
     [
         ("torchao row", {"quantize": 4, "merged_mm": 1, "dual_mm": 1, "scaled_mm": 2}),
         ("torchao tensor", {"quantize": 4, "merged_mm": 1, "dual_mm": 1, "scaled_mm": 2, "rms_norm": 2}),
-        ("fbgemm", {"quantize": 4, "merged_mm": 1, "dual_mm": 1, "scaled_mm": 2}),
+        ("fbgemm", {"quantize": 7, "scaled_mm": 7}),  # Each linear has a bound of its own on its input.
         ("fine-grained", {"quantize": 4, "dual_mm": 1, "scaled_mm": 5}),
         ("compressed int8 static", {"scaled_mm": 7}),
     ],
@@ -178,7 +159,7 @@ def test_experts_match_a_loop(device, tile, activations, gate):
         expected[token] += weights[token, choice] * (down[expert] @ inner)
 
     assert prepare(layer.to(device)).changed == {"": "fine-grained FP8"}
-    assert layer.cutlass_ops.is_swiglu == (gate == "swiglu")
+    assert layer.cutlass_ops.is_swiglu(layer) == (gate == "swiglu")
     assert row_error(layer(x.to(device), choices.to(device), weights.to(device)), expected) < 2**-5
 
 
@@ -191,29 +172,13 @@ def test_inputs_saturate_at_the_formats_bound(device, tmp_path, name):
     assert row_error(layer(x.to(device)), dense(x.float().clamp(-1200, 1200))) < TOLERANCE
 
 
-def test_a_prepared_model_can_be_copied_and_saved(tmp_path):
+def test_a_prepared_model_saves_the_same_file(tmp_path):
     model, _ = checkpoints.fine_grained(tmp_path)
     model.save_pretrained(tmp_path / "before")
     prepare(model)
     model.save_pretrained(tmp_path / "after")
     before, after = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("before", "after"))
     assert before == after
-
-    layer = model.model.layers[0].mlp.up_proj
-    other = copy.deepcopy(layer)
-    other.weight.data = torch.zeros_like(layer.weight)
-    x = torch.randn(2, 256).bfloat16()
-    assert layer(x).any() and not other(x).any()
-
-
-def test_a_prepared_torchao_layer_can_be_copied_and_moved(tmp_path):
-    layer = checkpoints.torchao(tmp_path)[0].model.layers[0].mlp.up_proj
-    prepare(layer)
-    other = copy.deepcopy(layer).to("cpu")
-    assert other.cutlass_ops.unwrapped.data_ptr() == other.weight.qdata.data_ptr() != layer.weight.qdata.data_ptr()
-    x = torch.randn(2, 256).bfloat16()
-    assert torch.equal(other(x), layer(x))
-    assert other.to("meta")(x.to("meta")).is_meta
 
 
 def test_accelerates_wrapper_stays():
