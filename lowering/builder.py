@@ -30,7 +30,7 @@ class Builder:
         return other
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        result = _fake_result(op, args, kwargs)
+        result = fake_result(op, args, kwargs)
         graph = self._place.graph
         with graph.inserting_before(self._place):
             node = graph.call_function(op, args, kwargs)
@@ -42,6 +42,9 @@ class Builder:
         """A size as an argument: a number, or a node where it is dynamic."""
         size = value(tensor).shape[dim]
         return size if isinstance(size, int) else self.call(aten.sym_size.int, tensor, dim)
+
+    def sizes(self, tensor: Node) -> list[int | Node]:
+        return [self.size(tensor, dim) for dim in range(value(tensor).ndim)]
 
     def cast(self, tensor: Node, dtype: torch.dtype) -> Node:
         return tensor if value(tensor).dtype == dtype else self.call(CAST, tensor, dtype)
@@ -70,10 +73,11 @@ def fill_missing_values(graph: Graph) -> None:
     for node in graph.nodes:
         is_op = isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem
         if is_op and node.users and "val" not in node.meta and all("val" in x.meta for x in node.all_input_nodes):
-            node.meta["val"] = _fake_result(node.target, node.args, node.kwargs)
+            node.meta["val"] = fake_result(node.target, node.args, node.kwargs)
 
 
-def _fake_result(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def fake_result(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Returns what a node that calls `op` with these nodes would hold."""
     args, kwargs = map_arg((args, kwargs), value)
     with V.fake_mode, enable_python_dispatcher():
         return op(*args, **kwargs)

@@ -91,6 +91,7 @@ def run_into(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     num_splits: int | None = None,
+    nan_if_masked: bool = False,
 ) -> None:
     """Writes the result to `out`, dense with D innermost, and to a contiguous `lse`. The arguments are checked."""
     limits.check_decode(q, k, page_table, num_splits)
@@ -102,11 +103,11 @@ def run_into(
     kernel = dispatch.kernel_for("decode_attention", out.device)
     if kernel is None:
         result, log_sum = reference(*arguments)
-        out.copy_(result)
+        out.copy_(result.masked_fill(log_sum[..., None] == -math.inf, math.nan) if nan_if_masked else result)
         if lse is not None:
             lse.copy_(log_sum)
     else:
-        kernel(out, lse, *arguments, num_splits)
+        kernel(out, lse, *arguments, num_splits, nan_if_masked)
 
 
 def reference(
@@ -146,6 +147,7 @@ def _checked_outputs(
     v_scale: Tensor | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
+    nan_if_masked: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Checks the arguments and returns the outputs, unwritten. This is also the op's fake."""
     if q.ndim != 4 or q.shape[2] > MAX_QUERIES:
@@ -174,16 +176,17 @@ def _checked_outputs(
 
 def _run(*args: object) -> tuple[Tensor, Tensor]:
     out, lse = _checked_outputs(*args)  # type: ignore[arg-type]
-    run_into(out, lse if lse.ndim == 3 else None, *args[:14])  # type: ignore[arg-type]
+    run_into(out, lse if lse.ndim == 3 else None, *args[:14], *args[15:])  # type: ignore[arg-type]
     return out, lse
 
 
-# The second output is the log-sum-exp, and is empty unless asked for.
+# The second output is the log-sum-exp, and is empty unless asked for. `nan_if_masked` is for the pass: a row
+# with no live key and no sink then gives NaN, as a plain softmax does.
 OP = library.define(
     "decode_attention(Tensor q, Tensor k, Tensor v, Tensor? seqlens=None, Tensor? mask=None,"
     " Tensor? page_table=None, float? scale=None, SymInt? window=None, bool? causal=None, float? softcap=None,"
     " Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, int? num_splits=None,"
-    " bool return_lse=False) -> (Tensor, Tensor)",
+    " bool return_lse=False, bool nan_if_masked=False) -> (Tensor, Tensor)",
     shortcut.replayed("decode_attention", _run),
     _checked_outputs,
 )

@@ -46,23 +46,34 @@ def quantize(
 
 
 def run_into(
-    q: Tensor, scale: Tensor, x: Tensor, granularity: str = "row", norm_weight: Tensor | None = None, eps: float = EPS
+    q: Tensor,
+    scale: Tensor,
+    x: Tensor,
+    granularity: str = "row",
+    norm_weight: Tensor | None = None,
+    eps: float = EPS,
+    zero_scale: float = 1.0,
 ) -> None:
     """Writes the results to `q` and `scale`, which are contiguous. The arguments are already checked."""
     kernel = dispatch.kernel_for("quantize", q.device)
     if kernel is None:
-        values, scales = reference(x, q.dtype, granularity, norm_weight, eps)
+        values, scales = reference(x, q.dtype, granularity, norm_weight, eps, zero_scale)
         q.copy_(values)
         scale.copy_(scales)
     elif x.numel() == 0:
-        scale.fill_(1)
+        scale.fill_(zero_scale)
     else:
         scale = scale.view(1, 1) if granularity == "tensor" else as_rows(scale)
-        kernel(as_rows(q), scale, as_rows(x), granularity, norm_weight, eps)
+        kernel(as_rows(q), scale, as_rows(x), granularity, norm_weight, eps, zero_scale)
 
 
 def reference(
-    x: Tensor, dtype: torch.dtype, granularity: str = "row", norm_weight: Tensor | None = None, eps: float = EPS
+    x: Tensor,
+    dtype: torch.dtype,
+    granularity: str = "row",
+    norm_weight: Tensor | None = None,
+    eps: float = EPS,
+    zero_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """The op in plain PyTorch, in fp32. It is what runs on a CPU."""
     x = x.contiguous().float() if norm_weight is None else normalized(x, norm_weight, eps)
@@ -76,7 +87,7 @@ def reference(
         amax = x.abs().amax() if granularity == "tensor" else x.abs().amax(-1, keepdim=True)
     # On a GPU, PyTorch turns a division by a Python number into a product with its reciprocal.
     scale = amax / torch.full_like(amax, limits.max)
-    scale = scale.where(scale != 0, 1)
+    scale = scale.where(scale != 0, zero_scale)
     q = x / (scale.repeat_interleave(BLOCK, -1)[..., :k] if granularity == "block" else scale)
     if dtype == torch.int8:
         q = q.round().nan_to_num(0)
@@ -91,7 +102,12 @@ def _scale_shape(shape: torch.Size, granularity: str) -> tuple[int, ...]:
 
 
 def _checked_outputs(
-    x: Tensor, dtype: torch.dtype, granularity: str = "row", norm_weight: Tensor | None = None, eps: float = EPS
+    x: Tensor,
+    dtype: torch.dtype,
+    granularity: str = "row",
+    norm_weight: Tensor | None = None,
+    eps: float = EPS,
+    zero_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """Checks the arguments and returns the outputs, unwritten. This is also the op's fake."""
     check_rows(x)
@@ -111,16 +127,22 @@ def _checked_outputs(
 
 
 def _run(
-    x: Tensor, dtype: torch.dtype, granularity: str = "row", norm_weight: Tensor | None = None, eps: float = EPS
+    x: Tensor,
+    dtype: torch.dtype,
+    granularity: str = "row",
+    norm_weight: Tensor | None = None,
+    eps: float = EPS,
+    zero_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     q, scale = _checked_outputs(x, dtype, granularity, norm_weight, eps)
-    run_into(q, scale, x, granularity, norm_weight, eps)
+    run_into(q, scale, x, granularity, norm_weight, eps, zero_scale)
     return q, scale
 
 
+# `zero_scale` replaces a scale of 0. The pass gives 0, as the formula that it replaces does: 0 / 0 is then NaN.
 OP = library.define(
-    f'quantize(Tensor x, ScalarType dtype, str granularity="row", Tensor? norm_weight=None, float eps={EPS})'
-    " -> (Tensor, Tensor)",
+    f'quantize(Tensor x, ScalarType dtype, str granularity="row", Tensor? norm_weight=None, float eps={EPS},'
+    " float zero_scale=1.0) -> (Tensor, Tensor)",
     shortcut.replayed("quantize", _run),
     _checked_outputs,
 )

@@ -1,5 +1,7 @@
 """Launches `decode_attention` in Triton, on any card."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -56,6 +58,7 @@ def launch(
     k_scale: Tensor | None,
     v_scale: Tensor | None,
     num_splits: int | None,
+    nan_if_masked: bool = False,
     config: Config | None = None,
 ) -> None:
     batch, heads, queries, head_size = q.shape
@@ -74,7 +77,9 @@ def launch(
     config = config or rules.for_decode(target, rows, head_size, k.itemsize)
     row_blocks = ceil_div(rows, config.rows)
     problem = problem_of(q, k, v, seqlens, mask, page_table, scale, window, causal, row_blocks)
-    results = Results(strided(result), strided(lse), strided(sinks), per_head(v_scale))
+    results = Results(
+        strided(result), strided(lse), strided(sinks), per_head(v_scale), math.nan if nan_if_masked else 0.0
+    )
     plan, listed, paged = no_plan(), mask is not None, page_table is not None
     if mask is not None:
         plan = make_plan(problem, _PLAN, heads // kv_heads, queries)

@@ -15,11 +15,19 @@ def loses_to_stock(target: Target, m: int, k: int, granularity: str, norm: bool)
     return "Inductor writes a Triton kernel like ours, and may fuse it with its neighbours"
 
 
-def launch(q: Tensor, scale: Tensor, x: Tensor, granularity: str, norm_weight: Tensor | None, eps: float) -> None:
+def launch(
+    q: Tensor,
+    scale: Tensor,
+    x: Tensor,
+    granularity: str,
+    norm_weight: Tensor | None,
+    eps: float,
+    zero_scale: float = 1.0,
+) -> None:
     """All are 2D and not empty, and `q` and `scale` are contiguous."""
     if granularity != "tensor" or len(x) == 1:
-        rows.launch("block" if granularity == "block" else "row", q, x, norm_weight, eps, scale)
+        rows.launch("block" if granularity == "block" else "row", q, x, norm_weight, eps, scale, zero_scale=zero_scale)
         return
     peaks = torch.empty(min(len(x), rows.MAX_PEAKS), dtype=torch.float32, device=x.device)
     for scales in ("measure", "tensor"):
-        rows.launch(scales, q, x, None, eps, scale, peaks)
+        rows.launch(scales, q, x, None, eps, scale, peaks, zero_scale)

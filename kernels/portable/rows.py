@@ -47,6 +47,7 @@ def launch(
     eps: float,
     scale: Tensor | None = None,
     peaks: Tensor | None = None,
+    zero_scale: float = 1.0,
 ) -> None:
     """`out` and `scale` are contiguous."""
     m, k = x.shape
@@ -59,7 +60,8 @@ def launch(
     form = RowForm(scales, weight is not None, code, largest, _RUN if aligned else 1, columns, warps)
     programs = min(m, _MAX_PROGRAMS) if peaks is None else len(peaks)
     tensors = map(program.strided, (out, x, None if weight is None else weight[None], scale, peaks))
-    program.run(cutlass_ops_portable_rows, x.device, programs, form, *tensors, *divmod(m, programs), k, float(eps))
+    numbers = *divmod(m, programs), k, float(eps), float(zero_scale)
+    program.run(cutlass_ops_portable_rows, x.device, programs, form, *tensors, *numbers)
 
 
 @triton.jit
@@ -73,6 +75,7 @@ def cutlass_ops_portable_rows(
     spare: tl.tensor,
     k: tl.tensor,
     eps: tl.tensor,
+    zero_scale: tl.tensor,
     form: tl.constexpr,
 ) -> None:
     """Each program has `share` rows, and the first `spare` of them one more."""
@@ -81,7 +84,7 @@ def cutlass_ops_portable_rows(
     if form.scales == "tensor":
         each = tl.arange(0, form.peaks)
         tensor_peak = tl.max(_magnitude(tl.load(at(peaks, each), mask=each < programs, other=0)), 0)
-        tl.store(scale.address, _scale(tensor_peak, form), mask=index == 0)
+        tl.store(scale.address, _scale(tensor_peak, zero_scale, form), mask=index == 0)
 
     for turn in range(bound(share + (index < spare).to(tl.int32))):
         row = tl.cast(turn, tl.int64) * programs + index
@@ -103,15 +106,15 @@ def cutlass_ops_portable_rows(
             tensor_peak = tl.maximum(tensor_peak, peak)
         else:
             if form.scales == "row":
-                tl.store(at(scale, row), _scale(peak, form))
+                tl.store(at(scale, row), _scale(peak, zero_scale, form))
             for step in range(bound(steps)):
                 values = _read(x, row, step, k, form)
                 if form.norm:
                     values = values * _read(weight, 0, step, k, form) * factor
                 if form.scales == "block":
-                    values = _divide_blocks(values, scale, row, step, k, form)
+                    values = _divide_blocks(values, scale, zero_scale, row, step, k, form)
                 elif form.scales != "none":
-                    values = tl.div_rn(values, _scale(peak, form))
+                    values = tl.div_rn(values, _scale(peak, zero_scale, form))
                 pointers, exists = _elements(out, row, step, k, form)
                 tl.store(pointers, _encode(values, pointers.dtype.element_ty, form), mask=exists)
 
@@ -142,18 +145,24 @@ def _magnitude(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale(peak: tl.tensor, form: tl.constexpr) -> tl.tensor:
+def _scale(peak: tl.tensor, zero_scale: tl.tensor, form: tl.constexpr) -> tl.tensor:
     scale = tl.div_rn(peak.to(tl.float32, bitcast=True), form.largest)
-    return tl.where(scale == 0, 1.0, scale)
+    return tl.where(scale == 0, zero_scale, scale)
 
 
 @triton.jit
 def _divide_blocks(
-    values: tl.tensor, scale: Strided, row: tl.tensor, step: tl.tensor, k: tl.tensor, form: tl.constexpr
+    values: tl.tensor,
+    scale: Strided,
+    zero_scale: tl.tensor,
+    row: tl.tensor,
+    step: tl.tensor,
+    k: tl.tensor,
+    form: tl.constexpr,
 ) -> tl.tensor:
     count: tl.constexpr = form.columns // 128
     blocks, block = values.reshape(count, 128), step * count + tl.arange(0, count)
-    scales = _scale(tl.max(_magnitude(blocks), 1), form)
+    scales = _scale(tl.max(_magnitude(blocks), 1), zero_scale, form)
     tl.store(at(scale, row, block), scales, mask=block * 128 < k)
     return tl.div_rn(blocks, scales[:, None]).reshape(form.columns)
 

@@ -66,11 +66,12 @@ def launch(
     k_scale: Tensor | None,
     v_scale: Tensor | None,
     num_splits: int | None,
+    nan_if_masked: bool = False,
 ) -> None:
     choose = functools.partial(_spec, gpu_target(out.get_device()).arch)
     decode_host.launch(
         choose, out, lse, q, k, v, seqlens, mask, page_table, scale, window, causal, softcap, sinks, k_scale, v_scale,
-        num_splits,
+        num_splits, nan_if_masked,
     )  # fmt: skip
 
 

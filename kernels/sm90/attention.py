@@ -89,7 +89,7 @@ def launch(
         (batch, kv_heads, ratio, queries, blocks, capacity, window, lookahead, page_shift, pool_pages),
         (ctas, 0, 0, 0, 0, 0, 0, 0, 0), float(scale), 0.0,
         view(q), view(k), view(v), view(result), view(lse), view(seqlens), bias_view, view(page_table),
-        ABSENT, ABSENT, ABSENT,
+        ABSENT, ABSENT, ABSENT, 0,
     )  # fmt: skip
     group = min(max(_GROUP_BYTES // (4 * capacity * head_size), 1) * ratio, batch * heads)
     scratch = view(counter)[0], ABSENT if states is None else broadcast_view(states)

@@ -54,10 +54,11 @@ def launch(
     k_scale: Tensor | None,
     v_scale: Tensor | None,
     num_splits: int | None,
+    nan_if_masked: bool = False,
 ) -> None:
     decode_host.launch(
         _spec, out, lse, q, k, v, seqlens, mask, page_table, scale, window, causal, softcap, sinks, k_scale, v_scale,
-        num_splits,
+        num_splits, nan_if_masked,
     )  # fmt: skip
 
 

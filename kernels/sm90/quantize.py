@@ -18,11 +18,21 @@ def loses_to_stock(target: Target, m: int, k: int, granularity: str, norm: bool)
     return None
 
 
-def launch(q: Tensor, scale: Tensor, x: Tensor, granularity: str, norm_weight: Tensor | None, eps: float) -> None:
+def launch(
+    q: Tensor,
+    scale: Tensor,
+    x: Tensor,
+    granularity: str,
+    norm_weight: Tensor | None,
+    eps: float,
+    zero_scale: float = 1.0,
+) -> None:
     """All are 2D and not empty, and `q` and `scale` are contiguous."""
     if granularity != "tensor" or len(x) == 1:
-        config.launch(Scales.BLOCK if granularity == "block" else Scales.ROW, q, x, norm_weight, eps, scale)
+        config.launch(
+            Scales.BLOCK if granularity == "block" else Scales.ROW, q, x, norm_weight, eps, scale, zero_scale=zero_scale
+        )
         return
     peaks = torch.empty(min(len(x), MAX_PEAKS), dtype=torch.float32, device=x.device)
     for scales in (Scales.MEASURE, Scales.TENSOR):
-        config.launch(scales, q, x, None, eps, scale, peaks)
+        config.launch(scales, q, x, None, eps, scale, peaks, zero_scale)

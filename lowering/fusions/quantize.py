@@ -63,10 +63,13 @@ def fuse(node: Node) -> Fusion | Skip | None:
 
 def _build(chain: Quantization, norm: Norm | None, old: Node, scales: list[Node], graph: Builder) -> list[Node]:
     x, options = (norm.x, {"norm_weight": norm.weight, "eps": norm.eps}) if norm else (chain.x, {})
-    call = graph.call(quantize.OP, x, value(old).dtype, chain.granularity, **options)
+    call = graph.call(quantize.OP, x, value(old).dtype, chain.granularity, zero_scale=0.0, **options)
     q = graph.call(operator.getitem, call, 0)
     if chain.in_blocks:
-        q = graph.reshape(q, [*(graph.size(x, dim) for dim in range(value(x).ndim - 1)), -1, BLOCK])
+        *rows, k = graph.sizes(x)
+        q = graph.reshape(
+            q, [*rows, k // BLOCK if isinstance(k, int) else graph.call(operator.floordiv, k, BLOCK), BLOCK]
+        )
     if not scales:
         return [q]
 

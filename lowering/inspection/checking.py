@@ -88,7 +88,6 @@ class _Check:
         op = " + ".join(LOWERINGS[call.target].name for call in region.calls) or named.meta[REPLACES]
         self.record = Checked(op, named.meta.get(FOLDED, ()), source_of(named), module_of(named))
         self._stock = region.stock
-        self._is_quantization = op == "quantize"
         self._may_be_unrounded = list(map(_may_be_unrounded, region.inputs))
         if region.why_unchecked:
             self._give_up(region.why_unchecked)
@@ -109,8 +108,6 @@ class _Check:
         except (RuntimeError, TypeError, ValueError) as error:
             self._give_up(f"the stock ops do not run here: {first_line(error)}")
             return
-        if self._is_quantization:  # Stock gives a row of zeros the scale 0, and NaN for its values. Ours is 1.
-            stock = [x.masked_fill(x == 0, torch.nan) if x.dtype.itemsize > 1 else x for x in stock]
 
         worst = max(map(tolerance.distance, ours, stock, allowances), key=lambda distance: distance.share)
         self.record.runs += 1

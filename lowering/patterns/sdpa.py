@@ -4,6 +4,7 @@ import math
 import operator
 from dataclasses import dataclass
 
+from torch import Tensor
 from torch.fx import Node
 
 from cutlass_ops.lowering.builder import Builder
@@ -70,22 +71,11 @@ class AttentionCall:
 
     def why_unfit(self) -> str | None:
         """Why neither of our ops can take the call."""
-        q, k, v = value(self.query), value(self.key), value(self.value)
-        if q.ndim != 4:
-            return "the query is not [batch, heads, tokens, head size]"
-        batch, heads, _, head_size = hints(q.shape)
+        q = value(self.query)
         if self.output is None:
             return "a gradient is needed, or something else reads the log-sum-exp"
-        if q.dtype not in HALF or k.dtype != q.dtype or v.dtype != q.dtype:
-            return f"the inputs are {q.dtype}, not bf16 or fp16"
-        if head_size % 8 != 0 or not 0 < head_size <= MAX_HEAD_SIZE:
-            return f"the head size is {head_size}, not a multiple of 8 up to {MAX_HEAD_SIZE}"
-        if hints(k.shape) != hints(v.shape):
-            return "the keys and the values differ in shape"
-        if hint(k.shape[0]) != batch or hint(k.shape[1]) == 0 or heads % hint(k.shape[1]) != 0:
-            return "the keys' batch or heads do not match the query's"
-        if self.scale is not None and not (isinstance(self.scale, (int, float)) and math.isfinite(self.scale)):
-            return "the scale is not a finite constant"
+        if reason := why_operands_are_unfit(q, value(self.key), value(self.value), self.scale):
+            return reason
         if self.bias is not None and (value(self.bias).dtype not in FLOATS or value(self.bias).device != q.device):
             return "the mask is not bf16, fp16 or fp32 on the query's device"
         return None
@@ -100,6 +90,23 @@ class AttentionCall:
             "dropout": self.dropout_p != 0,
         }
         return tuple(name for name in is_folded if is_folded[name])
+
+
+def why_operands_are_unfit(q: Tensor, k: Tensor, v: Tensor, scale: object) -> str | None:
+    if q.ndim != 4:
+        return "the query is not [batch, heads, tokens, head size]"
+    batch, heads, _, head_size = hints(q.shape)
+    if q.dtype not in HALF or k.dtype != q.dtype or v.dtype != q.dtype:
+        return f"the inputs are {q.dtype}, not bf16 or fp16"
+    if head_size % 8 != 0 or not 0 < head_size <= MAX_HEAD_SIZE:
+        return f"the head size is {head_size}, not a multiple of 8 up to {MAX_HEAD_SIZE}"
+    if hints(k.shape) != hints(v.shape):
+        return "the keys and the values differ in shape"
+    if hint(k.shape[0]) != batch or hint(k.shape[1]) == 0 or heads % hint(k.shape[1]) != 0:
+        return "the keys' batch or heads do not match the query's"
+    if scale is not None and not (isinstance(scale, (int, float)) and math.isfinite(scale)):
+        return "the scale is not a finite constant"
+    return None
 
 
 def build_result(graph: Builder, attention: Node, output: Node) -> Node:

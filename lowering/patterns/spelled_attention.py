@@ -1,6 +1,7 @@
 """Attention that is written as matmul, softmax, matmul, read backwards from the second matmul."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch.fx import Node
 
@@ -22,6 +23,16 @@ from cutlass_ops.lowering.patterns.masks import Fill
 from cutlass_ops.lowering.patterns.softmax import same_values, softmax_input
 from cutlass_ops.lowering.patterns.steps import is_float_cast
 
+SAME_ORDER = (0, 1, 2, 3)
+
+
+class _Operand(NamedTuple):
+    """The operand is `tensor.permute(order) * factor`, with its tokens before its head size."""
+
+    tensor: Node
+    factor: float
+    order: tuple[int, ...]
+
 
 def reads_softmax(node: Node) -> bool:
     """Whether it is a batched matmul of a softmax, in whatever layout."""
@@ -42,21 +53,27 @@ class SpelledAttention:
     key: Node
     value: Node
     scale: float
+    key_order: tuple[int, ...]  # the permutation that gives `key` this layout
     logits: Logits
+    is_safe: bool  # whether its softmax gives 0 for a row of -inf, as that inside SDPA does, and not NaN
 
     @staticmethod
     def of(node: Node) -> "SpelledAttention | None":
         operands = batched_operands(node)
         weights = operands and unflattened(same_values(operands[0]))
-        logits = weights and _logits_of(weights)
+        softmax = weights and _softmax_of(weights)
+        logits = weights and softmax and _logits_of(softmax, weights)
         first = logits and batched_operands(logits.product)
-        if not operands or not logits or not first:
+        if not operands or not softmax or not logits or not first:
             return None
         query, keys = _operand(first[0], logits), _operand(first[1], logits, is_transposed=True)
         values = _operand(operands[1], logits, takes_factor=False)
-        if not query or not keys or not values or not same_shape(value(query[0]).shape[:3], logits.shape[:3]):
+        if not query or not keys or not values or not same_shape(value(query.tensor).shape[:3], logits.shape[:3]):
             return None
-        return SpelledAttention(query[0], keys[0], values[0], logits.scale * query[1] * keys[1], logits)
+        scale = logits.scale * query.factor * keys.factor
+        return SpelledAttention(
+            query.tensor, keys.tensor, values.tensor, scale, keys.order, logits, is_call(softmax, aten.where.self)
+        )
 
     @property
     def operands(self) -> list[Node]:
@@ -76,37 +93,43 @@ class SpelledAttention:
         return inside if inside.isdisjoint(self.operands) else None
 
 
-def _logits_of(weights: Node) -> Logits | None:
-    """`weights` are the softmax of the logits, without the column of their sinks."""
+def _softmax_of(weights: Node) -> Node | None:
+    """Returns the weights before the column of the sinks was cut off."""
     source = same_values(weights)
     if is_call(source, aten.slice.Tensor):
         cut = arguments(source)
         if cut["dim"] not in (-1, 3) or cut["start"] not in (0, None) or cut["step"] != 1:
             return None
         source = same_values(cut["self"])
-    exponents = softmax_input(source)
+    return source
+
+
+def _logits_of(softmax: Node, weights: Node) -> Logits | None:
+    exponents = softmax_input(softmax)
     logits = exponents and match_logits(exponents)
     return logits if logits and same_shape(value(weights).shape, logits.shape) else None
 
 
-def _operand(
-    flat: Node, logits: Logits, is_transposed: bool = False, takes_factor: bool = True
-) -> tuple[Node, float] | None:
-    """The tensor behind an operand of a matmul, and the constant that it was multiplied by on the way."""
+def _operand(flat: Node, logits: Logits, is_transposed: bool = False, takes_factor: bool = True) -> _Operand | None:
+    """Follows an operand of a matmul back through its copies, casts, constant factors and transpose."""
     while _is_widening(flat):
         flat = first_input(flat)
     node, factor = unflattened(flat), 1.0
     if node is None or not same_shape(value(node).shape[:2], logits.shape[:2]):
         return None
+    order = (0, 1, 3, 2) if is_transposed else SAME_ORDER
     while True:
         if takes_factor and (step := constant_factor(node)):
             node, factor = step[0], factor * step[1]
-        elif is_transposed and is_call(node, aten.permute.default) and node.args[1] == [0, 1, 3, 2]:
+        elif is_transposed and is_call(node, aten.permute.default):
+            order = tuple(arguments(node)["dims"][dim] % 4 for dim in order)
             node, is_transposed = first_input(node), False
-        elif _is_widening(node) or is_call(node, aten.clone.default) or _spreads_heads_at_most(node):
+        elif (
+            _is_widening(node) or is_call(node, aten.clone.default) or (order[1] == 1 and _spreads_heads_at_most(node))
+        ):
             node = first_input(node)
         else:
-            return None if is_transposed else (node, factor)
+            return None if is_transposed else _Operand(node, factor, order)
 
 
 def _is_widening(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from torch import Tensor
 from torch.fx import Node
 
 from cutlass_ops.lowering import routing
@@ -28,17 +29,18 @@ def rewrite(node: Node) -> Rewrite | Skip:
 
     keys, values = undo_repeat_kv(call.key, call.value)
     mask = None if call.bias is None else recover_mask(call.bias, node)
-    if reason := why_stock_is_better(call, keys, masked=mask is not None or call.causal_from_first_key):
+    masked = mask is not None or call.causal_from_first_key
+    if reason := why_stock_is_better(value(call.query), value(values), masked, saves_copy=keys is not call.key):
         return Skip(reason)
     return Rewrite(call.output, partial(_build, call, keys, values, mask, call.output), call.folded(keys, mask))
 
 
-def why_stock_is_better(call: AttentionCall, keys: Node, masked: bool) -> str | None:
-    batch, heads, queries, head_size = hints(value(call.query).shape)
-    _, kv_heads, length, _ = hints(value(keys).shape)
+def why_stock_is_better(q: Tensor, v: Tensor, masked: bool, saves_copy: bool) -> str | None:
+    batch, heads, queries, head_size = hints(q.shape)
+    _, kv_heads, length, _ = hints(v.shape)
     return routing.why_stock_is_better(
         "decode_attention",
-        value(call.query).device,
+        q.device,
         batch=batch,
         heads=heads,
         kv_heads=kv_heads,
@@ -46,7 +48,7 @@ def why_stock_is_better(call: AttentionCall, keys: Node, masked: bool) -> str | 
         length=length,
         head_size=head_size,
         masked=masked,
-        saves_copy=keys is not call.key,
+        saves_copy=saves_copy,
     )
 
 

@@ -3,18 +3,19 @@
 import operator
 from functools import partial
 
+from torch import Tensor
 from torch._inductor import config
 from torch.fx import Node
 
 from cutlass_ops import settings
-from cutlass_ops.lowering.builder import Builder
-from cutlass_ops.lowering.nodes import can_run_as_one, known, value
+from cutlass_ops.lowering.builder import Builder, fake_result
+from cutlass_ops.lowering.nodes import aten, can_run_as_one, known, value
 from cutlass_ops.lowering.outcome import Rewrite, Skip
 from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_limited_epilogue
 from cutlass_ops.lowering.patterns.masks import build_one_mask, drops_only, is_part_of_sdpa
 from cutlass_ops.lowering.patterns.repeat_kv import undo_repeat_kv
-from cutlass_ops.lowering.patterns.sdpa import AttentionCall
-from cutlass_ops.lowering.patterns.spelled_attention import SpelledAttention, reads_softmax
+from cutlass_ops.lowering.patterns.sdpa import why_operands_are_unfit
+from cutlass_ops.lowering.patterns.spelled_attention import SAME_ORDER, SpelledAttention, reads_softmax
 from cutlass_ops.lowering.rewrites.decode_attention import why_stock_is_better
 from cutlass_ops.ops import decode_attention
 from cutlass_ops.ops.decode_attention import MAX_QUERIES
@@ -36,8 +37,7 @@ def rewrite(node: Node) -> Rewrite | Skip:
         return Skip(f"attention that is spelled out is taken only with at most {MAX_QUERIES} query tokens")
     if (steps := spelled.steps(node)) is None:
         return Skip("a gradient is needed, or something else reads the attention's logits or probabilities")
-    call = AttentionCall(spelled.query, spelled.key, spelled.value, None, 0.0, spelled.scale, False, False, node)
-    if reason := call.why_unfit():
+    if reason := why_operands_are_unfit(q, _in_order(spelled.key, spelled), value(spelled.value), spelled.scale):
         return Skip(reason)
     if any(value(operand).device != q.device for operand in spelled.operands):
         return Skip("the operands are on different devices")
@@ -49,14 +49,19 @@ def rewrite(node: Node) -> Rewrite | Skip:
     if not can_run_as_one([*steps, ending.last]):
         return Skip("something is written, or the stream changes, between the two matmuls")
 
-    keys, values = undo_repeat_kv(call.key, call.value)
-    if reason := why_stock_is_better(call, keys, masked=bool(logits.masks)):
+    keys, values = spelled.key, spelled.value
+    if spelled.key_order == SAME_ORDER:
+        keys, values = undo_repeat_kv(keys, values)
+    saves_copy = keys is not spelled.key
+    if reason := why_stock_is_better(q, value(values), masked=bool(logits.masks), saves_copy=saves_copy):
         return Skip(reason)
-    if settings.route() != "always" and not all(known(value(x).stride(3) == 1) for x in (keys, values)):
+    if settings.route() != "always" and not all(
+        known(x.stride(3) == 1) for x in (_in_order(keys, spelled), value(values))
+    ):
         return Skip("the keys or the values are not contiguous within a head, so they would be copied")
     is_folded = {
         "softmax": True,
-        "repeat_kv": keys is not call.key,
+        "repeat_kv": saves_copy,
         "bool mask" if drops_only(logits.masks) else "additive mask": logits.masks,
         "softcap": logits.softcap,
         "sinks": logits.sinks,
@@ -65,8 +70,14 @@ def rewrite(node: Node) -> Rewrite | Skip:
     return Rewrite(ending.last, partial(_build, node, spelled, keys, values, ending), folded)
 
 
+def _in_order(keys: Node, spelled: SpelledAttention) -> Tensor:
+    return fake_result(aten.permute.default, (keys, spelled.key_order), {})
+
+
 def _build(node: Node, spelled: SpelledAttention, keys: Node, values: Node, ending: Epilogue, graph: Builder) -> Node:
     query, logits = spelled.query, spelled.logits
+    if spelled.key_order != SAME_ORDER:
+        keys = graph.call(aten.permute.default, keys, list(spelled.key_order))
     attention = graph.call(
         decode_attention.OP,
         query,
@@ -77,6 +88,7 @@ def _build(node: Node, spelled: SpelledAttention, keys: Node, values: Node, endi
         scale=spelled.scale,
         softcap=logits.softcap,
         sinks=logits.sinks and graph.reshape(logits.sinks, [-1]),
+        nan_if_masked=not spelled.is_safe,
     )
     result = graph.call(operator.getitem, attention, 0)
     return ending.build_shape(graph, graph.reshape(result, [-1, graph.size(query, 2), graph.size(query, 3)]))

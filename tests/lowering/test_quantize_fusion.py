@@ -96,6 +96,42 @@ def test_matched(name):
     torch.testing.assert_close(results[1].float(), chain(x)[1].float(), rtol=torch.finfo(BF16).eps, atol=0)
 
 
+@pytest.mark.parametrize("name", MATCHED)
+def test_zeros_get_the_formulas_scale_and_values(name, device):
+    """The program may go on to use them, as a calibration does the largest scale."""
+    chain, _, granularity = MATCHED[name]
+    x = half(2, 3, 256).to(device)
+    x[1, 1:] = 0
+    x *= granularity != "tensor"
+
+    (q, scale), report = run_pass(chain, x)
+
+    expected_q, expected_scale = chain(x)
+    assert routed(report) == [("quantize",)]
+    torch.testing.assert_close(scale.float(), expected_scale.float(), rtol=torch.finfo(BF16).eps, atol=0)
+    torch.testing.assert_close(q[1, 1:].float(), expected_q[1, 1:].float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(0, 256), (2, 0, 256)], ids=str)
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_no_rows(shape, in_blocks):
+    def chain(x):
+        return quantize_rows(x.view(*shape[:-1], 2, 128) if in_blocks else x)
+
+    results, _ = compile_and_run(chain, half(*shape))
+
+    assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in chain(half(*shape))]
+
+
+def test_blocks_of_a_dynamic_width():
+    x = half(3, 256)
+    torch._dynamo.mark_dynamic(x, 0)
+
+    (q, scale), _ = compile_and_run(lambda x: quantize_rows(x.unflatten(-1, (-1, 128))), x, dynamic=True)
+
+    torch.testing.assert_close((q.float() * scale).flatten(1), x.float(), rtol=2**-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alike(name):
     _, report = run_pass(LOOK_ALIKES[name], torch.randn(256, 256))
@@ -122,7 +158,7 @@ def test_left_to_inductor(name):
     assert reason in why_unfused(report, "quantize")
 
 
-def test_norm_is_folded_for_any_number_of_rows_and_zeros_stay_zeros():
+def test_norm_is_folded_for_any_number_of_rows():
     def layer(x, weight):
         return quantize_rows(rms_norm(x, weight))
 
@@ -130,12 +166,11 @@ def test_norm_is_folded_for_any_number_of_rows_and_zeros_stay_zeros():
     torch._dynamo.mark_dynamic(x, 1)
 
     _, report = compile_and_run(layer, x, weight)
-    x = half(2, 5, 64).index_fill(1, torch.tensor(2), 0)
+    x = half(2, 5, 64)
     (q, scale), later = compile_and_run(layer, x, weight)
 
     assert (routed(report), later.graphs) == ([("quantize", "norm")], 0)
     assert not any("cpp_fused" in line for line in wrapper_lines(report))
-    assert not q[:, 2].float().any()
     torch.testing.assert_close((q.float() * scale).double(), in_float64(rms_norm, x, weight), rtol=2**-4, atol=1e-4)
 
 

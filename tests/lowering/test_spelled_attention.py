@@ -149,6 +149,51 @@ def test_finfo_min_drops_keys_only_beside_a_live_one(fill):
     assert torch.equal(mask == -math.inf, ~keep & keep.any(-1, keepdim=True))
 
 
+HIDINGS = {
+    "filled": lambda x, keep, bias, sinks: softmax(x.masked_fill(~keep, -math.inf)),
+    "added": lambda x, keep, bias, sinks: softmax(x + bias),
+    "beside a sink": sunk,
+    "in a safe softmax": lambda x, keep, bias, sinks: torch.ops.aten._safe_softmax((x + bias).float(), -1),
+}
+
+
+@pytest.mark.parametrize("length", [21, 1500])
+@pytest.mark.parametrize("name", HIDINGS)
+def test_a_row_with_every_key_masked_gives_what_its_softmax_does(name, length, device):
+    """A plain softmax gives NaN, by which a program may find such rows."""
+    q, k, v, keep, _, sinks = operands(length=length, device=device)
+    keep[0, :, 1] = keep[1] = False
+    args = q, k, v, keep, torch.where(keep, 0, -math.inf).to(BF16), sinks
+
+    result, report = run_pass(attention(HIDINGS[name]), *args)
+
+    expected = in_float64(attention(HIDINGS[name]), *args)
+    assert [call.op for call in report.rewrites] == ["decode_attention"]
+    assert expected[1].isnan().all() == (name in ("filled", "added"))
+    torch.testing.assert_close(result.double(), expected, rtol=2**-7, atol=2**-7, equal_nan=True)
+
+
+@pytest.mark.parametrize("length", [6, 21], ids=["as many keys as heads", "more keys"])
+def test_keys_that_are_permuted_from_tokens_before_heads(length):
+    def attend(q, k, v):
+        logits = q.transpose(1, 2) @ (k * 0.5).permute(0, 2, 3, 1)
+        return softmax(logits).to(v.dtype) @ v.transpose(1, 2)
+
+    check(attend, [x.transpose(1, 2).contiguous() for x in inputs(length=length)], [])
+
+
+def test_permuted_keys_are_read_in_place_by_default(default_route):
+    def attend(q, k, v):
+        return (q.transpose(1, 2) @ k.permute(0, 2, 3, 1) / 8).softmax(-1) @ v.transpose(1, 2)
+
+    args = [x.transpose(1, 2).contiguous() for x in inputs(queries=1, length=300, head_size=64)]
+
+    report = cutlass_ops.explain(attend, *args, target="sm90")
+
+    assert routed(report) == [("decode_attention", "softmax")]
+    assert not any("300" in shape for shape in allocations(report))
+
+
 def test_layers_share_their_mask():
     def layers(q, *others):
         return attention(capped)(attention(capped)(q, *others), *others)

@@ -135,10 +135,10 @@ def test_merged_mm_has_whole_vectors_for_each_member(options, view):
 @pytest.mark.parametrize("shape", [(K,), (M, K), (2, 3, K), (2, 3, 0)], ids=case_name)
 @pytest.mark.parametrize("view", [dict, layer.sliced])
 def test_quantize_and_rms_norm_have_matrices(view, shape):
-    def launch_quantize(q, scale, x, granularity, norm_weight, eps):
+    def launch_quantize(q, scale, x, granularity, norm_weight, eps, zero_scale):
         assert q.ndim == scale.ndim == x.ndim == 2
         assert q.is_contiguous() and scale.is_contiguous()
-        values, scales = quantize.reference(x, q.dtype, granularity, norm_weight, eps)
+        values, scales = quantize.reference(x, q.dtype, granularity, norm_weight, eps, zero_scale)
         assert scale.shape == (scales.shape or (1, 1))
         q.copy_(values), scale.copy_(scales)
 

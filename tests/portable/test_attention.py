@@ -69,6 +69,18 @@ def test_decode_reads_no_key_that_the_mask_drops():
     interpreted(_decode_with_holes)
 
 
+def _decode_masked_rows():
+    q, k, v = (few_queries(capacity=32)[name] for name in "qkv")
+    mask = torch.tensor([True, False]).view(2, 1, 1, 1)
+    for num_splits in (1, 2):
+        out, _ = torch.ops.cutlass_ops.decode_attention(q, k, v, mask=mask, num_splits=num_splits, nan_if_masked=True)
+        assert out[0].isfinite().all() and out[1].isnan().all()
+
+
+def test_decode_can_give_nan_for_a_row_with_no_key():
+    interpreted(_decode_masked_rows)
+
+
 def _decode_alone():
     inputs = few_queries(lengths=[150, 140], num_splits=2)
     out, lse = run_attention(inputs)

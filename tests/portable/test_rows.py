@@ -54,6 +54,16 @@ def test_ties_zeros_and_extremes_have_the_references_bits(dtype):
     interpreted(_hard_rows, dtype)
 
 
+def _zeros_for_the_pass():
+    for granularity in ("row", "tensor", "block"):
+        q, scale = torch.ops.cutlass_ops.quantize(torch.zeros(2, 128), E4M3, granularity, zero_scale=0.0)
+        assert q.float().isnan().all() and not scale.any()
+
+
+def test_zeros_can_keep_their_scale_of_zero():
+    interpreted(_zeros_for_the_pass)
+
+
 def _norm(options):
     inputs = rms_norm_inputs((3, 1032), "cpu", **options)
     check_rms_norm(inputs)

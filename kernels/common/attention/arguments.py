@@ -90,6 +90,7 @@ class AttentionArguments(NamedTuple):
     sinks: Strided = ABSENT
     k_scale: Strided = ABSENT
     v_scale: Strided = ABSENT
+    nan_if_masked: Any = 0  # 1 if a row with no live key and no sink gives NaN instead of 0
 
 
 class Dropping(NamedTuple):

@@ -57,6 +57,7 @@ def launch(
     k_scale: Tensor | None,
     v_scale: Tensor | None,
     num_splits: int | None,
+    nan_if_masked: bool = False,
 ) -> None:
     """`choose` is given the fields of `Features`, the rows of a KV head, and the bytes that one copy may take."""
     batch, heads, queries, head_size = q.shape
@@ -104,7 +105,7 @@ def launch(
     arguments = (  # as in AttentionArguments
         sizes, work, float(scale), float(softcap or 0),
         view(q), view(k), view(v), view(result), view(lse), view(seqlens), mask_view, view(page_table),
-        view(sinks), _per_head(k_scale), _per_head(v_scale),
+        view(sinks), _per_head(k_scale), _per_head(v_scale), int(bool(nan_if_masked)),
     )  # fmt: skip
     compiler.launch(spec, out.get_device(), arguments)
     del scratch  # Only now may the allocator hand it to later work on this stream.

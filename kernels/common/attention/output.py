@@ -1,5 +1,6 @@
 """Where a row's results go: to the output if its unit is whole, else to a slot of partial results."""
 
+import math
 from dataclasses import dataclass
 
 import cutlass
@@ -59,6 +60,7 @@ class Output:
         factor, lse = softmax.close(peak, total, sink)
         address = arguments.lse.at(torch.float32, row.unit.batch, row.head, row.query)
         ptx.store_global(address, [lse], when=writes_lse & row.real & (arguments.lse.address != 0))
+        factor = ptx.select((lse == softmax.NO_LOGIT) & (arguments.nan_if_masked != 0), Float32(math.nan), factor)
         return factor * head_scale(arguments.v_scale, row.unit.kv_head)
 
 

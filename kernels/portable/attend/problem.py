@@ -27,6 +27,7 @@ class Results(NamedTuple):
     lse: Strided
     sinks: Strided
     v_scale: Strided
+    masked_row: Any = 0.0  # what a row with no live key and no sink gives
 
 
 def capacity_of(k: Tensor, page_table: Tensor | None) -> int:

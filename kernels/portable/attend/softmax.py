@@ -61,6 +61,6 @@ def finish(
     kept = weight(peak, top)
     total = total * kept + weight(sink, top)
     tl.store(at(results.lse, batch, head, query), top + tl.log(total), mask=wanted & is_given(results.lse))
-    out = sums * tl.where(total == 0, 0.0, factor * kept / total)[:, None]
+    out = sums * tl.where(total == 0, results.masked_row, factor * kept / total)[:, None]
     pointers, exists = spread(at(results.out, batch, head, query), wanted, head_size, sums.shape[1], 16)
     tl.store(pointers, narrow(out, pointers.dtype.element_ty), mask=exists)

@@ -37,6 +37,7 @@ class RowArguments(NamedTuple):
     ctas: Any = 0
     threads: Any = 0
     eps: Any = 0.0
+    zero_scale: Any = 1.0  # replaces a scale of 0
     x: View = ABSENT
     weight: View = ABSENT
     out: Any = 0  # This and the next two are addresses of contiguous tensors.
@@ -77,6 +78,7 @@ def launch(
     eps: float,
     scale: Tensor | None = None,
     peaks: Tensor | None = None,
+    zero_scale: float = 1.0,
 ) -> None:
     m, k = x.shape
     aligned = k % RUN == 0 and out.data_ptr() % layout.ALIGNMENT == 0 and layout.has_aligned_rows(x)
@@ -84,7 +86,17 @@ def launch(
     function, threads = _prepare(x.dtype, out.dtype, host.dtype_of(weight), scales, aligned, m <= _FEW_ROWS, k)
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (out, scale, peaks))
     ctas = min(m, _MAX_CTAS) if peaks is None else len(peaks)
-    arguments = (m, k, ctas, threads, float(eps), host.matrix_view(x), host.by_column(weight), *addresses)
+    arguments = (
+        m,
+        k,
+        ctas,
+        threads,
+        float(eps),
+        float(zero_scale),
+        host.matrix_view(x),
+        host.by_column(weight),
+        *addresses,
+    )
     compiler.run(function, x.get_device(), arguments)
 
 

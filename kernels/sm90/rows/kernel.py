@@ -54,7 +54,7 @@ class RowKernel:
             for i in cutlass.range(cute.arch.lane_idx(), Int32(arguments.ctas), 32, unroll=8):
                 peak = _highest([peak, ptx.load(torch.float32, arguments.peaks + 4 * i)])
             peak = _warp_peak(peak)
-            ptx.store_global(arguments.scale, [self._scale(peak)], when=(cta == 0) & (thread == 0))
+            ptx.store_global(arguments.scale, [self._scale(arguments, peak)], when=(cta == 0) & (thread == 0))
         row = Int64(cta)
         while row < arguments.m:
             peak = self._row(arguments, row, peak)
@@ -114,7 +114,7 @@ class RowKernel:
         if spec.weight is not None:
             factor = cute.math.rsqrt(squares / Float32(arguments.k) + arguments.eps)
             peak *= factor
-        scale = self._scale(tensor_peak if spec.scales == Scales.TENSOR else peak)
+        scale = self._scale(arguments, tensor_peak if spec.scales == Scales.TENSOR else peak)
         if spec.scales == Scales.ROW:
             ptx.store_global(arguments.scale + 4 * row, [scale], when=cute.arch.thread_idx()[0] == 0)
         return factor, scale, _highest([tensor_peak, peak]) if spec.scales == Scales.MEASURE else tensor_peak
@@ -127,7 +127,7 @@ class RowKernel:
         for column, run in zip(self._columns(arguments, first), runs, strict=True):
             values = run if factor is None else [value * factor for value in run]
             if spec.scales == Scales.BLOCK:
-                scale = self._scale(_warp_peak(_peak_of(values), lanes))
+                scale = self._scale(arguments, _warp_peak(_peak_of(values), lanes))
                 place = row * ceil_div(k, SCALE_BLOCK) + ceil_div(column, SCALE_BLOCK)
                 ptx.store_global(
                     arguments.scale + 4 * place, [scale], when=(column < k) & (column & SCALE_BLOCK - 1 == 0)
@@ -135,10 +135,10 @@ class RowKernel:
             values = values if spec.scales == Scales.NONE else _divided(values, scale)
             store_run(address, spec.out, column, k, spec.aligned, values)
 
-    def _scale(self, peak: Float32) -> Float32:
+    def _scale(self, arguments: RowArguments, peak: Float32) -> Float32:
         out = self.spec.out
         scale = peak / float((torch.finfo if out.is_floating_point else torch.iinfo)(out).max)
-        return ptx.select(scale == 0.0, Float32(1), scale)
+        return ptx.select(scale == 0.0, arguments.zero_scale, scale)
 
 
 def _highest(values: Sequence[Float32]) -> Float32:
