@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from cutlass_ops.compat.scalars import as_flag
 from cutlass_ops.compat.shapes import as_rows, as_scale, as_vector, with_leading_shape
-from cutlass_ops.ops.attend.checks import check_flag
 from cutlass_ops.ops.checks import FP8, INDICES, check_are_tensors, check_tensor, refuse_shape, refuse_type
 from cutlass_ops.ops.grouped_mm import grouped_mm
 from cutlass_ops.ops.scaled_mm import scaled_mm
@@ -26,7 +26,7 @@ def f8f8bf16_rowwise(
         use_fast_accum: keep the running sum in the tensor cores, which lose small terms.
     """
     check_are_tensors({"XQ": XQ}, {"bias": bias})
-    check_flag("use_fast_accum", use_fast_accum)
+    use_fast_accum = as_flag("use_fast_accum", use_fast_accum)
     a, b, scale_a, scale_b = _one_matmul(as_rows("XQ", XQ), WQ, x_scale, w_scale)
     if bias is not None:
         bias = as_vector("bias", bias, (b.shape[1],), "row of WQ")
@@ -84,7 +84,7 @@ def f8f8bf16_rowwise_grouped_stacked(
 def _one_matmul(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, entry: str = ""
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The operands and scales as `scaled_mm` takes them. `entry` follows each name in an error."""
+    """Returns the operands and scales as `scaled_mm` takes them. `entry` follows each name in an error."""
     _check_operands(XQ, WQ, x_scale, w_scale, entry)
     m, k = XQ.shape
     if WQ.ndim != 2 or WQ.shape[1] != k:

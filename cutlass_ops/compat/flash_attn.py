@@ -9,7 +9,7 @@ from cutlass_ops.compat.kvcache import checks
 from cutlass_ops.compat.kvcache.append import append
 from cutlass_ops.compat.kvcache.attend import attend
 from cutlass_ops.compat.kvcache.rotary import rotate
-from cutlass_ops.ops.attend.checks import check_flag
+from cutlass_ops.compat.scalars import as_flag, as_integer, as_number, as_pair
 
 
 def flash_attn_with_kvcache(
@@ -58,17 +58,27 @@ def flash_attn_with_kvcache(
         rotary_interleaved: rotate neighbouring values together, rather than those `R / 2` apart.
         alibi_slopes: float32 `[Hq]` or `[B, Hq]`; a logit loses its slope times the distance from query to key.
         num_splits: cut each sequence into this many parts; 0 leaves it to the kernel.
-        return_softmax_lse: also return the natural log of the softmax's denominator, fp32 `[B, Hq, Q]`.
+        return_softmax_lse: also return the natural log of the softmax's denominator, fp32 `[B, Hq, Q]`. If causal
+            with no left window, ALiBi enters it as the slope times each key's index.
     """
     capacity = checks.checked_capacity(q, k_cache, v_cache, cache_batch_idx, cache_leftpad, block_table)
+    batch, queries = q.shape[:2]
+    if isinstance(cache_seqlens, Tensor):
+        if cache_seqlens.ndim == 0:
+            cache_seqlens = cache_seqlens.to(q.device).expand(batch)
+    elif cache_seqlens is not None:
+        cache_seqlens = as_integer("cache_seqlens", cache_seqlens, "an integer, a tensor or None")
+    softmax_scale = None if softmax_scale is None else as_number("softmax_scale", softmax_scale)
+    softcap, num_splits = as_number("softcap", softcap), as_integer("num_splits", num_splits)
+    rotary_interleaved = as_flag("rotary_interleaved", rotary_interleaved)
+    return_softmax_lse = as_flag("return_softmax_lse", return_softmax_lse)
+    # A window that spans the cache counts as none, which shows in the rotary positions and in ALiBi's log-sum-exp.
+    left, right = (-1 if size >= capacity else size for size in as_pair("window_size", window_size))
+    if as_flag("causal", causal):
+        right = 0
     checks.check_new_tokens(q, k_cache, k, v, cache_seqlens, capacity)
     checks.check_rotary(q, k, rotary_cos, rotary_sin, capacity)
-    checks.check_options(q, softmax_scale, window_size, softcap, alibi_slopes, num_splits)
-    check_flag("causal", causal)
-    check_flag("rotary_interleaved", rotary_interleaved)
-    check_flag("return_softmax_lse", return_softmax_lse)
-    batch, queries = q.shape[:2]
-    left, right = window_size[0], 0 if causal else window_size[1]
+    checks.check_options(q, softmax_scale, softcap, alibi_slopes, num_splits)
 
     with torch.no_grad():
         lengths = cache_seqlens
@@ -88,4 +98,9 @@ def flash_attn_with_kvcache(
             q, k_cache, v_cache, lengths, cache_batch_idx, cache_leftpad, block_table, alibi_slopes, softmax_scale,
             left, right, softcap, num_splits, return_softmax_lse,
         )  # fmt: skip
+        if return_softmax_lse and alibi_slopes is not None and left < 0 and right == 0:
+            # Here FlashAttention adds slope × key index, which is our bias plus slope × the query's own index.
+            padding = 0 if cache_leftpad is None else cache_leftpad.clamp(0, capacity)
+            own = (lengths.clamp(0, capacity) - padding)[:, None, None] + torch.arange(-queries, 0, device=q.device)
+            lse = lse + alibi_slopes[..., None] * own
     return (out, lse.where(lse != -math.inf, math.inf)) if return_softmax_lse else out

@@ -155,6 +155,10 @@ def _quantize(x: Tensor, scheme: Scheme, static_scale: Tensor | None) -> tuple[T
     scaled = x.float() / static_scale
     if scheme.dtype == torch.int8:
         scaled = scaled.round().clamp(-128, 127)
+        if (
+            scaled.requires_grad
+        ):  # Integers would drop the gradient unnoticed. Through this zero, the matmul refuses it.
+            static_scale = static_scale + scaled[:0].sum()
     else:
         scaled = scaled.clamp(-torch.finfo(scheme.dtype).max, torch.finfo(scheme.dtype).max)
     if scheme.inputs == "block":

@@ -21,7 +21,7 @@ def from_gptq(
     bits: int = 4,
     checkpoint_format: str = "gptq",
 ) -> PackedWeight:
-    """The weight of a GPTQ layer. `bits` and `checkpoint_format` are those of its `quantization_config`.
+    """Returns the weight of a GPTQ layer. `bits` and `checkpoint_format` are those of its `quantization_config`.
 
     Args:
         qweight: int32 `[K * bits / 32, N]`.
@@ -38,15 +38,16 @@ def from_gptq(
     _check_qweight(qweight, "[K * bits / 32, N]")
     q = _fields(qweight.T, bits).flatten(1).T
     _check_groups(q, qzeros, scales, bits)
-    zeros = _fields(qzeros, bits).flatten(1).to(torch.int16)
     if checkpoint_format == "gptq":
-        zeros = (zeros + 1) % 2**bits  # A zero point of 0 was stored as all ones.
+        # The writer subtracts from the whole word, so a zero point of 0 has borrowed from the next field.
+        qzeros = qzeros + sum(1 << shift for shift in range(0, 32, bits))
+    zeros = _fields(qzeros, bits).flatten(1).to(torch.int16)
     permutation = None if g_idx is None else _order_by_group(g_idx, len(q), len(scales), q.device)
     return pack_permuted(q, scales, zeros, bits, permutation)
 
 
 def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> PackedWeight:
-    """The weight of a 4-bit AWQ layer whose `version` is "gemm".
+    """Returns the weight of a 4-bit AWQ layer whose `version` is "gemm".
 
     Args:
         qweight: int32 `[K, N / 8]`.
@@ -61,7 +62,7 @@ def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> PackedWeight:
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
-    """uint8, with a new last dimension for the fields of each word."""
+    """Returns the fields of each word as uint8, in a new last dimension."""
     return torch.stack([(words >> shift & 2**bits - 1).to(torch.uint8) for shift in range(0, 32, bits)], -1)
 
 
@@ -80,7 +81,7 @@ def _check_groups(q: Tensor, qzeros: Tensor, scales: Tensor, bits: int) -> None:
 
 
 def _order_by_group(g_idx: Tensor, k: int, groups: int, device: torch.device) -> Tensor | None:
-    """The order of the rows that makes each group a run, or None if they are in it."""
+    """Returns the order of the rows that makes each group a run, or None if they are in it."""
     check_tensor("g_idx", g_idx, INDICES, device)
     if g_idx.shape != (k,):
         refuse_shape("g_idx", g_idx, f"[K] = [{k}]")

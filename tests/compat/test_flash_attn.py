@@ -2,6 +2,7 @@ import inspect
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -96,6 +97,7 @@ def oracle(inputs):
     batch, queries = q.shape[:2]
     new = inputs["k"].shape[1] if "k" in inputs else 0
     causal, (left, right) = inputs.get("causal", False), inputs.get("window_size", (-1, -1))
+    left, right = (-1 if size >= CAPACITY else size for size in (left, right))
     dense = torch.zeros(2, batch, CAPACITY, KV_HEADS, D, dtype=BF16)
     mask = torch.zeros(batch, HEADS, queries, CAPACITY, dtype=torch.float64)
     for b, start in enumerate(inputs["cache_seqlens"].tolist()):
@@ -113,7 +115,9 @@ def oracle(inputs):
         hidden = (j < first) | (j >= length) | (causal & (j > own))
         hidden |= ((left >= 0) & (j < own - left)) | ((right >= 0) & (j > own + right))
         if "alibi_slopes" in inputs:
-            mask[b] -= inputs["alibi_slopes"].expand(batch, HEADS)[b, :, None, None].double() * (own - j).abs()
+            is_causal = left < 0 and (causal or right == 0)  # as set_params_fprop has it, for Mask::apply_mask
+            steps = j - first if is_causal else -(own - j).abs()
+            mask[b] += inputs["alibi_slopes"].expand(batch, HEADS)[b, :, None, None].double() * steps
         mask[b].masked_fill_(hidden, -math.inf)
     options = {"mask": mask, "scale": inputs.get("softmax_scale"), "softcap": inputs.get("softcap")}
     out, lse = attention_oracle(q.transpose(1, 2), *dense.transpose(2, 3), **options)
@@ -158,12 +162,30 @@ CASES = [
     dict(queries=35, window_size=(20, -1), num_splits=2, lengths=(40, 10, 96)),
     dict(queries=35, window_size=(6, 5), lengths=(40, 10, 96)),
     dict(queries=35, causal=True, alibi="each"),
+    dict(causal=True, alibi="head", window_size=(CAPACITY, -1)),
+    dict(queries=4, alibi="head", window_size=(-1, 0)),
+    dict(queries=4, causal=True, alibi="head", window_size=(9, -1)),
+    dict(queries=4, new=4, rotary=32, window_size=(CAPACITY, CAPACITY)),
 ]
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_name)
 def test_matches_the_documented_rules(device, case):
     check(make(device, **case))
+
+
+@pytest.mark.parametrize("like", [np.int64, np.uint8, np.array, torch.tensor])
+def test_integer_like_values(device, like):
+    plain = dict(cache_seqlens=40, softmax_scale=1, causal=True, softcap=2, rotary_interleaved=False, num_splits=2)
+    plain["return_softmax_lse"] = True
+
+    def call(**options):
+        return flash_attn_with_kvcache(**make(device, queries=4, new=4, rotary=32, lengths=(40, 40)) | options)
+
+    expected = call(**plain, window_size=(5, 3))
+    for window in (like([5, 3]), [like(5), like(3)]):
+        assert same_bits(call(**{name: like(x) for name, x in plain.items()}, window_size=window), expected)
+    assert same_bits(call(**plain | {"causal": 1, "return_softmax_lse": 1}, window_size=(5, 3)), expected)
 
 
 def test_a_large_mask_is_built_in_parts(device, monkeypatch):
@@ -248,6 +270,9 @@ REFUSED = [
     ("softmax_scale", ValueError, dict(softmax_scale=math.nan)),
     ("causal", TypeError, dict(causal=None)),
     ("window_size", TypeError, dict(window_size=4)),
+    ("window_size", TypeError, dict(window_size=torch.tensor([4.5, 0]))),
+    ("softcap", TypeError, dict(softcap="1")),
+    ("num_splits", TypeError, dict(num_splits=1.5)),
     ("softcap", ValueError, dict(softcap=-1.0)),
     ("alibi_slopes", ValueError, dict(alibi_slopes=blank(FP32, KV_HEADS))),
     ("num_splits", ValueError, dict(num_splits=257)),

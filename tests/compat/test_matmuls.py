@@ -127,6 +127,8 @@ def test_fbgemm_stacked_takes_sizes(device, sizes):
         (compat.cutlass_scaled_mm, vllm("cpu", scale_a="block", scale_b="block"), False),
         (compat.f8f8bf16_rowwise, rowwise("cpu"), True),
         (compat.f8f8bf16_rowwise, rowwise("cpu") | {"use_fast_accum": False}, False),
+        (compat.f8f8bf16_rowwise, rowwise("cpu") | {"use_fast_accum": 0}, False),
+        (compat.f8f8bf16_rowwise, rowwise("cpu") | {"use_fast_accum": torch.tensor(1)}, True),
         (compat.f8f8bf16_rowwise_grouped, listed("cpu"), True),
         (compat.f8f8bf16_rowwise_grouped_stacked, stacked("cpu"), True),
     ],

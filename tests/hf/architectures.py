@@ -33,9 +33,24 @@ _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
+_QWEN4 = {"index_kv_heads": 1, "index_n_heads": 4, "index_head_dim": 16}
+_OWN_SETTINGS = {
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dots1": {"n_shared_experts": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "kolibri1_1": {"index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
+    "olmoe": {"sliding_window": 8},
+    "qwen4_exp": _QWEN4,
+    "qwen4_exp_text": _QWEN4,
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
-def _small_config(config_class, **changes):
+def _small_config(config_class):
     default = config_class()
     known = set(vars(default)) | set(inspect.signature(config_class.__init__).parameters)
     given = {name: size for name, size in _SMALL.items() if name in known}
@@ -48,12 +63,12 @@ def _small_config(config_class, **changes):
     for name in default.sub_configs:
         if (part := getattr(default, name, None)) is not None:
             given[name] = _small_config(type(part))
-    return config_class(**given | changes)
+    return config_class(**given | _OWN_SETTINGS.get(config_class.model_type, {}))
 
 
-def small_model(kind, **changes):
+def small_model(kind):
     """The model in fp32 with eager attention. Raises if these sizes do not suit the architecture."""
-    config = _small_config(transformers.CONFIG_MAPPING[kind], **changes)
+    config = _small_config(transformers.CONFIG_MAPPING[kind])
     with torch.device("meta"):
         outline = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     assert outline.num_parameters() < MAX_PARAMETERS, "it is too large"

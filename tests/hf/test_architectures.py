@@ -12,11 +12,13 @@ from cutlass_ops.hf.attention import attention_forward
 from tests.hf.architectures import CALLS, KINDS, eager_logits, small_model
 from tests.hf.helpers import row_error
 
-SAMPLE = {
-    "gemma4_text": {},  # Its last layers drop queries, and read an earlier layer's keys.
-    "olmoe": {"sliding_window": 8},  # It passes on a window that its mask ignores.
-    "deepseek_v32": {},  # It selects keys by their indices.
-}
+SAMPLE = [
+    "gemma4_text",  # Its last layers drop queries, and read an earlier layer's keys.
+    "olmoe",  # It passes on a window that its mask ignores.
+    "deepseek_v32",  # It selects keys by their indices.
+]
+# Its recurrence reads the tokens of padding, where eager attention gives the mean of all values, and SDPA zeros.
+READS_PADDING = ["recurrent_gemma"]
 IS_SWEEP = os.environ.get("CUTLASS_OPS_ARCHITECTURES") == "all"
 
 
@@ -33,7 +35,9 @@ def in_both_precisions(module, query, key, value, *args, **kwargs):
 @pytest.mark.parametrize("kind", KINDS if IS_SWEEP else SAMPLE)
 def test_logits_are_eagers(kind, monkeypatch):
     try:
-        model = small_model(kind, **SAMPLE.get(kind, {}))
+        model = small_model(kind)
+        if kind in READS_PADDING:
+            model.set_attn_implementation("sdpa")
         expected = eager_logits(model)
         assert expected, "no call works with eager attention"
     except Exception as error:

@@ -100,6 +100,13 @@ def test_a_move(mlp, device):
     assert torch.equal(run(mlp), before)
 
 
+def test_an_adapters_gradient_is_refused_and_not_dropped(mlp, device):
+    x = torch.randn(1, 4, 256, device=device).bfloat16().requires_grad_()
+    out = x + mlp.requires_grad_(False)(x)
+    with pytest.raises((RuntimeError, NotImplementedError), match="has no backward"):
+        out.sum().backward()
+
+
 def test_a_plain_weight(mlp, device):
     x = torch.randn(3, 256, device=device).bfloat16()
     if hasattr(mlp, "experts"):

@@ -37,7 +37,7 @@ def words(values, bits, order=None):
 
 def gptq_tensors(inputs, zero_offset=1, g_idx=None):
     bits = inputs["bits"]
-    qzeros = words((inputs["zeros"] - zero_offset) % 2**bits, bits)
+    qzeros = words(inputs["zeros"], bits) - zero_offset * {4: 0x11111111, 8: 0x01010101}[bits]  # as GPTQModel does
     return dict(qweight=words(inputs["q"].T, bits).T, qzeros=qzeros, scales=inputs["scales"], g_idx=g_idx, bits=bits)
 
 
@@ -76,6 +76,16 @@ def test_words_written_by_hand():
     counting, sevens, ones = torch.full((1, 8), 0x76543210).int(), torch.tensor([[0x77777777]]).int(), torch.ones(1, 8)
     assert from_gptq(counting, sevens, ones).dequantize()[:, 0].tolist() == list(range(-8, 0))
     assert from_awq(counting[:, :1], sevens, ones).unpack().tolist() == [[0, 4, 1, 5, 2, 6, 3, 7]]
+
+
+@pytest.mark.parametrize(
+    "bits, word, zeros",
+    [(4, 0x677776F7, [8, 0, 8, 8, 8, 8, 8, 7]), (8, 0x7F03FEFF, [0, 0, 5, 128]), (4, -0x11111111, [0] * 8)],
+)
+def test_a_zero_point_of_0_borrows_from_the_next_in_version_1(bits, word, zeros):
+    qweight, scales = torch.zeros(32, len(zeros), dtype=INT32), torch.ones(1, len(zeros))
+    weight = from_gptq(qweight, torch.tensor([[word]], dtype=INT32), scales, bits=bits)
+    assert (-weight.dequantize()[0]).tolist() == zeros
 
 
 def test_gptq_with_act_order(device):

@@ -32,7 +32,7 @@ def attend(
     num_splits: int,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The contiguous output, and the log-sum-exp, which is empty unless asked for. The arguments are checked."""
+    """Returns the contiguous output, and the log-sum-exp, which is empty unless asked for. It checks no argument."""
     batch, queries, heads, _ = q.shape
     capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
     repaged = paging.is_needed(k_cache, cache_batch_idx, cache_leftpad, block_table)
@@ -61,7 +61,7 @@ def attend(
     k, v, causal = k_cache.transpose(1, 2), v_cache.transpose(1, 2), bool(right == 0)
 
     def attend_part(part: Tensor, later: int) -> tuple[Tensor, Tensor]:
-        """For queries that have `later` more after them. Our ops take them for the last tokens of their sequences."""
+        """Attends queries that have `later` more after them. Our ops take them for their sequences' last tokens."""
         seqlens = lengths - later if causal and later else lengths
         window = None if left < 0 else min(left, capacity) + 1 + (0 if causal else later)
         mask = None

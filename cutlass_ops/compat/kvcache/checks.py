@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.compat.kvcache import paging
-from cutlass_ops.ops.attend.checks import MAX_HEAD_SIZE, check_number
-from cutlass_ops.ops.checks import FLOATS, HALF, INDICES, check_are_tensors, check_tensor, refuse_shape, refuse_type
+from cutlass_ops.ops.attend.checks import MAX_HEAD_SIZE
+from cutlass_ops.ops.checks import FLOATS, HALF, INDICES, check_are_tensors, check_tensor, refuse_shape
 from cutlass_ops.ops.decode_attention import MAX_SPLITS
 
 
@@ -19,7 +19,7 @@ def checked_capacity(
     cache_leftpad: Tensor | None,
     block_table: Tensor | None,
 ) -> int:
-    """S, the most keys that a sequence can have."""
+    """Returns S, the most keys that a sequence can have."""
     check_are_tensors(
         {"q": q, "k_cache": k_cache, "v_cache": v_cache},
         {"cache_batch_idx": cache_batch_idx, "cache_leftpad": cache_leftpad, "block_table": block_table},
@@ -80,8 +80,6 @@ def check_new_tokens(
     if isinstance(cache_seqlens, Tensor):
         _check_one_each("cache_seqlens", cache_seqlens, q)
     elif cache_seqlens is not None:
-        if not _is_integer(cache_seqlens):
-            refuse_type("cache_seqlens", cache_seqlens, "an integer, a tensor or None")
         most = capacity - (0 if k is None else k.shape[1])
         if not 0 <= cache_seqlens <= most:
             raise ValueError(f"cache_seqlens is {cache_seqlens}; it must be from 0 to {most}, for all tokens to fit")
@@ -102,20 +100,11 @@ def check_rotary(q: Tensor, k: Tensor | None, cos: Tensor | None, sin: Tensor | 
         refuse_shape("rotary_sin", sin, f"{list(cos.shape)}, as rotary_cos")
 
 
-def check_options(
-    q: Tensor, scale: float | None, window_size: tuple[int, int], softcap: float, slopes: Tensor | None, num_splits: int
-) -> None:
-    check_number("softmax_scale", scale)
+def check_options(q: Tensor, scale: float | None, softcap: float, slopes: Tensor | None, num_splits: int) -> None:
     if scale is not None and not -math.inf < scale < math.inf:
         raise ValueError(f"softmax_scale is {scale}; it must be finite")
-    if not (isinstance(window_size, (tuple, list)) and len(window_size) == 2 and all(map(_is_integer, window_size))):
-        raise TypeError(f"window_size is {window_size!r}; it must be two integers, (left, right)")
-    if not isinstance(softcap, (int, float)):
-        refuse_type("softcap", softcap, "a number")
     if not 0 <= softcap < math.inf:
         raise ValueError(f"softcap is {softcap}; it must be positive and finite, or 0 for none")
-    if not _is_integer(num_splits):
-        refuse_type("num_splits", num_splits, "an integer")
     if not 0 <= num_splits <= MAX_SPLITS:
         raise ValueError(f"num_splits is {num_splits}; it must be from 0 to {MAX_SPLITS}")
     check_are_tensors({}, {"alibi_slopes": slopes})
@@ -136,7 +125,3 @@ def _check_both_or_neither(name: str, value: Tensor | None, other_name: str, oth
     if (value is None) != (other is None):
         absent, given = (name, other_name) if value is None else (other_name, name)
         raise ValueError(f"{absent} is None; it must be given with {given}")
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)
