@@ -20,7 +20,7 @@ def bare_read(words, sums, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 def read_calls(nbytes: int) -> list[Call]:
-    """A contender for `time_interleaved` that reads `nbytes`."""
+    """Returns calls for `time_interleaved` that each read `nbytes`."""
     blocks = math.ceil(nbytes / (4 * WORDS_PER_BLOCK))
     words = torch.randn(blocks * WORDS_PER_BLOCK, dtype=torch.float32, device="cuda")
     sums = torch.empty(blocks, dtype=torch.float32, device="cuda")

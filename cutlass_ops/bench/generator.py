@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 import cutlass_ops
-from cutlass_ops.bench.workload import PROFILED_STEPS, Setup, gpu_launches, new_profiler, to_fp8
+from cutlass_ops.bench.profiling import PROFILED_STEPS, gpu_launches, new_profiler
+from cutlass_ops.bench.workloads import Setup, Workload, release_memory, to_fp8
 
-CHECKED_TOKENS = 4
+_CHECKED_TOKENS = 4
 _CHECKED_LOGITS = 4096  # of each token
 _HOST_EVENTS = 20
+_STEPS_BEFORE_PROFILE = 3
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,10 @@ class Recipe:
     compile_decode: bool = False
 
 
-class _RandomModel:
-    """The same setup gives the same weights and tokens in any process. `setup.capacity` is the final length."""
+class _RandomModel(Workload):
+    """A model whose layers have no memory yet. The prompt and the `new_tokens` make up `setup.capacity`."""
 
-    def __init__(self, setup: Setup, new_tokens: int, attention: str) -> None:
+    def __init__(self, setup: Setup, new_tokens: int, attention: str = "sdpa") -> None:
         import transformers
 
         self._setup, self._new_tokens = setup, new_tokens
@@ -56,12 +58,9 @@ class _RandomModel:
 
 
 class Float32(_RandomModel):
-    """The judge: no cache, no quantization, and one layer's weights at a time."""
+    """The reference: no cache, no quantization, and one layer's weights at a time."""
 
-    def __init__(self, setup: Setup, variant: str, new_tokens: int) -> None:
-        super().__init__(setup, new_tokens, "sdpa")
-
-    def outputs(self, tokens: int) -> Tensor:
+    def outputs(self, length: int) -> Tensor:
         def fill(layer: nn.Module, _: object) -> None:
             self._randomize(layer, list(self._layers).index(layer))
             layer.float()
@@ -69,24 +68,23 @@ class Float32(_RandomModel):
         def drop(layer: nn.Module, *_: object) -> None:
             layer.to("meta")
 
-        whole = _first_and_last(torch.cat([self._prompt, self._continuation[:, : tokens - 1]], dim=1))
-        hooks = [layer.register_forward_pre_hook(fill) for layer in self._layers]
-        hooks += [layer.register_forward_hook(drop) for layer in self._layers]
-        logits = self._model.float()(whole, use_cache=False, logits_to_keep=tokens).logits
-        for hook in hooks:
-            hook.remove()
+        whole = _first_and_last(torch.cat([self._prompt, self._continuation[:, : _CHECKED_TOKENS - 1]], dim=1))
+        for layer in self._layers:
+            layer.register_forward_pre_hook(fill)
+            layer.register_forward_hook(drop)
+        logits = self._model.float()(whole, use_cache=False, logits_to_keep=_CHECKED_TOKENS).logits
         return logits[..., :_CHECKED_LOGITS].cpu()
 
 
 class Generator(_RandomModel):
     """Until `wake`, every layer reads the first one's matrices, so that many such models can compile on one card."""
 
-    def __init__(self, setup: Setup, variant: str, new_tokens: int, recipe: Recipe) -> None:
+    def __init__(self, setup: Setup, new_tokens: int, recipe: Recipe) -> None:
         import transformers
 
         hf = cutlass_ops.hf if recipe.is_ours else None
         super().__init__(setup, new_tokens, recipe.attention)
-        self._is_awake, self._graphs = False, 0
+        self._recipe, self._is_awake, self._graphs = recipe, False, 0
         for index, layer in enumerate(self._layers):
             self._fill(layer, index)
             _lend(self._layers[0], layer)
@@ -107,48 +105,52 @@ class Generator(_RandomModel):
             config._compile_all_devices = True
 
     def park(self) -> None:
-        """Ends the warm-up."""
         self._graphs = _graphs_traced()
 
-    def wake(self) -> None:
+    def wake(self, length: int) -> None:
         for index, layer in enumerate(self._layers):
             with torch.device("meta"):
                 fresh = type(layer)(self._model.config, index)
             self._fill(fresh, index)
             _lend(fresh, layer)
         self._is_awake = True
+        release_memory()
 
-    def outputs(self, tokens: int) -> Tensor:
-        """Logits of the first and the last sequence. The tokens are imposed, so that a near tie changes nothing."""
+    def peak_bytes(self, length: int) -> None:
+        """Does nothing, since `time` measures the memory of each call."""
+
+    def outputs(self, length: int) -> Tensor:
+        """Returns the first and the last sequence's logits. The tokens are imposed, so a near tie changes nothing."""
         logits = []
 
         def impose(index: int, scores: Tensor) -> None:
-            if index < tokens:
+            if index < _CHECKED_TOKENS:
                 logits.append(_first_and_last(scores)[:, :_CHECKED_LOGITS].cpu())
                 scores.scatter_(1, self._continuation[:, index, None], torch.inf)
             if not self._is_awake and index % 16 == 0:
                 torch.cuda.empty_cache()  # Others are warming up too.
 
-        self._generate(impose, tokens)
+        # A growing cache has a new shape at each step, and cuDNN makes a plan for each shape in the warm-up.
+        self._generate(impose, _CHECKED_TOKENS if self._is_awake or self._recipe.static_cache else length)
         return torch.stack(logits, dim=1)
 
-    def time_call(self, tokens: int) -> dict[str, float]:
-        """One call, from the prompt on the GPU to the last token there. Times are in seconds."""
+    def time(self, length: int) -> dict[str, float]:
+        """Times one call in seconds, from the prompt on the GPU to the last token there."""
         stamps = []
 
         def stamp(index: int, scores: Tensor) -> None:
             if index == 0:
-                self._synchronize()
+                self._setup.synchronize()
             stamps.append(time.perf_counter())
 
         memory = {}
         if self._setup.device != "cpu":
             torch.cuda.reset_peak_memory_stats()
             memory["bytes_before"] = torch.cuda.memory_allocated()
-        self._synchronize()
+        self._setup.synchronize()
         start = time.perf_counter()
-        self._generate(stamp, tokens)
-        self._synchronize()
+        self._generate(stamp, length)
+        self._setup.synchronize()
         whole = time.perf_counter() - start
         if memory:
             memory["peak_bytes"] = torch.cuda.memory_stats()["requested_bytes.all.peak"]
@@ -158,14 +160,16 @@ class Generator(_RandomModel):
         times = {"whole": whole, "first_token": stamps[0] - start}
         return times | {"median_step": statistics.median(steps), "longest_step": max(steps)} | memory
 
-    def profile(self, skipped: int) -> dict[str, dict[str, Any]]:
-        """The GPU's launches and the host's events: of the prefill, and of `PROFILED_STEPS` after so many steps."""
-        prefill, decode = new_profiler(), new_profiler()
+    def profile(self, length: int) -> dict[str, dict[str, Any]] | None:
+        """Returns the GPU's launches and the host's events, of the prefill and of some decode steps. Only for ours."""
+        if not (self._recipe.is_ours and self._recipe.static_cache):
+            return None
+        prefill, decode, skipped = new_profiler(), new_profiler(), _STEPS_BEFORE_PROFILE
         switches = {0: prefill.stop, skipped: decode.start, skipped + PROFILED_STEPS: decode.stop}
 
         def switch(index: int, scores: Tensor) -> None:
             if index in switches:
-                self._synchronize()
+                self._setup.synchronize()
                 switches[index]()
 
         prefill.start()
@@ -176,7 +180,7 @@ class Generator(_RandomModel):
         }
 
     def _generate(self, at_each_token: Callable[[int, Tensor], None], tokens: int) -> None:
-        """Stops after so many tokens, with a cache that is sized for all."""
+        """Calls `generate()` and stops it after so many tokens, with a cache that is sized for all."""
         width = self._prompt.shape[1]
 
         def process(sequences: Tensor, scores: Tensor) -> Tensor:
@@ -203,16 +207,13 @@ class Generator(_RandomModel):
         if self._setup.weights == "fp8":
             to_fp8(layer)
 
-    def _synchronize(self) -> None:
-        torch.get_device_module(self._setup.device).synchronize()
-
 
 def _first_and_last(batch: Tensor) -> Tensor:
     return batch[sorted({0, len(batch) - 1})]
 
 
 def _lend(lender: nn.Module, layer: nn.Module) -> None:
-    """The tensors stay the same objects, so compiled code still fits them."""
+    """Points a layer's matrices at the lender's. The tensors stay the same objects, so compiled code still fits."""
     for theirs, own in zip(_matrices(lender), _matrices(layer), strict=True):
         own.data = theirs.data
 

@@ -3,13 +3,12 @@
 import io
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from cutlass_ops.bench.cases import Suite, Target
-from cutlass_ops.bench.report import Results
+from cutlass_ops.bench.cases import Results, Suite, Target
 from cutlass_ops.bench.saved import Machine
+from cutlass_ops.utils.files import write_atomically
 
 # By suffix. Without these entries, the same results give the same bytes.
 FORMATS: dict[str, dict[str, None]] = {".svg": {"Date": None, "Creator": None}, ".png": {"Software": None}}
@@ -29,8 +28,7 @@ _OVER_LINES = {"facecolor": "white", "linewidth": 0, "pad": 1.5}
 _TICKS = (0.125, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 
 
-@dataclass(frozen=True)
-class Bar:
+class Bar(NamedTuple):
     label: str
     ratio: float
     measured: int
@@ -42,18 +40,19 @@ class Bar:
 
 
 def bars(suite: Suite, results: Results) -> list[Bar]:
-    """One for each goal that is a speed-up over a rival. A suite without goals gets one for all its cases."""
-    rows = [results[case] for case in suite.table if case in results]
-    rivals = {name for row in rows for name in row.rivals}
+    """Returns a bar for each goal that is a speed-up over a baseline. A suite without goals gets one in all."""
+    rows = suite.rows(results)
+    baselines = {name for row in rows for name in row.baselines}
 
     def is_speed_up(target: Target) -> bool:
-        return target.goal is not None and target.figure is None and target.versus in (None, *rivals)
+        return target.goal is not None and target.figure is None and target.versus in (None, *baselines)
 
     if any(target.goal for target in suite.targets):
         scores = (score for score in suite.scores(results) if is_speed_up(score.target))
-        return [Bar(score.target.label, score.value, score.measured, score.of) for score in scores if score.value]
+        return [Bar(x.target.label, x.value, x.cases_measured, len(x.target.cases)) for x in scores if x.value]
     ratios = [ratio for row in rows if (ratio := row.ratio())]
-    return [Bar("all cases", statistics.geometric_mean(ratios), len(ratios), len(suite.table))] if ratios else []
+    cases = {case for target in suite.targets for case in target.cases}
+    return [Bar("all cases", statistics.geometric_mean(ratios), len(ratios), len(cases))] if ratios else []
 
 
 def draw(path: Path, machine: Machine, suites: Sequence[Suite], results: Results) -> None:
@@ -62,16 +61,15 @@ def draw(path: Path, machine: Machine, suites: Sequence[Suite], results: Results
     order = sorted(suites, key=lambda suite: _FIRST.index(suite.name) if suite.name in _FIRST else len(_FIRST))
     groups = [(suite, found) for suite in order if (found := bars(suite, results))]
     if not groups:
-        raise ValueError("no case of a goal has both our time and a rival's")
+        raise ValueError("no case of a goal has both our time and a baseline's")
     picture, suffix = io.BytesIO(), path.suffix.lower()
     with matplotlib.style.context(["default", _STYLE]):
         _figure(machine, groups).savefig(picture, format=suffix[1:], dpi=150, metadata=FORMATS[suffix])
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(picture.getvalue())
+    write_atomically(path, picture.getvalue())
 
 
 def _figure(machine: Machine, groups: Sequence[tuple[Suite, Sequence[Bar]]]) -> Any:
-    """On its own white ground, so that a page's theme does not matter."""
+    """Draws the bars on a white ground, so that a page's theme does not matter."""
     from matplotlib.figure import Figure
     from matplotlib.transforms import blended_transform_factory
 

@@ -1,5 +1,6 @@
 """`cutlass-ops bench`."""
 
+import dataclasses
 import importlib
 import os
 import re
@@ -13,8 +14,10 @@ import torch
 import typer
 
 from cutlass_ops.bench import plot, report, saved, session
-from cutlass_ops.bench.cases import Limits, Suite
-from cutlass_ops.bench.rivals.entry import LIBRARIES, MAX_AUTOTUNE
+from cutlass_ops.bench.baselines import LIBRARIES, MAX_AUTOTUNE
+from cutlass_ops.bench.cases import Suite
+from cutlass_ops.bench.harness import Options
+from cutlass_ops.bench.model_case import ModelCase
 from cutlass_ops.bench.suites import SUITES
 from cutlass_ops.cli.shared import refuse_bad_settings, stop
 
@@ -34,7 +37,7 @@ def command(
     ] = None,
     compile_timeout: Annotated[
         float, typer.Option(min=1, help="Seconds for a round of compiling. What is unfinished then fails, alone.")
-    ] = Limits.compile_seconds,
+    ] = Options.compile_seconds,
     kernels: Annotated[
         str | None, typer.Option(help="The family to time: cute or triton. By default, the card's best.")
     ] = None,
@@ -45,6 +48,9 @@ def command(
     without: Annotated[
         list[str] | None, typer.Option(help=f"Do not time this library, if installed: {', '.join(LIBRARIES)}.")
     ] = None,
+    ours_only: Annotated[
+        bool, typer.Option("--ours-only", help="Check and time our kernels alone, with no baseline and no floor.")
+    ] = False,
     picture: Annotated[
         Path | None, typer.Option("--plot", help="Draw the speed-ups in this .svg or .png file.", dir_okay=False)
     ] = None,
@@ -61,22 +67,30 @@ def command(
     if unknown := [name for name in without or () if name not in LIBRARIES]:
         raise typer.BadParameter(f"{unknown[0]!r} is no optional library; choose from {', '.join(LIBRARIES)}")
     try:
-        chosen = [SUITES[name].only(re.compile(pattern)) for name in dict.fromkeys(suites or SUITES)]
+        finds = re.compile(pattern).search
     except re.error as error:
         raise typer.BadParameter(f"{pattern!r} is no regular expression: {error}") from None
-    chosen = [suite for suite in chosen if suite.cases]
+    chosen = [
+        dataclasses.replace(SUITES[name], cases=cases)
+        for name in dict.fromkeys(suites or SUITES)
+        if (cases := [case for case in SUITES[name].cases if finds(case.name)])
+    ]
     if not chosen:
         raise typer.BadParameter(f"no case matches {pattern!r}; --list shows their names")
     if list_only:
-        _refuse("--list prints only names", {"--plot": picture, "--from": sources})
+        _refuse("--list prints only names", {"--plot": picture, "--from": sources, "--json": json})
         typer.echo("\n".join(f"{suite.name} {case.name}" for suite in chosen for case in suite.cases))
         return
+    if ours_only:
+        _refuse("--ours-only times no baseline", {"--max-autotune": max_autotune, "--plot": picture, "--from": sources})
+        models: dict[str, object] = {f"the suite {x.name}": isinstance(x.cases[0], ModelCase) for x in chosen}
+        _refuse("--ours-only leaves out stock, by whose error a model is judged", models)
     _check_outputs([path for path in (json, picture) if path], sources or ())
     if picture:
         _check_can_draw(picture)
     if sources:
         options = {"--jobs": jobs, "--kernels": kernels, "--max-autotune": max_autotune, "--without": without}
-        _refuse("--from runs nothing", options | {"--compile-timeout": compile_timeout != Limits.compile_seconds})
+        _refuse("--from runs nothing", options | {"--compile-timeout": compile_timeout != Options.compile_seconds})
         _show_saved(sources, chosen, json, picture)
         return
     unwanted = frozenset([*(without or ()), *([] if max_autotune else [MAX_AUTOTUNE])])
@@ -84,7 +98,7 @@ def command(
         refuse_bad_settings()
         if not torch.cuda.is_available():
             stop("The benchmark needs an NVIDIA GPU, and PyTorch sees none. --list and --from work without one.")
-        run = saved.Run(session.this_machine(), session.run(chosen, jobs, json, compile_timeout, unwanted))
+        run = saved.Run(session.this_machine(), session.run(chosen, jobs, json, compile_timeout, unwanted, ours_only))
     if picture and (failure := _draw(picture, chosen, run)):
         if json is None:
             json = Path(tempfile.mkdtemp(prefix="cutlass-ops-bench-")) / "results.json"
@@ -108,7 +122,7 @@ def _check_can_draw(picture: Path) -> None:
 
 
 def _check_outputs(outputs: Sequence[Path], sources: Sequence[Path]) -> None:
-    """Before the run, which takes minutes."""
+    """Refuses a path that cannot be written, before a run that takes minutes."""
     taken = {path.resolve() for path in sources}
     for path in outputs:
         if path.resolve() in taken:
@@ -129,11 +143,11 @@ def _show_saved(sources: Sequence[Path], chosen: Sequence[Suite], json: Path | N
         stop(str(error))
     if run.unknown:
         typer.echo(f"Left out {len(run.unknown)} saved cases that no suite has, such as {run.unknown[0]}", err=True)
-    run.results = {case: run.results[case] for suite in chosen for case in suite.cases if case in run.results}
+    run = run._replace(results={row.case: row for suite in chosen for row in suite.rows(run.results)})
     if not run.results:
         stop("The files have none of the chosen cases.")
     chosen = [suite for suite in chosen if any(case in run.results for case in suite.cases)]
-    report.show(report.new_console(run.machine), chosen, run.results)
+    report.show(run.machine, chosen, run.results)
     if json:
         saved.write(json, run.machine, chosen, run.results)
     if picture and (failure := _draw(picture, chosen, run)):
@@ -141,7 +155,7 @@ def _show_saved(sources: Sequence[Path], chosen: Sequence[Suite], json: Path | N
 
 
 def _draw(picture: Path, suites: Sequence[Suite], run: saved.Run) -> str | None:
-    """Returns what went wrong."""
+    """Draws the plot, and returns what went wrong, if anything."""
     try:
         plot.draw(picture, run.machine, suites, run.results)
     except Exception as error:  # Whatever it is, the results must outlive it.

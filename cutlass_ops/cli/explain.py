@@ -16,6 +16,7 @@ from cutlass_ops.cli.subjects import SubjectError, model, script
 from cutlass_ops.kernels.runtime.target import NAMED_ARCHS, target_of
 from cutlass_ops.report import MismatchError, Report
 from cutlass_ops.utils import notice
+from cutlass_ops.utils.files import write_atomically
 
 _NOTHING_COMPILED = (
     "Nothing was compiled. The script must call a function or a module that went through torch.compile, with "
@@ -49,6 +50,8 @@ def command(
     It exits with 1 if the run fails, compiles nothing or disagrees with stock, and with 2 if it could not start.
     """
     _refuse_bad_options(target, check, html)
+    if html and html.resolve() == Path(subject).resolve():
+        stop(f"--html names the script {subject}, which would be overwritten.")
     html = html and html.absolute()  # The script may change the folder.
     with _stdout_to_stderr() if json else nullcontext():
         run = _load(subject, arguments or [], check)
@@ -110,7 +113,7 @@ def _watching(target: str | None, check: bool) -> AbstractContextManager[Report]
 
 def _write(path: Path, page: str) -> None:
     try:
-        path.write_text(page, encoding="utf-8", errors="replace")
+        write_atomically(path, page.encode(errors="replace"))
     except OSError as error:
         stop(f"Cannot write {path}: {error.strerror}.")
     typer.echo(f"Wrote {path}", err=True)

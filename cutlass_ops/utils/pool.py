@@ -20,6 +20,12 @@ def default_processes(most: int = 16) -> int:
     return min(len(os.sched_getaffinity(0)), most)
 
 
+def progress_bar(transient: bool = False) -> Progress:
+    """Returns a progress bar on stderr, which leaves a piped stdout alone."""
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    return Progress(*columns, console=Console(stderr=True), transient=transient, redirect_stdout=sys.stdout.isatty())
+
+
 def run_all(
     title: str,
     function: Callable[[T], object],
@@ -47,11 +53,8 @@ def run_all(
         return job, None
 
     processes = min(processes, len(jobs))
-    columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with ExitStack() as stack:
-        progress = stack.enter_context(
-            Progress(*columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty())
-        )
+        progress = stack.enter_context(progress_bar())
         task = progress.add_task(title, total=len(jobs))
         for _ in range(processes):
             idle.put(stack.enter_context(Worker(environment)))

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import subprocess
 import sys
@@ -9,8 +8,6 @@ import torch
 from typer.testing import CliRunner
 
 from cutlass_ops import cli
-from cutlass_ops.bench import matmul, session
-from cutlass_ops.bench.cases import Result
 
 
 def bench(*arguments):
@@ -26,7 +23,13 @@ def test_the_module_lists_the_cases_that_a_filter_finds():
 
 @pytest.mark.parametrize(
     "arguments, message",
-    [(["gemm"], "'gemm' is no suite"), (["-k", "("], "no regular expression"), (["-k", "m=-1"], "no case matches")],
+    [
+        (["gemm"], "'gemm' is no suite"),
+        (["-k", "("], "no regular expression"),
+        (["-k", "m=-1"], "no case matches"),
+        (["mm", "model", "--ours-only"], "cannot go with the suite model"),
+        (["mm", "--ours-only", "--max-autotune"], "cannot go with --max-autotune"),
+    ],
 )
 def test_bad_arguments_are_explained(arguments, message):
     result = bench(*arguments)
@@ -39,23 +42,6 @@ def test_without_a_gpu_it_says_so(monkeypatch):
     result = bench("matmul")
     assert result.exit_code == 2
     assert "needs an NVIDIA GPU" in result.output
-
-
-def test_a_failure_or_an_interruption_loses_no_other_result(tmp_path, capsys):
-    def runner(cases, jobs, say):
-        yield Result(cases[0], failure="RuntimeError: [/] no luck", details={"error": {"ours": float("inf")}})
-        yield Result(cases[1], {"ours": 10.0, "torch": 15.0, "read": 8.0}, ["torch"])
-        raise KeyboardInterrupt
-
-    path = tmp_path / "new" / "results.json"
-    with pytest.raises(KeyboardInterrupt):
-        session.run([dataclasses.replace(matmul.SUITE, runner=runner)], 1, path)
-
-    saved = json.loads(path.read_text(), parse_constant=pytest.fail)["suites"]["matmul"]
-    assert [(case["ratio"], case["share_of_floor"]) for case in saved["cases"]] == [(None, None), (1.5, 0.8)]
-    assert (saved["targets"][0]["cases_measured"], saved["targets"][0]["met"]) == (1, None)
-    printed = capsys.readouterr().out
-    assert all(text in printed for text in ("FAILED", "[/] no luck", "1.50×", "80%", "≥ 1.35×", "1 of 15"))
 
 
 @pytest.mark.gpu

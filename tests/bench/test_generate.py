@@ -1,20 +1,20 @@
-"""The `generate` suite: its calls on a tiny model on the CPU, and its runner on a toy."""
+"""The `generate` suite: its calls on a tiny model on the CPU, and its judging on a toy."""
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 
 import cutlass_ops
-from cutlass_ops.bench import generate, generate_runner, session, variant
-from cutlass_ops.bench.breakdown import Launch
-from cutlass_ops.bench.contest import worst_row_error
-from cutlass_ops.bench.generator import CHECKED_TOKENS, Float32, Generator
-from cutlass_ops.bench.workload import Setup
-from tests.bench.test_decoder import TINY
-from tests.bench.test_models import InThisProcess
+from cutlass_ops.bench import generate, session
+from cutlass_ops.bench.generator import Float32, Generator
+from cutlass_ops.bench.profiling import Launch
+from cutlass_ops.bench.reference import worst_row_error
+from cutlass_ops.bench.workloads import Setup
+from tests.bench.test_workloads import TINY
 
 NEW_TOKENS = 9
 SETUP = Setup(generate.LLAMA | TINY | {"vocab_size": 64}, "bf16", batch=3, capacity=20 + NEW_TOKENS, device="cpu")
@@ -39,22 +39,22 @@ def dynamo_alone(monkeypatch):
 )
 def test_a_recipe_matches_float32_once_awake_and_compiles_no_more(dynamo_alone, name, weights, tolerance):
     setup = replace(SETUP, weights=weights)
-    exact = Float32(setup, "float32", NEW_TOKENS).outputs(CHECKED_TOKENS)
-    generator = Generator(setup, name, NEW_TOKENS, generate.RECIPES[name])
-    assert worst_row_error(generator.outputs(CHECKED_TOKENS), exact) > 2 * tolerance  # The layers share weights.
+    exact = Float32(setup, NEW_TOKENS).outputs(NEW_TOKENS)
+    generator = Generator(setup, NEW_TOKENS, generate.RECIPES[name])
+    assert worst_row_error(generator.outputs(NEW_TOKENS), exact) > 2 * tolerance  # The layers share weights.
     generator.park()
-    generator.wake()
-    assert worst_row_error(generator.outputs(CHECKED_TOKENS), exact) < tolerance
-    call = generator.time_call(NEW_TOKENS)
+    generator.wake(NEW_TOKENS)
+    assert worst_row_error(generator.outputs(NEW_TOKENS), exact) < tolerance
+    call = generator.time(NEW_TOKENS)
     assert 0 < call["first_token"] < call["whole"] - call["longest_step"]
 
     if name == "stock_compiled":
         torch.compiler.reset()
         with pytest.raises(RuntimeError, match="compiled again"):
-            generator.time_call(NEW_TOKENS)
-    if name == "stock":  # One embedding a forward pass tells how many each profile saw.
+            generator.time(NEW_TOKENS)
+    if name == "ours":  # One embedding a forward pass tells how many each profile saw.
         with mock.patch("cutlass_ops.bench.generator._HOST_EVENTS", None):
-            profiles = generator.profile(3).values()
+            profiles = generator.profile(NEW_TOKENS).values()
         assert [each["calls"] for seen in profiles for each in seen["host"] if each["event"] == "aten::embedding"] == [
             1,
             1,
@@ -65,21 +65,23 @@ SECONDS = {"ours": 1.0, "stock": 3.0, "stock_compiled": 6.0, "ours_eager": 4.0}
 
 
 class Toy:
-    def __init__(self, setup, name, **_):
+    def __init__(self, setup, name):
         self.name, self.fault = name, setup.config.get(name)
 
     def park(self): ...
 
-    def wake(self): ...
+    def wake(self, tokens): ...
+
+    def peak_bytes(self, tokens): ...
 
     def outputs(self, tokens):
         if self.fault == "raises":
             raise RuntimeError("not today")
         return torch.full((2, 4), 1.5 if self.fault == "wrong" else 1.0 if self.name == "float32" else 1.01)
 
-    def time_call(self, tokens):
+    def time(self, tokens):
         whole = SECONDS[self.name]
-        # The slower rival has the earlier first token and the lower peak.
+        # The slower baseline has the earlier first token and the lower peak.
         return {"whole": whole, "first_token": 0.6 / whole, "median_step": 1e-5, "peak_bytes": 2**20 * (10 - whole)}
 
     def profile(self, skipped):
@@ -95,17 +97,16 @@ class ToyCase(generate.Generate):
     def setup(self):
         return Setup({self.who: self.fault}, self.weights, self.batch, 8, "cpu")
 
+    def workload(self, variant):
+        return partial(Toy, self.setup, variant)
 
-def test_ours_is_judged_against_the_faster_rival_and_a_failure_costs_itself_alone(monkeypatch, tmp_path):
-    monkeypatch.setattr(variant, "Worker", InThisProcess)
-    monkeypatch.setattr(variant, "release_memory", lambda: None)
-    for name in ("Generator", "Float32"):
-        monkeypatch.setattr(generate_runner, name, Toy)
+
+def test_ours_is_judged_against_the_faster_baseline_and_a_failure_costs_itself_alone(log, tmp_path):
     faults = [("ours", "none"), ("ours", "wrong"), ("ours", "raises"), ("stock", "raises"), ("ours_eager", "wrong")]
     cases = [ToyCase("bf16", 2, *fault) for fault in [*faults, ("float32", "raises")]]
-    targets = [replace(target, covers=cases[0].__eq__) for target in generate.SUITE.targets[:4]]
-    results = session.run([replace(generate.SUITE, table=cases, targets=targets)], 3, tmp_path / "results.json")
-    good, wrong, raised, lone_rival, wrong_extra, unjudged = results.values()
+    targets = [replace(target, cases=cases[:1]) for target in generate.SUITE.targets[:4]]
+    results = session.run([replace(generate.SUITE, cases=cases, targets=targets)], 3, tmp_path / "results.json")
+    good, wrong, raised, lone_baseline, wrong_extra, unjudged = results.values()
 
     saved = json.loads((tmp_path / "results.json").read_text())["suites"]["generate"]
     assert [target["value"] for target in saved["targets"]] == pytest.approx([3, 2.8 / 0.4, 1 / 3, 7 / 9])
@@ -118,6 +119,6 @@ def test_ours_is_judged_against_the_faster_rival_and_a_failure_costs_itself_alon
 
     assert wrong.failure.startswith("wrong result") and "ours" not in wrong.microseconds
     assert raised.failure == "ours failed in compiling: not today" and len(raised.microseconds) == 3
-    assert (lone_rival.failure, lone_rival.ratio(), len(lone_rival.microseconds)) == (None, None, 3)
-    assert wrong_extra.ratio() == 3 and "ours_eager is wrong" in wrong_extra.note
-    assert unjudged.failure.startswith("float32 failed") and len(unjudged.microseconds) == 4
+    assert (lone_baseline.failure, lone_baseline.ratio(), len(lone_baseline.microseconds)) == (None, None, 3)
+    assert wrong_extra.ratio() == 3 and wrong_extra.left_out["ours_eager"].startswith("wrong result")
+    assert unjudged.failure.startswith("the float32 run failed") and len(unjudged.details["wall_microseconds"]) == 4

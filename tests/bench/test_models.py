@@ -1,20 +1,18 @@
-"""The runner of whole-model cases, on a toy workload whose processes are played by this one."""
+"""Whole-model cases, on a toy workload."""
 
-import json
-import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pytest
 import torch
 
-from cutlass_ops.bench import breakdown, model, model_runner, session, variant
-from cutlass_ops.bench.breakdown import Launch
-from cutlass_ops.bench.cases import Limits, Suite, Target
-from cutlass_ops.bench.team import ModelCase
-from cutlass_ops.bench.workload import PROFILED_STEPS, Setup
+from cutlass_ops.bench import profiling, session
+from cutlass_ops.bench.cases import Suite, Target
+from cutlass_ops.bench.harness import Options
+from cutlass_ops.bench.profiling import PROFILED_STEPS, Launch
+from cutlass_ops.bench.suites import model
+from cutlass_ops.bench.workloads import Setup
 from cutlass_ops.lowering.inspection import counts
-from cutlass_ops.utils.worker import WorkerError
 
 MICROSECONDS = {"ours": 10.0, "stock": 30.0}
 AUTOTUNED = {"max_autotune": 20.0}
@@ -35,8 +33,8 @@ class Toy:
         error = 0.5 if self.fault == "wrong" else 0.0 if self.name == "float32" else 0.01
         return self.answer("outputs", torch.full((2, 4), filled * (1 + error)))
 
-    def time_steps(self, filled):
-        return self.answer("time_steps", ((MICROSECONDS | AUTOTUNED)[self.name], 1.0))
+    def time(self, filled):
+        return self.answer("time", {"whole": (MICROSECONDS | AUTOTUNED)[self.name] / 1e6, "host": 1e-6})
 
     def peak_bytes(self, filled):
         return self.answer("peak_bytes", 2**20 * (MICROSECONDS | AUTOTUNED)[self.name])
@@ -47,70 +45,55 @@ class Toy:
     def park(self):
         self.parked = True
 
-    def wake(self):
+    def wake(self, filled):
         self.parked = False
 
 
 @dataclass(frozen=True)
-class ToyCase(ModelCase):
-    who: str
-    fault: str
+class ToyCase(model.Prefill):
+    """`model` names the variant that has the fault in `weights`."""
 
-    workload = Toy
-    checks_warm_start = True
+    tokens: int = 8
+
+    step = Toy
 
     @property
     def setup(self):
-        return Setup({self.who: self.fault}, "bf16", 1, 8, "cpu")
+        return Setup({self.model: self.weights}, "bf16", 1, 8, "cpu")
 
+    def length(self):
+        return self.tokens
 
-class InThisProcess:
-    turn = threading.Lock()
-
-    def __init__(self, environment):
-        self.workloads, self.is_alive = [], True
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.close()
-
-    def call(self, function, *args, timeout):
-        with self.turn:
-            variant._workloads[:] = self.workloads
-            try:
-                return function(*args)
-            except RuntimeError as error:
-                raise WorkerError(str(error)) from None
-            finally:
-                self.workloads, variant._workloads[:] = list(variant._workloads), []
-
-    def close(self):
-        self.is_alive = False
+    def checks_warm_start(self):
+        return True
 
 
 @pytest.fixture
-def run(monkeypatch):
-    for module in (variant, model_runner):
-        monkeypatch.setattr(module, "Worker", InThisProcess)
-        monkeypatch.setattr(module, "release_memory", lambda: None)
-
-    monkeypatch.setattr(model_runner, "_import_transformers", lambda: None)
-
-    def run(cases, compiled=0, loaded=1, seconds=60, unwanted=Limits.unwanted):
+def run(log, monkeypatch):
+    def run(cases, compiled=0, loaded=1, seconds=60, unwanted=Options.unwanted):
         counted = dict(graphs_compiled=compiled, graphs_loaded=loaded, cuda_graphs_skipped=0)
         monkeypatch.setattr(counts, "compiler_counts", partial(dict, counted))
-        return list(model_runner.run_models(cases, Limits(3, seconds, unwanted), lambda status: None))
+        return list(session.run([Suite("toy", "", [Target("all", cases)])], 3, None, seconds, unwanted).values())
 
     return run
+
+
+def test_cases_that_differ_in_their_length_alone_compile_once(run, log):
+    short, long = run([ToyCase("ours", "none", 4), ToyCase("ours", "none", 8)])
+    assert (short.ratio(), long.ratio()) == pytest.approx((3, 3))
+    assert [event.what for event in log].count("_first_step") == 3  # ours, its warm start, and stock
+
+
+def test_a_decode_step_must_use_a_kernel_of_ours(run, monkeypatch):
+    monkeypatch.setattr(model.DecodeStep, "step", Toy)
+    assert run([model.DecodeStep("llama", "fp8", 1, 8)])[0].failure == "no kernel of ours ran"
 
 
 def test_a_failure_costs_its_own_figure_alone(run):
     faults = [("ours", "none"), ("ours", "wrong"), ("ours", "outputs"), ("stock", "outputs"), ("ours", "profile")]
     good, wrong, ours_raised, stock_raised, unprofiled = run([ToyCase(*fault) for fault in faults])
 
-    assert (good.failure, good.ratio(), good.figure_ratio("peak_MiB")) == (None, 3, 3)
+    assert (good.failure, good.ratio(), good.ratio(figure="peak_MiB")) == (None, 3, 3)
     assert (good.figures["matmuls"], good.figures["gaps"]) == ({"ours": 4, "stock": 4}, {"ours": 6, "stock": 26})
 
     assert wrong.failure.startswith("wrong result")
@@ -124,15 +107,15 @@ def test_a_failure_costs_its_own_figure_alone(run):
     assert stock_raised.details["wall_microseconds"] == {"ours": 10}
 
     assert (unprofiled.ratio(), unprofiled.figures["matmuls"]) == (3, {"stock": 4})
-    assert "ours failed in profile" in unprofiled.note
+    assert unprofiled.left_out == {"ours": "failed in profile: no profile today"}
 
 
 def test_max_autotune_is_one_more_column_if_it_is_right(run):
     good, wrong, raised = run([ToyCase("max_autotune", fault) for fault in ("none", "wrong", "outputs")], unwanted=())
-    assert (good.ratio(), good.ratio("max_autotune"), good.optional_rivals) == (3, 2, ["max_autotune"])
-    for result, doing in ((wrong, "the check"), (raised, "compiling")):
+    assert (good.ratio(), good.ratio("max_autotune"), good.optional_baselines) == (3, 2, ["max_autotune"])
+    for result, reason in ((wrong, "wrong result"), (raised, "failed in compiling")):
         assert (result.failure, result.microseconds) == (None, MICROSECONDS)
-        assert f"max_autotune failed in {doing}" in result.note
+        assert result.left_out["max_autotune"].startswith(reason)
 
 
 def test_nothing_is_judged_without_float32_or_past_the_deadline(run):
@@ -144,12 +127,10 @@ def test_nothing_is_judged_without_float32_or_past_the_deadline(run):
 
 
 @pytest.mark.parametrize("compiled, loaded, met", [(0, 1, True), (1, 1, False), (0, 0, False)])
-def test_a_warm_start_must_load_every_graph(run, compiled, loaded, met, tmp_path, capsys):
-    targets = [Target("speed", lambda case: True), *model.SUITE.targets[-3:]]
-    suite = Suite("toy", "", lambda cases, *_: run(cases, compiled, loaded), [ToyCase("ours", "none")], targets)
-    session.run([suite], 2, tmp_path / "results.json")
-    saved = json.loads((tmp_path / "results.json").read_text())["suites"]["toy"]
-    assert [target["met"] for target in saved["targets"]] == [None, True, None, met]
+def test_a_warm_start_must_load_every_graph(run, compiled, loaded, met, capsys):
+    (result,) = run([ToyCase("ours", "none")], compiled, loaded)
+    targets = [replace(target, cases=[result.case]) for target in model.DECODE.targets[-3:]]
+    assert [target.score({result.case: result}).met for target in targets] == [True, None, met]
     assert "KV copies" in capsys.readouterr().out
 
 
@@ -168,11 +149,11 @@ def test_a_warm_start_must_load_every_graph(run, compiled, loaded, met, tmp_path
     ],
 )
 def test_kernels_are_told_apart(kernel, duration, kind):
-    shortest = model.Step("llama", "bf16", 1, 2048).shortest_kv_copy
-    assert breakdown.kind_of(Launch(0, duration, kernel), shortest) == kind
+    shortest = model.DecodeStep("llama", "bf16", 1, 2048).shortest_kv_copy()
+    assert profiling.kind_of(Launch(0, duration, kernel), shortest) == kind
 
 
 def test_time_that_kernels_share_counts_once():
     launches = [Launch(0, 10, "nvjet"), Launch(2, 12, "cutlass_ops_mask_plan"), Launch(3, 1, "x"), Launch(16, 1, "x")]
     expected = {"matmuls": 10, "attention": 4, "KV_copies": 0, "small_kernels": 1, "gaps": 5}
-    assert breakdown.by_kind(launches, 1, 20, 100) == expected
+    assert profiling.by_kind(launches, 1, 20, 100) == expected

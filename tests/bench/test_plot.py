@@ -1,6 +1,5 @@
 """`--plot` and `--from`, on made-up times."""
 
-import dataclasses
 import importlib.util
 import json
 import re
@@ -14,11 +13,12 @@ import torch
 
 from cutlass_ops.bench import plot, saved, session
 from cutlass_ops.bench.cases import Result
+from cutlass_ops.bench.harness import Harness
 from cutlass_ops.bench.suites import SUITES
 from tests.bench.test_command import bench
 
 MACHINE = {"GPU": "Made-up $X$ <100>", "kernels": "cute", "torch": "2.11"}
-INT8 = SUITES["int8"].table[1:4]  # the cases of its one goal
+INT8 = SUITES["int8"].cases[1:4]  # the cases of its one goal
 
 draws = pytest.mark.skipif(importlib.util.find_spec("matplotlib") is None, reason="needs matplotlib")
 
@@ -26,7 +26,10 @@ draws = pytest.mark.skipif(importlib.util.find_spec("matplotlib") is None, reaso
 def made_up(cases, ratio):
     times = {"ours": 10.0, "cudnn": 10.0 * ratio, "dense": 1.0, "stacked": 1.0, "quack": 2.0}
     figures = {"peak_MiB": {"ours": 1.0, "cudnn": 77.0}}
-    return {case: Result(case, times, ["cudnn"], "a note", {"more": 1}, None, figures, ["quack"]) for case in cases}
+    return {
+        case: Result(case, times, ["cudnn"], ["quack"], figures, {"x": "y"}, "a note", None, {"more": 1})
+        for case in cases
+    }
 
 
 def save(name, results, machine=MACHINE):
@@ -45,23 +48,25 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def runs(monkeypatch):
-    """A card on which the int8 suite takes no time. Lists the limits of each run."""
+    """A card on which the int8 suite takes no time. Lists the options of each run."""
     seen = []
 
-    def runner(cases, limits, say):
-        seen.append(limits)
+    def run(harness, cases, say):
+        seen.append(harness.options)
         yield from made_up(cases, 2).values()
 
-    monkeypatch.setitem(SUITES, "int8", dataclasses.replace(SUITES["int8"], runner=runner))
+    monkeypatch.setattr(Harness, "run", run)
+    monkeypatch.setattr(Harness, "start", lambda harness, environment: None)
+    monkeypatch.setattr("cutlass_ops.bench.harness.forced_kernels", dict)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(session, "this_machine", lambda: MACHINE)
     return seen
 
 
 def test_results_come_back_as_they_were_saved():
-    results = made_up(INT8[:2], 2) | {INT8[2]: Result(INT8[2], rivals=[], failure="crashed", optional_rivals=[])}
+    results = made_up(INT8[:2], 2) | {INT8[2]: Result(INT8[2], {}, [], [], failure="crashed")}
     save("a.json", results)
-    assert saved.read([Path("a.json")], list(SUITES.values())) == saved.Run(MACHINE, results)
+    assert saved.read([Path("a.json")], list(SUITES.values())) == (MACHINE, results, [])
 
 
 @draws
@@ -88,8 +93,8 @@ def test_a_file_without_the_newer_fields_or_with_a_case_that_is_gone_is_read():
 
 
 @draws
-def test_every_suite_has_bars_of_speed_over_a_rival_alone_in_a_small_and_repeatable_file():
-    results = made_up([case for suite in SUITES.values() for case in suite.table], 1.25)
+def test_every_suite_has_bars_of_speed_over_a_baseline_alone_in_a_small_and_repeatable_file():
+    results = made_up([case for suite in SUITES.values() for case in suite.cases], 1.25)
     for name in ("a.svg", "b.svg"):
         plot.draw(Path(name), MACHINE, list(SUITES.values()), results)
     assert Path("a.svg").read_bytes() == Path("b.svg").read_bytes()
@@ -100,11 +105,11 @@ def test_every_suite_has_bars_of_speed_over_a_rival_alone_in_a_small_and_repeata
 
 
 @draws
-def test_a_run_draws_a_png_and_takes_its_choice_of_rivals(runs):
+def test_a_run_draws_a_png_and_takes_its_choice_of_baselines(runs):
     assert bench("int8", "--plot", "speed.PNG").exit_code == 0
     assert Path("speed.PNG").read_bytes().startswith(b"\x89PNG")
     assert bench("int8", "--max-autotune", "--without", "quack").exit_code == 0
-    assert [limits.unwanted for limits in runs] == [{"max_autotune"}, {"quack"}]
+    assert [options.unwanted for options in runs] == [{"max_autotune"}, {"quack"}]
 
 
 @draws

@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from cutlass_ops import cli
-from cutlass_ops.bench import forced, session
+from cutlass_ops.bench import harness, session
 from cutlass_ops.cli import warm
 from cutlass_ops.cli.doctor import verify
 from cutlass_ops.kernels.runtime import compiler, dispatch, table, verified
@@ -159,9 +159,9 @@ def test_warm_fills_the_cache_that_launches_read_and_reports_a_failure(host, mon
 def test_bench_forces_the_chosen_family_or_the_best(host, arch, option, family, monkeypatch):
     card, seen = host.plug(arch), []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(forced, "target_of", lambda device: card)
+    monkeypatch.setattr(harness, "target_of", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card.name)
-    monkeypatch.setattr(session, "run", lambda *_: seen.append(forced.forced()) or {})
+    monkeypatch.setattr(session, "run", lambda *_: seen.append(harness.forced_kernels()) or {})
 
     assert run("bench", "matmul", *option).exit_code == 0
     assert seen == [{"CUTLASS_OPS_KERNELS": family}]

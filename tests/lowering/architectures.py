@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 import transformers
 
-from cutlass_ops.bench.router import pin_routing
+from cutlass_ops.bench.workloads import pin_routing
 from tests.lowering.helpers import BF16, left_padded_prompt, tiny_model
 
 LENGTHS = [7, 3]

@@ -151,7 +151,7 @@ def batched_experts(x, gate_up, down, weights, ids, bias=None):
 
 def tiny_moe(family, implementation, layers=1, device="cpu"):
     """Its router leaves no near ties, so that rounding cannot change a token's experts."""
-    from cutlass_ops.bench.router import pin_routing
+    from cutlass_ops.bench.workloads import pin_routing
 
     sizes = {
         "Qwen3Moe": dict(num_experts=16, num_experts_per_tok=8, moe_intermediate_size=64, norm_topk_prob=True),
