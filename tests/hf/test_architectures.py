@@ -17,8 +17,11 @@ SAMPLE = [
     "olmoe",  # It passes on a window that its mask ignores.
     "deepseek_v32",  # It selects keys by their indices.
 ]
-# Its recurrence reads the tokens of padding, where eager attention gives the mean of all values, and SDPA zeros.
-READS_PADDING = ["recurrent_gemma"]
+# On these, transformers' own attentions disagree, and eager is the one that sees later tokens.
+JUDGED_BY_SDPA = [
+    "recurrent_gemma",  # Its recurrence reads the padding, for which eager gives the mean of all values.
+    "moshi",  # In transformers 5.17, it makes no causal mask unless it is given a padding mask.
+]
 IS_SWEEP = os.environ.get("CUTLASS_OPS_ARCHITECTURES") == "all"
 
 
@@ -36,7 +39,7 @@ def in_both_precisions(module, query, key, value, *args, **kwargs):
 def test_logits_are_eagers(kind, monkeypatch):
     try:
         model = small_model(kind)
-        if kind in READS_PADDING:
+        if kind in JUDGED_BY_SDPA:
             model.set_attn_implementation("sdpa")
         expected = eager_logits(model)
         assert expected, "no call works with eager attention"

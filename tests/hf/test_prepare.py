@@ -20,6 +20,7 @@ import cutlass_ops
 from cutlass_ops.hf import prepare
 from cutlass_ops.lowering.graph_pass import route_graph
 from cutlass_ops.lowering.lowerings import LOWERINGS
+from cutlass_ops.lowering.nodes import CAST
 from tests.hf import checkpoints
 from tests.hf.checkpoints import BLOCK, FORMATS, TENSOR, quantized
 from tests.hf.helpers import LAYERS, count_calls, generate, prompt, row_error, small_config
@@ -87,6 +88,7 @@ def test_generate_compiles_one_graph_with_our_attention(device, tmp_path, reques
         ("torchao tensor", {"quantize": 4, "merged_mm": 1, "dual_mm": 1, "scaled_mm": 2, "rms_norm": 2}),
         ("fbgemm", {"quantize": 7, "scaled_mm": 7}),  # Each linear has a bound of its own on its input.
         ("fine-grained", {"quantize": 4, "dual_mm": 1, "scaled_mm": 5}),
+        ("compressed fp8", {"quantize": 4, "merged_mm": 1, "dual_mm": 1, "scaled_mm": 2}),
         ("compressed int8 static", {"scaled_mm": 7}),
     ],
 )
@@ -102,6 +104,9 @@ def test_compiled_layers_are_fused_and_right(tmp_path, monkeypatch, request, nam
             view_to_reshape(graph)
             route_graph(graph.graph)
         calls.update(node.target._opname for node in graph.graph.nodes if node.target in LOWERINGS)
+        if name.startswith("compressed"):  # Its scales are stored in bf16, and one cast serves them all.
+            casts = graph.graph.find_nodes(op="call_function", target=CAST)
+            assert not [cast for cast in casts if cast.args[0].op == "placeholder" and cast.meta["val"].shape[-1] == 1]
         graph.recompile()
         return make_boxed_func(graph)
 
@@ -114,6 +119,24 @@ def test_compiled_layers_are_fused_and_right(tmp_path, monkeypatch, request, nam
         meant = stock.model.layers[0](x.float(), position_embeddings=[angle.float() for angle in angles])
     assert calls == expected | {"decode_attention": 1}
     assert row_error(out, meant) < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["torchao row", "fine-grained", "compressed fp8", "compressed fp8 static"])
+@torch.no_grad()
+def test_our_backend_reads_the_scales_at_every_call(cuda, tmp_path, request, name):
+    model, stock = FORMATS[name](tmp_path)
+    prepare(model.to(cuda))
+    torch.compiler.reset()
+    request.addfinalizer(torch.compiler.reset)
+    compiled, tokens = torch.compile(model, backend="cutlass_ops", fullgraph=True), prompt(0)["input_ids"][:, :3]
+    assert row_error(compiled(tokens.to(cuda), use_cache=False).logits, stock(tokens).logits) < TOLERANCE
+
+    layer = model.model.layers[1].mlp.down_proj
+    scales = [x for name, x in layer.named_parameters() if name.startswith("weight_scale")] or [layer.weight.scale]
+    scales[0].data.neg_()
+    eager = model(tokens.to(cuda), use_cache=False).logits
+    assert row_error(compiled(tokens.to(cuda), use_cache=False).logits, eager) < TOLERANCE
 
 
 def experts_layer(tile, activations, gate, inner=128):
