@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.quantizers.quantizer_fbgemm_fp8 import FbgemmFp8HfQuantizer
 
+from cutlass_ops.hf import adapters
 from cutlass_ops.hf.formats import COMPRESSED_TENSORS, identify
 from cutlass_ops.hf.routes import LayoutError, Route
 
@@ -49,6 +50,8 @@ def prepare(model: nn.Module) -> Prepared:
     _settle_decompression(layers, report)
     for name in report.changed:
         _install(layers[name], routes[name])
+        parent, _, attribute = name.rpartition(".")
+        adapters.adopt(layers[parent], attribute, layers[name])
 
     quantizer: Any = getattr(model, "hf_quantizer", None)
     if type(quantizer) is FbgemmFp8HfQuantizer and not report.skipped:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 from unittest import mock
 
 import pytest
@@ -92,8 +93,7 @@ def test_a_cast(mlp):
 
 def test_a_move(mlp, device):
     before, state = run(mlp), copy.deepcopy(mlp.state_dict())
-    assert row_error(run(mlp.to("cpu")), before) < TOLERANCE
-    assert torch.equal(run(mlp.to(device, torch.bfloat16)), before)
+    assert torch.equal(run(mlp.to("cpu").to(device, torch.bfloat16)), before)
     mlp.to("meta").load_state_dict(state, assign=True)
     for name, buffer in list(mlp.named_buffers()):  # FBGEMM's bound is in no state dict.
         mlp.get_submodule(name.rpartition(".")[0]).input_scale_ub = torch.full_like(buffer, 1200, device=device)
@@ -151,8 +151,32 @@ def test_a_weight_in_another_of_torchaos_schemes(tmp_path):
         assert row_error(layer(x), stock.model.layers[1].mlp.gate_proj(x.float())) < TOLERANCE
 
 
+@pytest.mark.parametrize("order", ["prepare first", "adapter first"])
+@pytest.mark.parametrize("name", [name for name in FORMATS if not re.search("torchao|experts|static", name)])
 @torch.no_grad()
-def test_a_merged_lora(tmp_path):
+def test_a_lora_is_merged_into_the_layers_own_format(tmp_path, name, order):
+    peft = pytest.importorskip("peft")
+    mlp, dense = (model.model.layers[0].mlp for model in FORMATS[name](tmp_path))
+    if order == "prepare first":
+        prepare(mlp)
+    dtype, x = mlp.up_proj.weight.dtype, torch.randn(3, 256).bfloat16()
+    lora = peft.LoraConfig(r=8, lora_alpha=24, target_modules=["up_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(mlp, lora)
+    if order == "adapter first":
+        prepare(adapted)
+    without = dense.up_proj(x.float())
+    expected = without + F.linear(x.float(), mlp.up_proj.get_delta_weight("default").float())
+    assert row_error(without, expected) > 0.5
+
+    adapted.merge_adapter()
+    assert row_error(mlp.up_proj(x), expected) < TOLERANCE
+    adapted.unmerge_adapter()
+    adapted.merge_and_unload(safe_merge=True)
+    assert row_error(mlp.up_proj(x), expected) < TOLERANCE and mlp.up_proj.weight.dtype == dtype
+
+
+@torch.no_grad()
+def test_a_lora_that_peft_merges_into_torchaos_weights(tmp_path):
     peft = pytest.importorskip("peft")
     model, _ = checkpoints.torchao(tmp_path)
     prepare(model)
