@@ -1,8 +1,9 @@
-"""Problems from the command line's words, such as `m=1,16 n=4096 k=4096 dtype=fp16`."""
+"""Reads problems from the command line's words, such as `m=1,16 n=4096 k=4096 dtype=fp16`."""
 
 import importlib
 import inspect
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,22 +20,37 @@ _DTYPES = {
 _DTYPES |= {plain(dtype): dtype for dtype in _DTYPES.values()}  # as the command prints them
 _FLAGS = {"true": True, "false": False}
 _MAX_SIZE = 2**31 - 1
+_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+(,\d{1,3}(,\d{3})+)*")  # one or more numbers like 14,336
 
 
 def parse(op: str, words: Sequence[str]) -> list[Problem]:
-    """One for each combination of the values. Raises ValueError or TypeError."""
+    """Returns a problem for each combination of the values. Raises ValueError or TypeError."""
     accepted, values = parameters(op), {}
     for word in words:
         name, _, texts = word.partition("=")
         if name not in accepted or name in values:
             raise ValueError(f"{word!r} was given; each word must be NAME=VALUE, once for any of {', '.join(accepted)}")
-        values[name] = [_value(accepted[name], text) for text in texts.split(",")]
+        values[name] = [_value(accepted[name], text) for text in _split(name, texts)]
     if missing := [name for name, each in accepted.items() if each.default is each.empty and name not in values]:
         raise ValueError(f"{op} needs {', '.join(missing)}, as in {missing[0]}=4096")
     problems = [Problem.of(op, dict(zip(values, each, strict=True))) for each in itertools.product(*values.values())]
     for problem in problems:
         _check(problem)
     return problems
+
+
+def _split(name: str, texts: str) -> list[str]:
+    """Splits a list at its commas, and refuses one in which they may separate thousands instead."""
+    refusal = f"{name} is {texts!r}, in which a comma may separate thousands. Write a number without, as in {name}=4096"
+    if re.search(r"\d,0\d", texts):
+        raise ValueError(refusal)
+    values = texts.split(",")
+    if len(values) > 2 and not values[-1]:
+        return values[:-1]
+    for part in filter(_THOUSANDS.fullmatch, texts.split("+")):
+        if any(int(each).bit_count() != 1 for each in part.split(",")):  # Powers of two, as in 64,128, are a list.
+            raise ValueError(f"{refusal}. For several values, end the list with a comma: '{name}={texts},'")
+    return values
 
 
 def _value(parameter: inspect.Parameter, text: str) -> Any:
@@ -52,7 +68,7 @@ def _value(parameter: inspect.Parameter, text: str) -> Any:
 
 
 def _check(problem: Problem) -> None:
-    """The op's own checks, on tensors with no memory."""
+    """Runs the op's own checks, on tensors with no memory."""
 
     def without_memory(argument: Any) -> Any:
         if isinstance(argument, tuple):

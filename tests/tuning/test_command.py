@@ -259,6 +259,13 @@ def test_a_script_that_gives_nothing_fails(card, tune, tmp_path, script, message
         ("mm m=0 n=8 k=8", "m is '0'; it must be a number from 1 to"),
         ("mm m=1, n=8 k=8", "m is ''"),
         ("mm m=1 n=4k k=8", "n is '4k'"),
+        ("mm m=1 n=4,096 k=8", "n is '4,096', in which a comma may separate thousands"),
+        ("mm m=1 n=4,096, k=8", "n is '4,096,'"),
+        ("mm m=1 n=8 k=14,336", "end the list with a comma: 'k=14,336,'"),
+        ("mm m=1 n=6,144,28,672 k=8", "n is '6,144,28,672'"),
+        ("mm m=1 n=1024,4,096 k=8", "n is '1024,4,096'"),
+        ("mm m=1 n=4.096 k=8", "n is '4.096'"),
+        ("merged_mm m=1 ns=6,144+512 k=8", "ns is '6,144+512'"),
         (f"{MM} dtype=fp64", "dtype is 'fp64'; it must be one of bf16"),
         (f"{MM} dtype=e4m3", "cannot run: a has dtype torch.float8_e4m3fn"),
         (f"{MM} epilogue=yes", "epilogue is 'yes'; it must be one of true, false"),
@@ -274,6 +281,13 @@ def test_bad_arguments_are_named(card, tune, words, message):
 
     assert result.exit_code == 2 and message in result.output
     assert not tuning_file.folder().exists()
+
+
+@pytest.mark.parametrize("texts", ["1,16,200", "64,128", "100,200,", "384,1024"])
+def test_a_list_that_is_no_number_with_separators_is_read(texts):
+    problems = shapes.parse("mm", [f"m={texts}", "n=8", "k=8"])
+
+    assert [dict(problem.sizes)["m"] for problem in problems] == [int(x) for x in texts.split(",") if x]
 
 
 def test_it_needs_a_gpu(tune, monkeypatch):
