@@ -24,17 +24,17 @@ SWITCHES = (
 
 
 def route() -> str:
-    """Where compiled graphs use our ops: where they are faster, wherever they are correct, or nowhere."""
+    """Returns where compiled graphs use our ops: where they are faster, wherever they are correct, or nowhere."""
     return _one_of("CUTLASS_OPS_ROUTE", ROUTES)
 
 
 def kernels() -> str:
-    """The family of kernels that runs our ops. A forced family never hands off to another."""
+    """Returns the family of kernels that runs our ops. A forced family never hands off to another."""
     return _one_of("CUTLASS_OPS_KERNELS", KERNEL_FAMILIES)
 
 
 def disabled() -> tuple[str, ...]:
-    """The rewrites and fusions that compiled graphs must do without, in a fixed order."""
+    """Returns the rewrites and fusions that compiled graphs must do without, in a fixed order."""
     names = {name.strip() for name in os.environ.get("CUTLASS_OPS_DISABLE", "").split(",")} - {""}
     if unknown := sorted(names.difference(SWITCHES)):
         raise ValueError(f"CUTLASS_OPS_DISABLE names {unknown[0]!r}; each name must be one of {', '.join(SWITCHES)}")
@@ -47,7 +47,7 @@ def check() -> bool:
 
 
 def cache_dir() -> Path:
-    """The folder for compiled kernels. It holds loadable code, so the default is private to the user."""
+    """Returns the folder for compiled kernels. It holds loadable code, so the default is private to the user."""
     if chosen := os.environ.get("CUTLASS_OPS_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cutlass_ops"

@@ -17,18 +17,18 @@ log = logging.getLogger("cutlass_ops")
 
 ENTRY_POINT = "cutlass_ops.startup:start"  # as in pyproject.toml
 
-_is_package_hollow = False
+_is_package_empty = False
 _is_waiting = False
 
 
 def skips_the_package() -> bool:
     """Whether the package is being imported only as the way to `start`, and should then load nothing."""
-    global _is_package_hollow
+    global _is_package_empty
     frame: FrameType | None = sys._getframe()
     while frame is not None and not _is_torch_loading_us(frame):
         frame = frame.f_back
-    _is_package_hollow = frame is not None
-    return _is_package_hollow
+    _is_package_empty = frame is not None
+    return _is_package_empty
 
 
 def _is_torch_loading_us(frame: FrameType) -> bool:
@@ -38,9 +38,9 @@ def _is_torch_loading_us(frame: FrameType) -> bool:
 
 
 def start() -> None:
-    """Never raises: that would fail `import torch`."""
+    """Turns the pass on if `CUTLASS_OPS` is 1. It never raises, as that would fail `import torch`."""
     global _is_waiting
-    if _is_package_hollow:
+    if _is_package_empty:
         sys.modules.pop("cutlass_ops", None)  # The next import runs it again, in full.
     value = os.environ.get("CUTLASS_OPS") or "0"
     if value == "0":
@@ -57,13 +57,16 @@ def start() -> None:
 
 
 def cancel() -> None:
-    """`enable()` and `disable()` overrule the variable."""
+    """Makes `CUTLASS_OPS` count no more, since `enable()` or `disable()` has overruled it."""
     global _is_waiting
     _is_waiting = False
 
 
 def _enable_at_first_call(module: ModuleType) -> None:
-    """Not at its import: that may be one of our own half-imported modules asking, or a process that never compiles."""
+    """Wraps `compile_fx` so that its first call turns the pass on.
+
+    Its import is too early: that may come from a half-imported module of ours, or in a process that never compiles.
+    """
     compile_fx = getattr(module, "compile_fx", None)
     if compile_fx is None:
         return _give_up(AttributeError(f"{module.__name__} has no compile_fx"))

@@ -42,7 +42,7 @@ def is_commanded() -> bool:
 
 @contextmanager
 def commanded(tuner: Tuner) -> Iterator[None]:
-    """In any mode, each question of routing is put to this tuner. The calls' configs are left to the caller."""
+    """Has this tuner time every routing decision, in any mode. The calls' configs are left to the caller."""
     _commanded.append(tuner)
     try:
         yield
@@ -52,7 +52,7 @@ def commanded(tuner: Tuner) -> Iterator[None]:
 
 @contextmanager
 def offering(node: Node) -> Iterator[None]:
-    """Names the stock node that the questions of routing are about."""
+    """Names the stock node whose routing is being decided."""
     token = _offered.set(node)
     try:
         yield
@@ -63,7 +63,7 @@ def offering(node: Node) -> Iterator[None]:
 def why_stock_won(
     op: str, device: torch.device, target: Target, sizes: dict[str, Any], is_present: bool, usual: str | None
 ) -> str | None:
-    """Tuning's answer to a question of routing, or else the `usual` one. A card that is not present is never timed."""
+    """Returns why stock stays by the tuning results, or without one `usual`. An absent card is never timed."""
     may_time = is_present and is_on()
     if op not in OPS or not (may_time or tuned.cards()) or (details := _details(op, _offered.get())) is None:
         return usual
@@ -86,7 +86,7 @@ def tune_calls(nodes: Sequence[Node]) -> None:
 
 
 def kept_config(node: Node, target: Target, is_present: bool) -> str | None:
-    """For the report. Calls that differ only in their strides are not told apart."""
+    """Returns the tuned config's name, for the report. Calls that differ only in their strides are not told apart."""
     entries = tuned.entries(_card(target, is_present), CONFIGS).values()
     if not entries or (call := _call_of(node)) is None or (kernels := dispatch.choose(call.op, target).kernels) is None:
         return None
@@ -104,13 +104,13 @@ def _call_of(node: Node) -> Call | None:
 
 
 def _card(target: Target, is_present: bool) -> Target:
-    """A typical card of an architecture stands for the one that was tuned, if only one was."""
+    """Returns the card whose results apply: for an absent one, the only tuned card of its architecture, if any."""
     alike = [card for card in tuned.cards() if card.arch == target.arch]
     return alike[0] if len(alike) == 1 and not is_present else target
 
 
 def _details(op: str, node: Node | None) -> dict[str, Any] | None:
-    """What a timing must know beyond the sizes. None if it cannot stand for the node."""
+    """Returns what a timing must know beyond the sizes, or None if no timing can stand for the node."""
     # The patterns import routing, which imports this.
     from cutlass_ops.lowering.patterns.epilogue import match_epilogue
     from cutlass_ops.lowering.patterns.sdpa import is_fused_sdpa

@@ -121,7 +121,7 @@ def _write(path: Path, page: str) -> None:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """At the level of the file descriptor too, for C code and child processes."""
+    """Redirects stdout, at the level of the file descriptor too, for C code and child processes."""
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)

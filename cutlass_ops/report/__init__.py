@@ -101,7 +101,7 @@ class Table(NamedTuple):
 
 @dataclass(repr=False)
 class Report:
-    """Prints as a table. With several graphs, `before`, `after` and `code` hold one after the other."""
+    """What the pass did. With several graphs, `before`, `after` and `code` hold one after the other."""
 
     rewrites: list[Routed] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
@@ -117,7 +117,7 @@ class Report:
         return self._text(self._short_tables())
 
     def to_text(self) -> str:
-        """Longer than `print(report)`: every row has its source line and its modules."""
+        """Returns longer tables than `print(report)`: every row has its source line and its modules."""
         return self._text(self.tables())
 
     def to_json(self) -> str:
@@ -127,7 +127,7 @@ class Report:
         return json.dumps(data, allow_nan=False)
 
     def to_html(self, title: str = "cutlass_ops") -> str:
-        """One page that needs no other file and no network."""
+        """Returns one page that needs no other file and no network."""
         from cutlass_ops.report.page import render
 
         return render(self, title)
@@ -144,7 +144,7 @@ class Report:
         )
 
     def tables(self) -> list[Table]:
-        """Those that have rows. Calls that differ only in their module, as a model's layers do, share a row."""
+        """Returns the tables that have rows. Calls that differ only in their module share a row."""
         tables = [
             _by_module(("routed to", "shapes", "folded in", "kernel"), [(_routed(x), x) for x in self.rewrites]),
             _by_module(
@@ -185,7 +185,7 @@ class Report:
 
 
 def _counted(header: tuple[str, ...], calls: Iterable[tuple[str, ...]]) -> Table:
-    """Equal rows are shown once with their count."""
+    """Returns a table in which equal rows are shown once, with their count."""
     return Table(("calls", *header), [(str(count), *call) for call, count in Counter(calls).items()])
 
 
@@ -201,7 +201,7 @@ def _by_module(header: tuple[str, ...], calls: Sequence[tuple[tuple[str, ...], R
 
 
 def _modules(paths: list[str]) -> str:
-    """Such as "layers.{0-29}.mlp, head"."""
+    """Abbreviates module paths, as in "layers.{0-29}.mlp, head"."""
     indices = defaultdict(list)
     for path in filter(None, paths):
         indices[tuple(_INDEX.split(path))].append(map(int, _INDEX.findall(path)))
@@ -240,7 +240,7 @@ def _outcome(check: Checked) -> str:
 
 
 def _shapes(shapes: Shapes) -> str:
-    """The two main operands; the record has the rest."""
+    """Formats the shapes of the two main operands."""
     return " ".join(f"{name}[{', '.join(map(str, shape))}]" for name, shape in list(shapes.items())[:2]) or "-"
 
 

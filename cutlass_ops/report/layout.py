@@ -17,7 +17,7 @@ class Place(NamedTuple):
 
 
 def lay_out(nodes: Sequence[GraphNode]) -> dict[str, Place]:
-    """`nodes` are in the order in which they run."""
+    """Returns each node's place. `nodes` are in the order in which they run."""
     readers = defaultdict(list)
     for node in nodes:
         for name in node.inputs:
@@ -46,7 +46,7 @@ def lay_out(nodes: Sequence[GraphNode]) -> dict[str, Place]:
 
 
 def _levels(nodes: Sequence[GraphNode], readers: dict[str, list[GraphNode]]) -> dict[str, int]:
-    """A node sinks to just above its first reader, or every weight would sit in the top row."""
+    """Returns each node's level: just above its first reader, or every weight would sit in the top row."""
     levels = dict.fromkeys((node.name for node in nodes), 0)
 
     def push_below_inputs() -> None:
@@ -68,7 +68,7 @@ def _levels(nodes: Sequence[GraphNode], readers: dict[str, list[GraphNode]]) -> 
 
 
 def _spread(wishes: dict[str, float]) -> dict[str, float]:
-    """The columns nearest to the wishes: nodes that would overlap form a block around their mean."""
+    """Returns the columns nearest to the wished ones: nodes that would overlap form a block around their mean."""
     names = sorted(wishes, key=wishes.__getitem__)
     blocks: list[list[float]] = []  # for each member, where it would have the row start
     for index, name in enumerate(names):

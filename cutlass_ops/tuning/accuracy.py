@@ -11,11 +11,11 @@ _TOLERANCES = {1: 2**-3, 2: 2**-6, 4: 2**-7}
 
 
 class WrongResultError(Exception):
-    pass
+    """A kernel disagrees with its reference, or with its own earlier result."""
 
 
 class Draw:
-    """Random tensors on a device."""
+    """Makes seeded random tensors on a device."""
 
     def __init__(self, device: torch.device | str) -> None:
         self.device = torch.device(device)
@@ -25,7 +25,7 @@ class Draw:
         return torch.randn(shape, generator=self._rng, device=self.device).to(dtype)
 
     def integers(self, shape: Sequence[int], dtype: torch.dtype, low: int, high: int, step: float = 1) -> Tensor:
-        """`step` times the numbers from `low` to `high`, both included."""
+        """Returns `step` times random integers from `low` to `high`, both included."""
         numbers = torch.randint(low, high + 1, shape, generator=self._rng, dtype=torch.int16, device=self.device)
         return (numbers * step).to(dtype)
 
@@ -40,6 +40,7 @@ class Draw:
 
 
 def compare(actual: Tensor, expected: Tensor) -> None:
+    """Raises WrongResultError if any value is further from the reference than rounding explains."""
     tolerance = _TOLERANCES[expected.itemsize]
     actual, expected = actual.float(), expected.float()
     if expected.ndim == 0 or expected.shape[-1] < _SHORT_ROW:

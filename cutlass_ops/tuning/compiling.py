@@ -22,7 +22,7 @@ _PROGRAM = "from cutlass_ops.tuning import compiling; compiling.serve()"
 
 
 def in_parallel(specs: Iterable[Any]) -> None:
-    """Only the CuTe kernels. One that fails here compiles again at its first launch, and raises there."""
+    """Compiles the CuTe kernels among `specs`. One that fails here raises at its first launch."""
     missing = [spec for spec in specs if hasattr(spec, "program") and not compiler.is_built(spec)]
     processes = min(pool.default_processes(), len(missing))
     if len(missing) >= _FEWEST and processes > 1 and not settings.why_cache_unwritable():

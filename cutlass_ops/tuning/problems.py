@@ -1,4 +1,4 @@
-"""From sizes to an op's plainest call, and to the same in stock PyTorch.
+"""Builds, from sizes, an op's plainest call and its equivalent in stock PyTorch.
 
 The sizes are those that routing asks about, and those that `cutlass-ops tune` takes on its command line.
 """
@@ -25,7 +25,10 @@ Stock = Callable[[Operands], list[Tensor]]  # Side by side, the tensors are the 
 
 
 class Posed(NamedTuple):
-    """Compiled, stock's small ops would be fused. So its time lies between those of `least` and of `whole`."""
+    """An op's arguments, and two eager baselines: all of stock's steps, and its matmuls alone.
+
+    Compiled, stock's small ops would be fused, so its time lies between those of `least` and of `whole`.
+    """
 
     arguments: dict[str, Any]
     whole: Stock | None = None
@@ -48,7 +51,7 @@ class Problem:
         return " ".join([self.op, *words])
 
     def posed(self) -> Posed:
-        return _POSERS[self.op](**dict(self.sizes))
+        return _BUILDERS[self.op](**dict(self.sizes))
 
     def call(self, device: torch.device) -> Call:
         return Call.of(self.op, device, self.posed().arguments)
@@ -60,7 +63,7 @@ class Problem:
 
 
 def parameters(op: str) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(_POSERS[op]).parameters
+    return inspect.signature(_BUILDERS[op]).parameters
 
 
 def _scaled_mm(
@@ -134,7 +137,7 @@ def _merged_mm(m: int, ns: tuple[int, ...], k: int, dtype: torch.dtype = _BF16, 
 
 
 def _mixed_mm(m: int, n: int, k: int, dtype: torch.dtype = _BF16, bits: int = 4, group: int = 0) -> Posed:
-    """`group` is how much of K shares a scale: by default 128 with 4 bits, and all of it with 8."""
+    """Poses `mixed_mm`. `group` is how much of K shares a scale: by default 128 with 4 bits, and all of it with 8."""
     if group and k % group:
         raise ValueError(f"group is {group}; it must divide k")
     shape, data_dtype = packed_layout.data_like(k, n, bits, True)
@@ -198,7 +201,7 @@ def _decode_attention(
 
 
 def _with_a_pass(stock: Stock) -> Stock:
-    """What our epilogue takes in, such as an activation or a residual, costs stock at least a copy of the result."""
+    """Adds a copy of the result: the least that an epilogue, such as an activation or a residual, costs stock."""
     return lambda x: [each.clone() for each in stock(x)]
 
 
@@ -208,7 +211,7 @@ def _matmul(m: int, n: int, k: int, dtype: torch.dtype, fast_accum: bool) -> dic
 
 
 def _weight(dtype: torch.dtype, k: int, n: int) -> Like:
-    """Beside gradients in e5m2, the weights are e4m3."""
+    """Returns a weight's layout. Beside gradients in e5m2, the weights are e4m3."""
     return Like.dense(_E4M3 if dtype == torch.float8_e5m2 else dtype, k, n, transposed=True)
 
 
@@ -222,7 +225,7 @@ def _product(x: Operands, b: Tensor, scale_b: Tensor | None) -> Tensor:
     return torch._scaled_mm(x["a"], b, x["scale_a"], scale_b, out_dtype=_BF16, use_fast_accum=x["fast_accum"])
 
 
-_POSERS: dict[str, Callable[..., Posed]] = {
+_BUILDERS: dict[str, Callable[..., Posed]] = {
     "scaled_mm": _scaled_mm,
     "mm": _mm,
     "dual_mm": _dual_mm,

@@ -2,6 +2,6 @@
 
 
 def first_line(error: BaseException | str) -> str:
-    """An exception with no message gives its type."""
+    """Returns the first line of the message, or the type of an exception that has none."""
     line = str(error).strip().partition("\n")[0]
     return line if line or isinstance(error, str) else type(error).__name__

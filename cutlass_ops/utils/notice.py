@@ -1,6 +1,6 @@
 """Says once, at exit, that the pass was on and that no graph ever came.
 
-A job may be many processes: a launcher, ranks, data loaders, compile workers. Only the first speaks. Another that gets
+A job may be many processes: a launcher, ranks, data loaders, compile workers. Only the first warns. Another that gets
 a graph tells it so by making a file, whose name it has from the environment.
 """
 
@@ -22,7 +22,7 @@ _GENERATE = ' transformers\' generate() compiles only on a GPU, and with cache_i
 _is_expected = False
 _is_settled = False
 _was_turned_off = False
-_speaker: int | None = None
+_warning_pid: int | None = None
 
 
 def is_first_to_see(value: str) -> bool:
@@ -32,18 +32,18 @@ def is_first_to_see(value: str) -> bool:
 
 
 def expect_graph(by_variable: bool = False) -> None:
-    global _is_expected, _was_turned_off, _speaker
+    global _is_expected, _was_turned_off, _warning_pid
     _was_turned_off = False
     if _is_expected:
         return
     _is_expected = True
     if _is_worker() or (by_variable and not is_first_to_see("1")):
         return
-    _speaker = os.getpid()
+    _warning_pid = os.getpid()
     with contextlib.suppress(OSError):  # There may be no folder to write to.
         os.environ[_FILE] = os.path.join(tempfile.gettempdir(), f"cutlass_ops-{os.urandom(12).hex()}")
     switch = "CUTLASS_OPS=1 was set" if by_variable else "cutlass_ops.enable() was called"
-    atexit.register(_speak, switch, os.environ.get(_FILE, ""), _graphs_traced())
+    atexit.register(_warn, switch, os.environ.get(_FILE, ""), _graphs_traced())
 
 
 def turned_off() -> None:
@@ -52,12 +52,12 @@ def turned_off() -> None:
 
 
 def settle() -> None:
-    """A graph came, or the user has been told why none will."""
+    """Cancels the warning: a graph came, or the user has been told why none will."""
     global _is_settled
     if _is_settled:
         return
     _is_settled = True
-    if _is_expected and _speaker != os.getpid() and (path := os.environ.get(_FILE)):
+    if _is_expected and _warning_pid != os.getpid() and (path := os.environ.get(_FILE)):
         with contextlib.suppress(OSError):
             open(path, "x").close()
 
@@ -68,8 +68,8 @@ def _is_worker() -> bool:
     return is_starting or multiprocessing.parent_process() is not None
 
 
-def _speak(switch: str, path: str, traced_before: int) -> None:
-    if _speaker != os.getpid():  # A fork inherits the handler.
+def _warn(switch: str, path: str, traced_before: int) -> None:
+    if _warning_pid != os.getpid():  # A fork inherits the handler.
         return
     with contextlib.suppress(OSError):
         os.unlink(path)

@@ -35,7 +35,7 @@ def run_all(
     environment: Mapping[str, str],
     is_wanted: Callable[[T], bool] = lambda job: True,
 ) -> Iterator[tuple[T, str | None]]:
-    """Gives each job as it ends, with its error or None. One that is not wanted when its turn comes is left out."""
+    """Yields each job as it ends, with its error or None. One that is not wanted when its turn comes is left out."""
     if not jobs:
         return
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()

@@ -217,6 +217,7 @@ def test_check_of_a_model_on_the_gpu(llama, cuda):
         ("job.py --target sm9", "--target is 'sm9'; it must be one of sm80"),
         ("job.py --target sm90 --check", "cannot go with --target"),
         ("job.py --html missing/page.html", "its folder is missing"),
+        ("job.py --html ./job.py", "would be overwritten"),
         ("hf:", "must be followed by"),
         ("hf:./missing", "does not exist"),
         ("hf:empty", "has no config.json"),

@@ -50,7 +50,7 @@ class Attention(Check):
         return partial(getattr(cutlass_ops, self.op), q, k, v, **more)
 
     def _mask(self, draw: Draw, dtype: torch.dtype) -> Tensor:
-        """It drops single keys, and the whole tiles past each length."""
+        """Returns a mask that drops single keys, and the whole tiles past each length."""
         shape = (len(self.lengths), 1, 1 if self.features.mask_by_key else self.queries, self.lengths[0])
         keep = draw.integers(shape, torch.bool, 0, 3)
         for sequence, length in enumerate(self.lengths):

@@ -16,7 +16,7 @@ _PACKAGES = ("cutlass-ops", "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi")
 
 
 def cards() -> dict[Target, int]:
-    """Each model of card, with the index of the first of them."""
+    """Returns each model of card, with the index of the first of them."""
     count = torch.cuda.device_count() if torch.cuda.is_available() and torch.version.cuda else 0
     found: dict[Target, int] = {}
     for index in range(count):

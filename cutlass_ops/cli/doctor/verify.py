@@ -41,7 +41,7 @@ def checks_for(op: str, target: Target) -> list[Check]:
 def verify(
     console: Console, device: int, target: Target, ops: Sequence[str], processes: int | None, seconds_each: float
 ) -> bool:
-    """Whether all passed. An op is recorded as soon as it is decided, and its first failure decides it."""
+    """Returns whether all checks passed. An op is recorded at its first failure, or at its last check."""
     checks = [check for op in ops for check in checks_for(op, target)]
     totals = Counter(check.op for check in checks)
     left, failed = totals.copy(), set()

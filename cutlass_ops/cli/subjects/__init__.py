@@ -2,4 +2,4 @@
 
 
 class SubjectError(Exception):
-    """It cannot be found or built. The message is for the user."""
+    """The script or model cannot be found or built. The message is for the user."""

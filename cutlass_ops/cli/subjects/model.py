@@ -26,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def load(name: str, arguments: Sequence[str], device: str) -> Callable[[], None]:
-    """On the meta device the model has no weights. On any other they are random."""
+    """Returns a function that compiles and runs one step. The weights are random, or absent on the meta device."""
     options = _parse(arguments)
     for package in ("transformers", *["torchao"] * options.fp8):
         if importlib.util.find_spec(package) is None:
@@ -116,7 +116,7 @@ def _build(config: Any, dtype: torch.dtype, device: str) -> tuple[Any, bool]:
 
 
 def _quantize(model: Any) -> None:
-    """As torchao's rowwise FP8 inference does, whose `quantize_` would ask for a GPU."""
+    """Quantizes the linears as torchao's rowwise FP8 does, without `quantize_`, which would ask for a GPU."""
     from torchao.float8.inference import Float8MMConfig
     from torchao.quantization import Float8Tensor, PerRow
     from torchao.quantization.quantize_.common import KernelPreference
@@ -140,7 +140,7 @@ def _encoder_inputs(model: Any, options: argparse.Namespace, device: torch.devic
 
 
 def _decoder_inputs(model: Any, options: argparse.Namespace, device: torch.device) -> dict[str, Any]:
-    """The step that fills a static cache, as `generate` would pass it."""
+    """Returns the inputs of the step that fills a static cache, as `generate` would pass it."""
     from transformers import StaticCache
 
     count = options.tokens or 1

@@ -30,7 +30,7 @@ def load(name: str, arguments: Sequence[str]) -> Callable[[], None]:
 
 
 def traceback_of(error: BaseException) -> str:
-    """From the script's own first frame, where it got that far."""
+    """Formats the traceback from the script's own first frame, if it got that far."""
     frames = start = error.__traceback__
     while frames is not None:
         if frames.tb_frame.f_globals.get("__name__") == runpy.__name__:
