@@ -147,9 +147,10 @@ class _Model:
                 # With the caches switched off, Inductor counts neither a hit nor a miss.
                 graphs = warm["graphs_compiled"] or int(not warm["graphs_loaded"])
                 figures |= {WARM: warm["seconds"], RECOMPILED: graphs + warm["our_kernels_built"]}
-            for table, values in ((result.figures, figures), (result.details, details)):
-                for key, value in values.items():
-                    table.setdefault(key, {})[name] = value
+            for key, value in figures.items():
+                result.figures.setdefault(key, {})[name] = value
+            for key, detail in details.items():
+                result.details.setdefault(key, {})[name] = detail
         result.left_out = {x: v.failure for x, v in (*self.variants.items(), ("warm start", self.warm)) if v.failure}
         self._judge(result, errors)
         return result
@@ -223,7 +224,7 @@ class _Model:
 
 # These run in the other processes.
 
-_workload: Workload
+_workload: Any
 
 
 def _first_step(build: Callable[[], Workload], length: int, caches: Path) -> dict[str, float]:

@@ -39,7 +39,7 @@ def write(path: Path, machine: Machine, suites: Sequence[Suite], results: Result
 def read(paths: Sequence[Path], suites: Sequence[Suite]) -> Run:
     """Merges runs. A case that several files have comes from the last. Raises ValueError, naming the file."""
     cases = {(suite.name, case.name): case for suite in suites for case in suite.cases}
-    machine, results, unknown = dict[str, str | None](), {}, []
+    machine, results, unknown = dict[str, str | None](), dict[Case, Result](), []
     for path in paths:
         try:
             saved = json.loads(path.read_bytes())

@@ -44,7 +44,7 @@ class Int8(Gemm):
         zeros: dict[str, Any] = {}
         if self.zero_points:
             zeros = {"azp": integers((m, 1)).int(), "azp_adj": b.sum(0, keepdim=True, dtype=torch.int32)}
-        ours = [partial(cutlass_ops.scaled_mm, a, *each, *scales, **zeros) for each in make.rotation(b)]
+        ours = [partial(cutlass_ops.scaled_mm, a, each, *scales, **zeros) for (each,) in make.rotation(b)]
         problem = self.product(ours, {"compiled": like(ours, compiled(_scaled_int_mm))} if m > 16 else {}, "bf16")
         problem.expected = lambda: reference.matmul(a - zeros.get("azp", 0), b, *scales)
         return problem
@@ -69,7 +69,7 @@ class Blockwise(Gemm):
         a, b = make.activations(m, k, "exact"), make.weight(k, n, "exact")
         scales = make.scales(k, k // BLOCK, m).T, make.scales(k, n // BLOCK, k // BLOCK).T
         deepgemm.round_scales(*scales)
-        ours = [partial(cutlass_ops.scaled_mm, a, *each, *scales) for each in make.rotation(b)]
+        ours = [partial(cutlass_ops.scaled_mm, a, each, *scales) for (each,) in make.rotation(b)]
         return self.product(ours, {} if m % 4 else {"torch": like(ours, stock_scaled_mm)}, "exact")
 
 

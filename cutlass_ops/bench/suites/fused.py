@@ -61,7 +61,7 @@ class Merged(KernelCase):
         if mode != "bf16":
             options = {"scale_a": make.scales(k, self.m, 1), "scales_b": [make.scales(k, 1, n) for n in widths]}
         stock, single = (stock_scaled_mm, cutlass_ops.scaled_mm) if options else (torch.mm, cutlass_ops.mm)
-        accum = {"fast_accum": mode == "fast"} if options else {}
+        accum: dict[str, Any] = {"fast_accum": mode == "fast"} if options else {}
         ours = [partial(cutlass_ops.merged_mm, a, bs, **options, **accum) for bs in make.rotation(*weights)]
         return Problem(
             ours,

@@ -40,8 +40,8 @@ class Matmul(Gemm):
         a, b = make.activations(m, k, self.accum), make.weight(k, n, self.accum)
         scales = [make.scales(k, *shape) for shape in (((m, 1), (1, n)) if self.scales == "row" else ((), ()))]
         ours = [partial(cutlass_ops.scaled_mm, a, *each, *scales, fast_accum=fast) for each in make.rotation(b)]
-        stock = [partial(torch._scaled_mm, *call.args, out_dtype=torch.bfloat16, use_fast_accum=fast) for call in ours]
-        return self.product(ours, {"torch": stock}, self.accum)
+        stock: Any = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=fast)
+        return self.product(ours, {"torch": [partial(stock, *call.args) for call in ours]}, self.accum)
 
 
 @dataclass(frozen=True)

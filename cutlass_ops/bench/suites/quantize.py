@@ -29,7 +29,7 @@ class Norm(KernelCase):
 
     def problem(self, make: Inputs) -> Problem:
         x, weight = _operands(make, self.m, self.k)
-        ours = [partial(cutlass_ops.rms_norm, *each, weight) for each in make.rotation(x)]
+        ours = [partial(cutlass_ops.rms_norm, each, weight) for (each,) in make.rotation(x)]
         baselines = {"compiled": like(ours, compiled(_norm))}
         return Problem(ours, baselines, lambda: _norm(x.float(), weight), 2**-8, 4 * x.numel())
 
@@ -46,7 +46,7 @@ class Quantize(KernelCase):
     def problem(self, make: Inputs) -> Problem:
         x, weight = _operands(make, self.m, self.k)
         options: dict[str, Any] = dict(granularity=self.granularity, norm_weight=weight if self.norm else None)
-        ours = [partial(cutlass_ops.quantize, *each, **options) for each in make.rotation(x)]
+        ours = [partial(cutlass_ops.quantize, each, **options) for (each,) in make.rotation(x)]
         return Problem(
             ours,
             {"compiled": like(ours, compiled(_quantize))},
