@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import random
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -168,6 +170,90 @@ def test_explain_changes_no_state(reached_as):
     assert (model.history, model.calls, hasattr(model, "last"), model.norm.weight.grad) == ([], 0, False, None)
     assert not total.any()
     assert torch.equal(torch.get_rng_state(), generator)
+
+
+def step_by_data(layer):
+    layer(torch.ones(2, 8)).sum().backward()
+    layer.weight.data = layer.weight.data - 0.1 * layer.weight.grad
+
+
+def step_by_optimizer(layer):
+    layer(torch.ones(2, 8)).sum().backward()
+    torch.optim.SGD(layer.parameters(), lr=0.1).step()
+    layer.zero_grad()
+
+
+TENSOR_CHANGES = {
+    "new data": step_by_data,
+    "a write through data": lambda layer: layer.weight.data.mul_(2),
+    "an optimizer's step": step_by_optimizer,
+    "a cast": lambda layer: layer.half(),
+    "a cast, and no gradient": lambda layer: layer.double().zero_grad(),
+    "frozen": lambda layer: layer.requires_grad_(False),
+    "a new shape": lambda layer: layer.total.unsqueeze_(0).t_(),
+    "a new size": lambda layer: layer.total.resize_(100).fill_(3),
+    "a new storage": lambda layer: layer.total.set_(torch.ones(3)),
+    "a history": lambda layer: layer.total.add_(layer.bias),
+    "a hook": lambda layer: layer.weight.register_hook(torch.zeros_like),
+    "an attribute": lambda layer: setattr(layer.weight, "is_tied", True),
+}
+
+
+@pytest.mark.parametrize("name", TENSOR_CHANGES)
+def test_explain_leaves_each_tensor_as_it_was(name):
+    def state():
+        tensors = [*layer.parameters(), layer.total, layer.weight.grad]
+        return [
+            (x.tolist(), x.untyped_storage()._cdata, x.dtype, x.requires_grad, x.is_leaf, dict(vars(x)))
+            for x in tensors
+        ]
+
+    layer = torch.nn.Linear(8, 8)
+    layer.total, layer.weight.grad = torch.nn.Buffer(torch.zeros(8)), torch.ones(8, 8)
+    loss, before = layer.weight.square().sum(), state()
+
+    cutlass_ops.explain(TENSOR_CHANGES[name], layer)
+
+    assert state() == before
+    loss.backward()  # It saved the weight, and refuses one that was written since.
+    assert torch.equal(layer.weight.grad, 1 + 2 * layer.weight)
+
+
+STEPS_TAKEN = 0
+
+
+class Counting(torch.nn.Module):
+    calls = 0
+
+    def forward(self, loss, slotted, generator, array):
+        global STEPS_TAKEN
+        STEPS_TAKEN += 1
+        Counting.calls += 1
+        slotted.count += 1
+        self.draw(loss, generator, array)
+
+    @torch.compiler.disable
+    def draw(self, loss, generator, array):
+        array += random.random() + numpy.random.rand() + torch.rand((), generator=generator).item()
+        loss.backward()
+        torch.set_grad_enabled(False)
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+
+def test_explain_leaves_classes_globals_slots_and_generators_alone():
+    def generators():
+        return random.getstate(), numpy.random.get_state()[2], generator.get_state().tolist()
+
+    weight, slotted, generator, array = torch.ones(2, requires_grad=True), Slotted(), torch.Generator(), numpy.zeros(2)
+    slotted.count, before = 0, generators()
+
+    cutlass_ops.explain(Counting(), weight.sum(), slotted, generator, array)
+
+    assert (STEPS_TAKEN, Counting.calls, slotted.count, weight.grad, array.any()) == (0, 0, 0, None, False)
+    assert generators() == before and torch.is_grad_enabled()
 
 
 def test_state_is_put_back_when_the_function_raises():
