@@ -12,9 +12,10 @@ from cutlass_ops.lowering.fusions.shared_inputs import share_inputs
 from cutlass_ops.lowering.inspection.recording import GraphNotes
 from cutlass_ops.lowering.lowerings import LOWERINGS
 from cutlass_ops.lowering.lowerings.extern import PLANNED
-from cutlass_ops.lowering.nodes import FOLDED, REPLACES, has_size_from_data, op_name
+from cutlass_ops.lowering.nodes import FOLDED, REPLACES, has_size_from_data, mutations_in, op_name
 from cutlass_ops.lowering.outcome import Fusion, Rewrite, Skip
 from cutlass_ops.lowering.rewrites import rewrites_for
+from cutlass_ops.lowering.rounding import round_shared_values
 
 _VISITED = "cutlass_ops_visited"
 
@@ -39,8 +40,11 @@ def route_graph(graph: Graph) -> None:
             share_inputs(graph)
             notes.changed()
             _fuse(graph, notes)
+    mutations_in.cache_clear()
 
     calls = [node for node in _live_calls(graph) if node.target in LOWERINGS]
+    if any(REPLACES in node.meta or FOLDED in node.meta for node in graph.nodes):
+        round_shared_values(graph)
     for node in calls:
         node.meta[PLANNED] = routing.has_python_wrapper()
     graph.lint()

@@ -1,5 +1,6 @@
 """Reading an FX graph. Nothing here changes the graph or adds a guard."""
 
+import bisect
 import functools
 import math
 import operator
@@ -9,7 +10,7 @@ from typing import Any, TypeGuard, cast
 import torch
 from torch import Tensor
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
@@ -99,6 +100,17 @@ def is_pointwise(node: Node) -> bool:
     return op is CAST or (torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags)
 
 
+def is_reduction(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and torch.Tag.reduction in node.target.tags
+
+
+def base_of(node: Node) -> Node:
+    """Returns the node whose memory this one is a view of, or the node itself."""
+    while is_view(node):
+        node = first_input(node)
+    return node
+
+
 def views_of(node: Node) -> Iterator[Node]:
     """The node, and every node that is a view of it."""
     yield node
@@ -145,18 +157,22 @@ def constant_of(node: object) -> float | None:
 
 def is_mutated_between(first: Node, last: Node) -> bool:
     """Whether anything is written or freed after `first` and before `last`, as FSDP does to its weights."""
-    node = first.next
-    while node is not last:
-        schema = getattr(node.target, "_schema", None)
-        # The op that frees a storage declares no write. An op with no result is there for its effect.
-        if schema is not None and (schema.is_mutable or not schema.returns):
-            return True
-        node = node.next
-    return False
+    mutations = mutations_in(first.graph)
+    return bisect.bisect_right(mutations, first) < bisect.bisect_left(mutations, last)
+
+
+@functools.lru_cache(maxsize=1)
+def mutations_in(graph: Graph) -> list[Node]:
+    """Returns the nodes that write or free a tensor, in order. The pass adds none, and clears this cache at its end."""
+    schemas = ((node, getattr(node.target, "_schema", None)) for node in graph.nodes)
+    # The op that frees a storage declares no write. An op with no result is there for its effect.
+    return [node for node, schema in schemas if schema is not None and (schema.is_mutable or not schema.returns)]
 
 
 def is_unchanged_at(place: Node, tensors: Sequence[Node]) -> bool:
     """Whether tensors that `place` depends on, perhaps through other nodes, may be read as late as there."""
+    if not mutations_in(place.graph):
+        return True
     first = min(user for tensor in tensors for user in tensor.users)
     return first is place or not is_mutated_between(first, place)
 

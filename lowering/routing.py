@@ -17,6 +17,7 @@ from cutlass_ops.kernels.runtime.target import Target, target_of
 from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 from cutlass_ops.lowering import autotune
 from cutlass_ops.lowering.nodes import has_aligned_lines
+from cutlass_ops.lowering.patterns.memory import is_computed_in_reader, is_extern
 
 _assumed_target: ContextVar[Target | None] = ContextVar("assumed_target", default=None)
 
@@ -48,6 +49,16 @@ def why_copy_is_needed(*matrices: torch.Tensor) -> str | None:
     if settings.route() == "always" or all(map(has_aligned_lines, matrices)):
         return None
     return "an operand's rows or columns do not start on 16 bytes, so it would be copied"
+
+
+def why_operand_would_be_stored(matmul: Node, *operands: Node) -> str | None:
+    """For the weights or caches of a stock matmul that Inductor writes itself, and so can compute as it reads them."""
+    has_prologue = (config.max_autotune or config.max_autotune_gemm) and config.prologue_fusion
+    if settings.route() == "always" or (is_extern(matmul) and not has_prologue):
+        return None
+    if any(is_computed_in_reader(operand, matmul) for operand in operands):
+        return "Inductor computes the weight or the cache as it reads it, and for our kernel it would have to be stored"
+    return None
 
 
 def why_stock_is_better(op: str, device: torch.device, **problem: object) -> str | None:

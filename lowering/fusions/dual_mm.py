@@ -1,6 +1,8 @@
 """`activation(a @ gate) * (a @ up)`, from two weights or from the halves of one, becomes `dual_mm`."""
 
 import operator
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import permutations
@@ -30,6 +32,8 @@ from cutlass_ops.lowering.patterns.product import Product, biases_agree, folded_
 from cutlass_ops.lowering.patterns.steps import is_float_cast
 from cutlass_ops.ops import dual_mm
 from cutlass_ops.ops.scales import BLOCK
+
+_MAX_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ def _match(product: Product) -> tuple[_Side, _Side, Node] | None:
     """The gate that comes of this matmul, the other side, and their product."""
     whole = _start(product)
     if whole.activation:
-        pairs = [(whole, _start(other)) for other in product.siblings() if other is not product]
+        pairs = [(whole, _start(other)) for other in map(product.sibling, _other_factors(whole.last)) if other]
     else:
         pairs = list(permutations(_halves(whole), 2))
     for gate, up in pairs:
@@ -88,6 +92,16 @@ def _match(product: Product) -> tuple[_Side, _Side, Node] | None:
         if is_product and is_contiguous(value(last)):
             return gate, up, last
     return None
+
+
+def _other_factors(gate: Node) -> Iterator[Node]:
+    """Yields the nodes just before the gate's product that feed nothing else. The other matmul must be among them."""
+    last = only_user(gate)
+    pending = deque(x for x in last.all_input_nodes if x is not gate) if last else deque()
+    for _ in range(_MAX_STEPS):
+        if pending and len((node := pending.popleft()).users) == 1:
+            yield node
+            pending += node.all_input_nodes
 
 
 def _start(product: Product) -> _Side:

@@ -1,7 +1,8 @@
 """Matmuls that share an input, such as the q, k and v projections, become one `merged_mm` whose output is sliced."""
 
+from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from torch._ops import OpOverload
 from torch.fx import Node
@@ -29,6 +30,9 @@ from cutlass_ops.ops import merged_mm
 
 # The output is freed only with the last of its slices, so a large one could raise the peak memory.
 _MAX_OUTPUT_BYTES = 32 << 20
+_FAR_APART = "other kernels run between the matmuls, and the later product would be held in memory meanwhile"
+# The search from each matmul stops here, which keeps it linear where every layer projects one tensor, as in adaLN.
+_MAX_SIBLINGS = 32
 # What these give depends on the strides of their input.
 _LAYOUT_READERS = (
     aten.as_strided.default,
@@ -44,21 +48,21 @@ def fuse(node: Node) -> Fusion | Skip | None:
     first = Product.of(node)
     if first is None or first.activation:
         return None
-    siblings = [other for other in first.siblings() if not other.node < node and not other.activation]
-    if len(siblings) < 2:
+    readers = islice(reversed(first.a.users), _MAX_SIBLINGS)
+    if not any(reader > node and (other := first.sibling(reader)) and not other.activation for reader in readers):
         return None
     if first.blockwise:
         return Skip("merged_mm takes no blockwise scales")
     if reason := _why_not_a_slice(first):
         return Skip(reason)
     members, reasons = [first], []
-    for other in siblings[1:]:
+    for other in _adjacent_siblings(first):
         if reason := _why_not_a_slice(other) or _why_apart(members, other):
             reasons.append(reason)
         else:
             members.append(other)
     if len(members) == 1:
-        return Skip(reasons[0])
+        return Skip(reasons[0] if reasons else _FAR_APART)
 
     a = value(first.a)
     (m, k), widths = hints(a.shape), tuple(member.width for member in members)
@@ -72,6 +76,23 @@ def fuse(node: Node) -> Fusion | Skip | None:
         return Skip(f"the joint output, which lives as long as any of its parts, is over {_MAX_OUTPUT_BYTES >> 20} MiB")
     folded = (f"{len(members)} matmuls", *folded_in(members))
     return Fusion([member.last for member in members], partial(_build, members), folded)
+
+
+def _adjacent_siblings(first: Product) -> Iterator[Product]:
+    """Yields the later products of the same input that have no activation, up to any other extern kernel."""
+    node, seen = first.node, 1
+    while seen < _MAX_SIBLINGS and (node := node.next).op != "output":
+        if other := first.sibling(node):
+            seen += 1
+            if not other.activation:
+                yield other
+        elif is_extern(node) and not _is_outer_product(node):
+            return
+
+
+def _is_outer_product(node: Node) -> bool:
+    """transformers computes the rotary angles by one, between the first q and k."""
+    return is_call(node, aten.mm.default, aten.bmm.default) and known(value(first_input(node)).shape[-1] == 1)
 
 
 def _why_not_a_slice(product: Product) -> str | None:
@@ -101,15 +122,6 @@ def _why_apart(members: list[Product], other: Product) -> str | None:
         return "one matmul's weight, scale or bias is computed after another matmul"
     if not can_run_as_one([node for member in group for node in (member.node, member.last)]):
         return "a tensor is written, or the stream changes, between the matmuls"
-    siblings = {sibling.node for sibling in first.siblings()}
-    node = members[-1].node
-    while (node := node.next) is not other.node:
-        # transformers computes the rotary angles between the first q and k.
-        is_outer_product = is_call(node, aten.mm.default, aten.bmm.default) and known(
-            value(first_input(node)).shape[-1] == 1
-        )
-        if is_extern(node) and node not in siblings and not is_outer_product:
-            return "other kernels run between the matmuls, and the later product would be held in memory meanwhile"
     return None
 
 

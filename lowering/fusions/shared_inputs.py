@@ -28,6 +28,7 @@ from cutlass_ops.lowering.nodes import (
     value,
 )
 from cutlass_ops.lowering.patterns.product import half_operands, is_half_matmul, is_routed_matmul
+from cutlass_ops.lowering.rounding import keep_rounding
 from cutlass_ops.ops import quantize
 
 # A value that is kept for a distant matmul raises the peak memory.
@@ -39,6 +40,7 @@ _REDUCTIONS = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.
 def share_inputs(graph: Graph) -> None:
     may_share_work = not routing.why_disabled("shared_inputs")
     recent: deque[list[Node]] = deque(maxlen=_REACH)
+    shared: list[dict[Node, Node]] = []
     for matmul in graph.nodes:
         if not is_routed_matmul(matmul) and not is_half_matmul(matmul):
             continue
@@ -51,10 +53,17 @@ def share_inputs(graph: Graph) -> None:
                 if twins and (may_share_work or not saves_work) and can_run_as_one([*twins, *twins.values(), matmul]):
                     matmul.replace_input_with(mine, earlier)
                     erase_unused([mine])
+                    shared.append(twins)
                     if saves_work and "shared input" not in (folded := matmul.meta.get(FOLDED, ())):
                         matmul.meta[FOLDED] = (*folded, "shared input")
                     break
         recent.append(_inputs(matmul))
+    # Where a part of the later copy is still read, such as its scale, the two copies must round alike.
+    for twins in shared:
+        if not all(later._erased or is_view(later) for later in twins):
+            for node in (*twins, *twins.values()):
+                if not node._erased and is_tensor(node):
+                    keep_rounding(node)
 
 
 def _inputs(matmul: Node) -> list[Node]:

@@ -2,6 +2,7 @@
 
 The ops go in when the pass is over, so they change none of its decisions, and they see what the compiled kernels
 really read and wrote. Each check starts from the real inputs, so one wrong kernel makes one check fail.
+A last check compares the outputs of the whole graph.
 """
 
 import logging
@@ -21,6 +22,7 @@ from cutlass_ops.lowering.inspection.history import History
 from cutlass_ops.lowering.inspection.origins import module_of, source_of
 from cutlass_ops.lowering.inspection.regions import Region, regions
 from cutlass_ops.lowering.inspection.stock import Disturb, run_stock
+from cutlass_ops.lowering.inspection.whole_graph import whole_graph
 from cutlass_ops.lowering.lowerings import LOWERINGS
 from cutlass_ops.lowering.nodes import (
     FOLDED,
@@ -35,7 +37,7 @@ from cutlass_ops.lowering.nodes import (
     value,
 )
 from cutlass_ops.ops.checks import HALF
-from cutlass_ops.report import Checked, MismatchError
+from cutlass_ops.report import Checked, MismatchError, Report
 from cutlass_ops.utils.errors import first_line
 
 log = logging.getLogger("cutlass_ops")
@@ -57,10 +59,15 @@ def switched_on() -> Iterator[None]:
         _open_blocks.pop()
 
 
-def add_checks(history: History) -> list[Checked]:
-    """Gives a record for each, which fills as the graph runs."""
+def add_checks(history: History, reports: Sequence[Report]) -> None:
+    """Gives the reports a record for each rewrite, which fills as the graph runs."""
     graph, found = history.graph, regions(history)
-    checks = [_Check(region) for region in found]
+    checks = [_Check(region, _record_of(region)) for region in found]
+    for report in reports:
+        report.checked += [check.record for check in checks]
+    if found and (whole := whole_graph(history)):
+        found.append(whole)
+        checks.append(_OutputCheck(whole, reports))
     turn = None
     runnable = [(check, region) for check, region in zip(checks, found, strict=True) if not region.why_unchecked]
     for check, region in sorted(runnable, key=lambda pair: max([*pair[1].results, *pair[1].inputs])):
@@ -79,14 +86,20 @@ def add_checks(history: History) -> list[Checked]:
             graph.call_function(_CHECK, (turn, len(_CHECKS), region.results, tensors, sizes)).meta["val"] = None
         _CHECKS.append(check)
     graph.lint()
-    return [check.record for check in checks]
+
+
+def _record_of(region: Region) -> Checked:
+    named = region.calls[-1] if region.calls else region.results[0]
+    op = " + ".join(LOWERINGS[call.target].name for call in region.calls) or named.meta[REPLACES]
+    return Checked(op, named.meta.get(FOLDED, ()), source_of(named), module_of(named))
 
 
 class _Check:
-    def __init__(self, region: Region) -> None:
-        named = region.calls[-1] if region.calls else region.results[0]
-        op = " + ".join(LOWERINGS[call.target].name for call in region.calls) or named.meta[REPLACES]
-        self.record = Checked(op, named.meta.get(FOLDED, ()), source_of(named), module_of(named))
+    _allowances = staticmethod(tolerance.allowances)
+    _distance = staticmethod(tolerance.distance)
+
+    def __init__(self, region: Region, record: Checked) -> None:
+        self.record = record
         self._stock = region.stock
         self._may_be_unrounded = list(map(_may_be_unrounded, region.inputs))
         if region.why_unchecked:
@@ -104,23 +117,42 @@ class _Check:
 
         try:
             stock = run_stock(self._stock, inputs)
-            allowances = tolerance.allowances(run_disturbed, stock)
+            allowances = self._allowances(run_disturbed, stock)
         except (RuntimeError, TypeError, ValueError) as error:
             self._give_up(f"the stock ops do not run here: {first_line(error)}")
             return
 
-        worst = max(map(tolerance.distance, ours, stock, allowances), key=lambda distance: distance.share)
+        worst = max(map(self._distance, ours, stock, allowances), key=lambda distance: distance.share)
         self.record.runs += 1
         self.record.worst = max(self.record.worst, worst.share)
         if worst.share > 1:
-            self.record.mismatch = worst.detail
-            raise MismatchError(self.record)
+            self._fail(worst.detail)
         log.debug("%s agrees with stock, at %.2f of the tolerance", self.record.name, worst.share)
+
+    def _fail(self, detail: str) -> None:
+        self.record.mismatch = detail
+        raise MismatchError(self.record)
 
     def _give_up(self, reason: str) -> None:
         if not self.record.why_unchecked:
             log.warning("%s is not checked: %s", self.record.name, reason)
         self.record.why_unchecked = reason
+
+
+class _OutputCheck(_Check):
+    """Compares the outputs of a whole graph by their rows. Its record joins the reports only if they disagree."""
+
+    _allowances = staticmethod(tolerance.spreads_of_a_graph)
+    _distance = staticmethod(tolerance.row_distance)
+
+    def __init__(self, region: Region, reports: Sequence[Report]) -> None:
+        super().__init__(region, Checked("the graph's output", (), source_of(max(region.results)), ""))
+        self._reports = reports
+
+    def _fail(self, detail: str) -> None:
+        for report in self._reports if not self.record.mismatch else ():
+            report.checked.append(self.record)
+        super()._fail(detail)
 
 
 def _may_be_unrounded(node: Node) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
 
 from cutlass_ops.lowering.lowerings import LOWERINGS
 
@@ -14,13 +15,13 @@ class History:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.before: dict[Node, Node] = {}  # from each node that the graph had to a copy that the pass leaves alone
-        Graph().graph_copy(graph, self.before)
+        self.outputs_before = tree_leaves(Graph().graph_copy(graph, self.before))  # as those copies
         self.inputs_before = {node: node.all_input_nodes for node in graph.nodes}
         self.added_by: dict[str, int] = {}
         self._removed_by: dict[str, int | None] = {}
         self._joined: dict[int, int] = {}  # from a change to the later one that took over its kernel
         self._replaced_by: dict[str, str] = {}
-        self._present = list(self.before)
+        self._erased: list[Node] = []  # since the last change
         self._count = 0
 
     @contextmanager
@@ -32,22 +33,23 @@ class History:
             self._replaced_by[old.name] = new
 
         module._register_replace_node_hook(note)
+        module._register_erase_node_hook(self._erased.append)
         try:
             yield
         finally:
             module._unregister_replace_node_hook(note)
+            module._unregister_erase_node_hook(self._erased.append)
 
     def changed(self, added: Sequence[Node]) -> None:
         """Called after each change. What was removed with nothing added belongs to none."""
         self._count += bool(added)
         change = self._count if added else None
         self.added_by |= {node.name: self._count for node in added}
-        for node in self._present:
-            if node._erased:
-                self._removed_by[node.name] = change
-                if change and node.target in LOWERINGS and node.name in self.added_by:
-                    self._joined[self.added_by[node.name]] = change
-        self._present = [node for node in (*self._present, *added) if not node._erased]
+        for node in self._erased:
+            self._removed_by[node.name] = change
+            if change and node.target in LOWERINGS and self.added_by.get(node.name, change) != change:
+                self._joined[self.added_by[node.name]] = change
+        self._erased.clear()
 
     def final_change(self, name: str) -> int | None:
         """The change that removed the node, or else added it; a rewrite counts as the fusion that took it over."""

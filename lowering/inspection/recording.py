@@ -96,9 +96,7 @@ class GraphNotes:
         if self._is_read:
             self._tell(calls)
         if self._history and self._is_checked:
-            checks = checking.add_checks(self._history)
-            for report in self._reports:
-                report.checked += checks
+            checking.add_checks(self._history, self._reports)
 
     def _tell(self, calls: list[Node]) -> None:
         # A fusion may have taken what a rewrite left.

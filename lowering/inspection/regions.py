@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -32,11 +32,12 @@ def regions(history: History) -> list[Region]:
     for old, new in successors.items():
         if (change := history.added_by.get(new.name)) and is_tensor(new):
             replaced[change].setdefault(new, old)  # Twins that now share one node count once.
-    found = (_region(pairs, successors) for pairs in replaced.values())
+    held = set(successors.values())
+    found = (_region(pairs, successors, held) for pairs in replaced.values())
     return sorted(found, key=lambda region: min(region.results))
 
 
-def _region(replaced: dict[Node, Node], successors: dict[Node, Node]) -> Region:
+def _region(replaced: dict[Node, Node], successors: dict[Node, Node], held: set[Node]) -> Region:
     # Which of two equal scores wins is not defined, so of a `topk` only the scores are compared.
     compared = {new: old for new, old in replaced.items() if not _is_topk_choice(old)} or replaced
 
@@ -44,7 +45,19 @@ def _region(replaced: dict[Node, Node], successors: dict[Node, Node]) -> Region:
         is_plain = is_tensor(old) or isinstance(old.meta.get("val"), (int, torch.SymInt))
         return old.op != "call_function" or (is_plain and old in successors and successors[old] not in replaced)
 
-    nodes = _ancestors(compared.values(), is_input)
+    stock, inputs, steps = cut_out(compared.values(), is_input)
+
+    def is_outside(new: Node) -> bool:
+        return new in held and new not in replaced
+
+    calls = [node for node in _ancestors(compared, is_outside) if node.target in LOWERINGS and not is_outside(node)]
+    reason = _why_unchecked(inputs, steps, compared.values())
+    return Region(stock, [successors.get(node, node) for node in inputs], list(compared), calls, reason)
+
+
+def cut_out(results: Collection[Node], is_input: Callable[[Node], bool]) -> tuple[Graph, list[Node], list[Node]]:
+    """Returns a new graph that computes the results, the nodes that are its inputs, and those that are its steps."""
+    nodes = _ancestors(results, is_input)
     inputs, steps = [node for node in nodes if is_input(node)], [node for node in nodes if not is_input(node)]
     stock, copies = Graph(), {}
     for node in inputs:
@@ -52,13 +65,8 @@ def _region(replaced: dict[Node, Node], successors: dict[Node, Node]) -> Region:
         copies[node].meta["val"] = node.meta.get("val")
     for node in steps:
         copies[node] = stock.node_copy(node, copies.__getitem__)
-    stock.output([copies[old] for old in compared.values()])
-
-    held = set(successors.values()).difference(replaced)
-    ours = _ancestors(compared, held.__contains__)
-    calls = [node for node in ours if node.target in LOWERINGS and node not in held]
-    reason = _why_unchecked(inputs, steps, compared.values())
-    return Region(stock, [successors.get(node, node) for node in inputs], list(compared), calls, reason)
+    stock.output([copies[old] for old in results])
+    return stock, inputs, steps
 
 
 def _why_unchecked(inputs: list[Node], steps: list[Node], results: Iterable[Node]) -> str | None:
@@ -66,6 +74,10 @@ def _why_unchecked(inputs: list[Node], steps: list[Node], results: Iterable[Node
         return "dropout draws other random numbers than stock's"
     if any(map(_is_topk_choice, results)):
         return "topk may settle a tie either way"
+    return why_inputs_cannot_be_passed(inputs)
+
+
+def why_inputs_cannot_be_passed(inputs: list[Node]) -> str | None:
     if any(node._erased or not isinstance(node.meta.get("val"), (torch.Tensor, int, torch.SymInt)) for node in inputs):
         return "an input is neither a tensor nor a size"
     return None

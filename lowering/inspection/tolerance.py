@@ -27,11 +27,22 @@ class Distance:
 
 
 def allowances(run: Callable[[Disturb], Sequence[Tensor]], stock: Sequence[Tensor]) -> list[Tensor]:
-    """For each element of stock's results, how far ours may be from it."""
+    """Returns, for each element of stock's results, how far ours may be from it."""
+    return [_allowance(result, spread) for result, spread in zip(stock, _spreads(run, stock, (1,)), strict=True)]
+
+
+def spreads_of_a_graph(run: Callable[[Disturb], Sequence[Tensor]], stock: Sequence[Tensor]) -> list[Tensor]:
+    """Returns how far roundings move each element. A graph may hold steps, so they are pushed both up and down."""
+    return _spreads(run, stock, (1, -1))
+
+
+def _spreads(
+    run: Callable[[Disturb], Sequence[Tensor]], stock: Sequence[Tensor], directions: Sequence[int]
+) -> list[Tensor]:
     generators: dict[torch.device, torch.Generator] = {}  # The model's own random numbers must not change.
 
-    def upwards(result: Tensor, error: float) -> Tensor:
-        return result * (1 + error)
+    def pushed(direction: int) -> Disturb:
+        return lambda result, error: result * (1 + direction * error)
 
     def at_random(result: Tensor, error: float) -> Tensor:
         generator = generators.setdefault(result.device, torch.Generator(result.device).manual_seed(0))
@@ -39,12 +50,12 @@ def allowances(run: Callable[[Disturb], Sequence[Tensor]], stock: Sequence[Tenso
         return result.addcmul(result, signs, value=error)
 
     spreads = [torch.zeros_like(result, dtype=torch.float32) for result in stock]
-    for disturb in (upwards, *[at_random] * _RANDOM_RUNS):
+    for disturb in (*map(pushed, directions), *[at_random] * _RANDOM_RUNS):
         for spread, moved, result in zip(spreads, run(disturb), stock, strict=True):
             # An element that a rounding can turn into NaN, as in a row with every key masked, may be any number.
             step = (moved.float() - result.float()).abs().nan_to_num(torch.inf, torch.inf)
             torch.maximum(spread, step.masked_fill(~result.float().isfinite(), 0), out=spread)
-    return [_allowance(result, spread) for result, spread in zip(stock, spreads, strict=True)]
+    return spreads
 
 
 def distance(ours: Tensor, stock: Tensor, allowed: Tensor) -> Distance:
@@ -65,6 +76,33 @@ def distance(ours: Tensor, stock: Tensor, allowed: Tensor) -> Distance:
     )
 
 
+def row_distance(ours: Tensor, stock: Tensor, spread: Tensor) -> Distance:
+    """Compares the norms of rows' errors. Far from its cause, one rounding may move a single element by any amount."""
+    if not ours.numel():
+        return Distance(0, "")
+    limits, is_promised = torch.finfo(stock.dtype), stock.isfinite()
+    steps = stock.float().abs().clamp(min=limits.smallest_normal) * limits.eps
+    error, size, allowed = (
+        x.double().where(is_promised, 0).reshape(-1, stock.shape[_row_start(stock) :].numel()).norm(dim=1)
+        for x in (ours.float() - stock.float(), stock, steps + _ROW_SPREADS * spread)
+    )
+    shares = (error / allowed).nan_to_num(torch.inf, torch.inf).masked_fill(error == 0, 0)
+    row = int(shares.argmax())
+    return Distance(
+        shares[row].item(),
+        f"{int((shares > 1).sum())} of the {len(shares)} rows of a result {list(stock.shape)} are off; row {row} has "
+        f"the norm {size[row].item():.3g} and is off by {error[row].item():.3g}, not {allowed[row].item():.2g} at most",
+    )
+
+
+def _row_start(tensor: Tensor) -> int:
+    """Returns a row's first dimension. Rows too short for a mean count with the dimensions before them."""
+    first = max(tensor.ndim - 1, 0)
+    while first > 0 and tensor.shape[first:].numel() < _SHORT_ROW:
+        first -= 1
+    return first
+
+
 def _allowance(stock: Tensor, spread: Tensor) -> Tensor:
     if stock.is_floating_point():
         limits = torch.finfo(stock.dtype)
@@ -73,9 +111,5 @@ def _allowance(stock: Tensor, spread: Tensor) -> Tensor:
         step = torch.ones_like(spread)
     else:
         return torch.zeros_like(spread)
-    # Dimensions of one entry, and rows too short for a mean, count with the dimensions before them.
-    first = spread.ndim - 1
-    while first > 0 and spread.shape[first:].numel() < _SHORT_ROW:
-        first -= 1
-    typical = spread.mean(tuple(range(first, spread.ndim)), keepdim=True) if spread.ndim else spread
+    typical = spread.mean(tuple(range(_row_start(spread), spread.ndim)), keepdim=True) if spread.ndim else spread
     return step + _OWN_SPREADS * spread + _ROW_SPREADS * typical

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
     CAST,
     REGROUPINGS,
@@ -16,6 +17,7 @@ from cutlass_ops.lowering.nodes import (
     is_output,
     is_tensor,
     known,
+    prims,
     same_shape,
     value,
 )
@@ -27,6 +29,8 @@ CLAMPS = (aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default)
 
 # A key of the meta of offsets whose sort has been rewritten, and can no longer be read from the graph.
 COUNTED_SORT = "cutlass_ops_counted_sort"
+
+BOUNDS = "cutlass_ops_bounds"  # a key of the meta of integers that a rewrite made: the answer of `bounds`
 
 _MAX_BINS = 2048  # `histc` finds a bin by a division, which with many more may round into the next one.
 
@@ -84,6 +88,8 @@ class ExpertSort:
 
     def is_expert_of_row(self, index: Node) -> bool:
         """Whether `index` holds each row's group, for the rows before the last offset."""
+        if bounds(index)[1] >= self.experts:  # A lookup by a sentinel must fail, as it does in stock.
+            return False
         while is_call(index, *CLAMPS):
             low, high = clamp_range(index)
             if low > 0 or high < self.experts - 1:
@@ -95,6 +101,16 @@ class ExpertSort:
 
 def bounds(ids: Node) -> tuple[float, float]:
     """No integer in the tensor is below the first or above the second."""
+    if BOUNDS in ids.meta:
+        return ids.meta[BOUNDS]
+    if is_call(ids, aten.expand.default, aten.repeat.default, aten.index.Tensor) or is_output(ids, 0, *SORTS):
+        return bounds(first_input(first_input(ids) if is_output(ids, 0, *SORTS) else ids))
+    if is_call(ids, prims.iota.default) and (ids.kwargs["start"], ids.kwargs["step"]) == (0, 1):
+        return 0, ids.args[0] - 1 if isinstance(ids.args[0], int) else math.inf
+    if is_call(ids, aten.div.Tensor_mode) and isinstance(divisor := ids.args[1], int) and divisor > 0:
+        low, high = bounds(first_input(ids))
+        if low >= 0 and high < math.inf and value(ids).dtype in INDICES:
+            return low // divisor, high // divisor
     if is_call(ids, *KEEPS_VALUES) or (is_call(ids, CAST) and value(first_input(ids)).dtype in INDICES):
         low, high = bounds(first_input(ids))
         may_wrap = is_call(ids, CAST) and max(-low, high) >= 2 ** (8 * value(ids).itemsize - 1)
@@ -109,6 +125,18 @@ def bounds(ids: Node) -> tuple[float, float]:
         size = (value(given["self"]).shape or (1,))[given["dim"]]
         return 0, size - 1 if isinstance(size, int) else math.inf
     return -math.inf, math.inf
+
+
+def build_checked(graph: Builder, index: Node, table: Node) -> Node:
+    """Returns `index` as row numbers of `table`, from 0. One that is out of range fails as it does in `table[index]`.
+
+    Inductor asserts inside the kernel that makes the index. Where the graph proves the range, nothing is added.
+    """
+    (low, high), rows = bounds(index), value(table).shape[0]
+    if low >= 0 and high < math.inf and known(int(high) < rows):
+        return index
+    options = dict(start=0, step=1, dtype=value(index).dtype, device=value(index).device, requires_grad=False)
+    return graph.call(aten.index.Tensor, graph.call(prims.iota.default, graph.size(table, 0), **options), [index])
 
 
 def is_index_vector(node: object) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from cutlass_ops import settings
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.nodes import (
     CAST,
@@ -23,6 +24,7 @@ from cutlass_ops.lowering.nodes import (
 from cutlass_ops.lowering.patterns.batched_matmul import bmm_operands
 from cutlass_ops.lowering.patterns.expert_ids import ExpertSort, row_lookup
 from cutlass_ops.lowering.patterns.grouped_call import GroupedCall
+from cutlass_ops.lowering.patterns.memory import is_computed_in_reader
 from cutlass_ops.ops.checks import HALF
 
 _MAX_COUNTED = 8192  # Sorting by counting takes the square of this many comparisons.
@@ -74,6 +76,9 @@ class GatheredBmm:
         if pairs == 0 or pairs + weights.shape[0] > _MAX_COUNTED:
             return f"there are no rows, or more than {_MAX_COUNTED} rows and experts to sort"
         groups, k, n = hints(weights.shape)
+        gathers_less = pairs < groups or not is_call(self.node, aten.bmm.default)
+        if gathers_less and settings.route() != "always" and is_computed_in_reader(self.weights):
+            return "Inductor computes only the chosen experts' weights, and for our kernel all would have to be stored"
         k, n = (n, k) if self.k_is_last else (k, n)
         return routing.why_stock_is_better(
             "grouped_mm", result.device, m=pairs, n=n, k=k, groups=groups, dtype=weights.dtype, fast_accum=False

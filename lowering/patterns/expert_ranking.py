@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import aten, is_call, is_contiguous, prims, value
-from cutlass_ops.lowering.patterns.expert_ids import bounds
+from cutlass_ops.lowering.patterns.expert_ids import BOUNDS, bounds
 
 # Every index here is in range. A check of each would make the loads of a token's rows wait for one another.
 _LOOK_UP = aten._unsafe_index.Tensor
@@ -66,7 +66,9 @@ class Ranking:
         slot = graph.call(aten.where.self, is_expert, graph.call(aten.add.Tensor, row, pairs), self.counts)
         slots = graph.call(aten.empty.memory_format, [rows], dtype=value(vector).dtype, device=value(vector).device)
         slots = graph.call(aten.index_put.default, slots, [slot], graph.call(_LOOK_UP, vector, [own_pair]))
-        return graph.call(aten.slice.Tensor, slots, 0, 0, pairs)
+        result = graph.call(aten.slice.Tensor, slots, 0, 0, pairs)
+        result.meta[BOUNDS] = bounds(vector)
+        return result
 
     def build_order(self, graph: Builder, ids: Node, repeats: int = 1) -> Node:
         """The sort's permutation, floor-divided by `repeats`: the token of each sorted pair."""

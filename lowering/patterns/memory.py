@@ -7,7 +7,18 @@ import torch
 from torch._inductor.lowering import fallbacks
 from torch.fx import Node
 
-from cutlass_ops.lowering.nodes import aten, first_input, is_call, is_contiguous, is_view, known, value
+from cutlass_ops.lowering.nodes import (
+    aten,
+    base_of,
+    first_input,
+    is_call,
+    is_contiguous,
+    is_pointwise,
+    is_view,
+    known,
+    readers_of,
+    value,
+)
 
 _LIBRARY_CALLS = (
     aten.mm.default,
@@ -39,6 +50,19 @@ def is_in_memory(node: Node, inside: Collection[Node]) -> bool:
     if node.op != "call_function" or is_extern(node) or any(user not in inside for user in node.users):
         return True
     return is_view(node) and is_in_memory(first_input(node), [node])
+
+
+def reads_memory(reader: Node) -> bool:
+    """Whether the node needs its inputs stored: it is an extern kernel, a write to an input, or the graph's output."""
+    return reader.op == "output" or is_extern(reader) or is_call(reader, aten.copy_.default)
+
+
+def is_computed_in_reader(operand: Node, reader: Node | None = None) -> bool:
+    """Whether Inductor never stores it, as with a weight that is widened. `reader` is known not to need it stored."""
+    base = base_of(operand)
+    if not (is_pointwise(base) or is_call(base, aten.index.Tensor, aten.embedding.default)):
+        return False
+    return not any(other is not reader and reads_memory(other) for other in readers_of(base))
 
 
 def has_plain_rows(node: Node) -> bool:

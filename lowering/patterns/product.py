@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
+from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
     FOLDED,
@@ -71,6 +72,8 @@ class Product:
         if is_routed_matmul(node):
             product, residual = _routed_product(node), arguments(node)["residual"]
         elif is_half_matmul(node) and not has_size_from_data(node) and (epilogue := half_epilogue(node)):
+            if routing.why_operand_would_be_stored(node, half_operands(node)[1]):
+                return None
             product = Product(
                 node,
                 epilogue.last,
@@ -98,10 +101,10 @@ class Product:
         taken = (self.activation, "bias", "residual")
         return tuple(name for name in self.node.meta.get(FOLDED, ()) if name not in taken)
 
-    def siblings(self) -> list["Product"]:
-        """The products of the same input that one kernel could compute with this one, itself included, in order."""
-        others = (self if user is self.node else Product.of(user) for user in sorted(self.a.users))
-        return [other for other in others if other is not None and other._kind() == self._kind()]
+    def sibling(self, node: Node) -> "Product | None":
+        """Returns the node's product, if it has the same input and one kernel could compute it with this one."""
+        other = Product.of(node) if node in self.a.users and node is not self.node else None
+        return other if other is not None and other._kind() == self._kind() else None
 
     def build_bias(self, graph: Builder) -> Node | None:
         return None if self.bias is None else graph.reshape(self.bias, [graph.size(self.b, 1)])

@@ -18,7 +18,7 @@ from cutlass_ops.lowering.nodes import (
     value,
 )
 from cutlass_ops.lowering.outcome import Rewrite, Skip
-from cutlass_ops.lowering.patterns.expert_ids import bounds, row_lookup
+from cutlass_ops.lowering.patterns.expert_ids import build_checked, row_lookup
 from cutlass_ops.lowering.patterns.expert_matmuls import GatheredBmm, changes_nothing
 from cutlass_ops.lowering.patterns.expert_ranking import Ranking
 from cutlass_ops.lowering.patterns.grouped_epilogue import GroupedEpilogue, Slots, match_grouped_epilogue
@@ -95,7 +95,7 @@ def _build(call: GatheredBmm, rows: _Rows, epilogue: GroupedEpilogue, graph: Bui
     if _is_sorted(call, rows):
         gather = None
     elif rows.index is not None:
-        gather = ranking.build_sorted(graph, rows.index)
+        gather = ranking.build_sorted(graph, build_checked(graph, rows.index, rows.source))
     else:
         gather = ranking.build_order(graph, call.ids, rows.repeats)
     a = graph.reshape(rows.source, [graph.size(rows.source, 0), graph.size(b, 1)])
@@ -110,9 +110,5 @@ def _build(call: GatheredBmm, rows: _Rows, epilogue: GroupedEpilogue, graph: Bui
 def _ranking(call: GatheredBmm, graph: Builder) -> Ranking:
     experts, rankings = value(call.weights).shape[0], call.ids.meta.setdefault(_RANKINGS, {})
     if experts not in rankings:
-        ids = call.ids
-        if bounds(ids)[0] < 0:  # These count from the end.
-            from_end = graph.call(aten.add.Tensor, ids, experts)
-            ids = graph.call(aten.where.self, graph.call(aten.lt.Scalar, ids, 0), from_end, ids)
-        rankings[experts] = Ranking.build(graph, ids, experts)
+        rankings[experts] = Ranking.build(graph, build_checked(graph, call.ids, call.weights), experts)
     return rankings[experts]

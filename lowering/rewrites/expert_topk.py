@@ -15,6 +15,7 @@ from cutlass_ops.lowering.outcome import Rewrite
 from cutlass_ops.lowering.patterns.expert_ids import CLAMPS, KEEPS_VALUES, SORTS
 from cutlass_ops.lowering.patterns.expert_matmuls import GatheredBmm, is_routed, routed_offsets
 from cutlass_ops.lowering.patterns.expert_replacing import replace_now
+from cutlass_ops.lowering.rounding import keep_rounding
 from cutlass_ops.ops.checks import FLOATS
 
 MAX_EXPERTS = 256  # Inductor sorts a row in the registers of one block.
@@ -67,6 +68,7 @@ def _names_experts(node: Node) -> bool:
 
 def _build(topk: Node, chosen: Node, graph: Builder) -> Node:
     given = arguments(topk)
+    keep_rounding(given["self"])  # `topk` read the scores from memory, where more of them are equal.
     ranked = graph.at(topk).call(aten.sort.stable, given["self"], stable=True, dim=-1, descending=True)
     for output in [user for user in topk.users if user is not chosen]:
         replace_now(graph, output, partial(_build_head, ranked, output, given["k"]))

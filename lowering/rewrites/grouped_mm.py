@@ -9,7 +9,7 @@ from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.lowerings.grouped_padding import PADS_ROWS, WITH_PADDED_ROWS
 from cutlass_ops.lowering.nodes import is_contiguous, is_mutated_between, known, same_shape, value
 from cutlass_ops.lowering.outcome import Rewrite, Skip
-from cutlass_ops.lowering.patterns.expert_ids import ExpertSort, row_lookup
+from cutlass_ops.lowering.patterns.expert_ids import ExpertSort, build_checked, row_lookup
 from cutlass_ops.lowering.patterns.grouped_call import GroupedCall
 from cutlass_ops.lowering.patterns.grouped_epilogue import GroupedEpilogue, Slots, build_product, match_grouped_epilogue
 from cutlass_ops.ops import grouped_mm
@@ -36,10 +36,11 @@ def rewrite(node: Node) -> Rewrite | Skip:
         return Skip(reason)
     sort = ExpertSort.of(call.offs) if call.cuts_rows else None
     rows = _match_rows(call, sort)
-    is_scaled = call.scale_a is not None
+    # Where the offsets cut K, our op gives an empty group zeros, and a product with a scale that is not finite is NaN.
+    takes_scales = call.scale_a is not None and 3 in (value(call.a).ndim, value(call.b).ndim)
     slots = Slots(
-        row_scale=is_scaled and rows.gather is None,  # Under a gather it goes by token, not by row of the result.
-        column_scale=is_scaled,
+        row_scale=takes_scales and rows.gather is None,  # Under a gather it goes by token, not by the result's row.
+        column_scale=takes_scales,
         bias_and_gate=value(call.b).ndim == 3,
         row_weight=call.cuts_rows,
         sort=sort,
@@ -84,9 +85,9 @@ def _build(call: GroupedCall, rows: _Rows, epilogue: GroupedEpilogue, graph: Bui
         rows.a,
         call.b,
         call.offs,
-        _build_scale(graph, call, rows.scale, epilogue.row_scales, -2),
-        _build_scale(graph, call, call.scale_b, epilogue.column_scales, -1),
-        gather=rows.gather,
+        _build_scale(graph, rows.scale, epilogue.row_scales, -2),
+        _build_scale(graph, call.scale_b, epilogue.column_scales, -1),
+        gather=rows.gather and build_checked(graph, rows.gather, rows.a),
         fast_accum=call.fast_accum,
         **epilogue.build_options(graph, call.b, m),
     )
@@ -96,14 +97,8 @@ def _build(call: GroupedCall, rows: _Rows, epilogue: GroupedEpilogue, graph: Bui
     return graph.call(WITH_PADDED_ROWS, product)
 
 
-def _build_scale(
-    graph: Builder, call: GroupedCall, scale: Node | None, factors: tuple[Node, ...], dim: int
-) -> Node | None:
+def _build_scale(graph: Builder, scale: Node | None, factors: tuple[Node, ...], dim: int) -> Node | None:
     """The call's own scale along `dim` of the result, times the folded ones."""
     if scale is None or not factors:
         return scale
-    if value(call.a).ndim == value(call.b).ndim == 2:
-        assert call.offs is not None
-        scale = graph.reshape(scale, [graph.size(call.offs, 0), -1])
-    sizes = [graph.size(scale, index) for index in range(value(scale).ndim)]
-    return build_product(graph, factors, dim, sizes, scale)
+    return build_product(graph, factors, dim, graph.sizes(scale), scale)

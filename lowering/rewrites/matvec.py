@@ -23,7 +23,7 @@ def rewrite(node: Node) -> Rewrite | Skip:
     operands = _operands(node)
     assert operands is not None
     epilogue = match_unscaled_epilogue(node, None, value(operands[0]).dtype)
-    return route_matmul(*operands, epilogue or Skip("the product is read in float32"))
+    return route_matmul(node, *operands, epilogue or Skip("the product is read in float32"))
 
 
 def _operands(node: Node) -> tuple[Node, Node] | None:

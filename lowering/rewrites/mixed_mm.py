@@ -105,6 +105,8 @@ def rewrite(node: Node) -> Rewrite | Skip:
         return Skip(reason)
     if value(weight.integers).ndim == 2 and (reason := routing.why_copy_is_needed(value(weight.integers))):
         return Skip(reason)
+    if reason := routing.why_operand_would_be_stored(node, weight.integers):
+        return Skip(reason)
     scales = ("column scale" if known(weight.groups == 1) else "group scales",) * (weight.scales is not None)
     folded = (*scales, *("zeros",) * (weight.zeros is not None), *epilogue.folded)
     return Rewrite(epilogue.last, partial(_build, call, epilogue), folded)

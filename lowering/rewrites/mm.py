@@ -22,10 +22,10 @@ def is_candidate(node: Node) -> bool:
 
 def rewrite(node: Node) -> Rewrite | Skip:
     epilogue = half_epilogue(node) or Skip("addmm scales by alpha or beta, which would take a kernel of its own")
-    return route_matmul(*half_operands(node), epilogue)
+    return route_matmul(node, *half_operands(node), epilogue)
 
 
-def route_matmul(a: Node, b: Node, epilogue: Epilogue | Skip) -> Rewrite | Skip:
+def route_matmul(node: Node, a: Node, b: Node, epilogue: Epilogue | Skip) -> Rewrite | Skip:
     dtype, device = value(a).dtype, value(a).device
     if value(b).dtype != dtype or value(b).device != device:
         return Skip("the operands differ in dtype or device")
@@ -34,7 +34,7 @@ def route_matmul(a: Node, b: Node, epilogue: Epilogue | Skip) -> Rewrite | Skip:
     (m, k), (_, n) = hints(value(a).shape), hints(value(b).shape)
     if reason := routing.why_stock_is_better("mm", device, m=m, n=n, k=k, dtype=dtype):
         return Skip(reason)
-    if reason := routing.why_copy_is_needed(value(a), value(b)):
+    if reason := routing.why_copy_is_needed(value(a), value(b)) or routing.why_operand_would_be_stored(node, b):
         return Skip(reason)
     if isinstance(epilogue, Skip):
         return epilogue

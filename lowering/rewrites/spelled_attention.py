@@ -8,8 +8,9 @@ from torch._inductor import config
 from torch.fx import Node
 
 from cutlass_ops import settings
+from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder, fake_result
-from cutlass_ops.lowering.nodes import aten, can_run_as_one, known, value
+from cutlass_ops.lowering.nodes import aten, can_run_as_one, hint, known, value
 from cutlass_ops.lowering.outcome import Rewrite, Skip
 from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_limited_epilogue
 from cutlass_ops.lowering.patterns.masks import build_one_mask, drops_only, is_part_of_sdpa
@@ -59,6 +60,9 @@ def rewrite(node: Node) -> Rewrite | Skip:
         known(x.stride(3) == 1) for x in (_in_order(keys, spelled), value(values))
     ):
         return Skip("the keys or the values are not contiguous within a head, so they would be copied")
+    is_cached = hint(value(values).shape[2]) > hint(q.shape[2])
+    if is_cached and (reason := routing.why_operand_would_be_stored(node, keys, values)):
+        return Skip(reason)
     is_folded = {
         "softmax": True,
         "repeat_kv": saves_copy,

@@ -9,6 +9,8 @@ from torch._inductor.select_algorithm import extern_kernels
 
 import cutlass_ops
 from cutlass_ops import MismatchError
+from cutlass_ops.lowering import graph_pass
+from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.ops import decode_attention, mm, scaled_mm
 from tests.lowering.expert_helpers import (
     batched_experts,
@@ -199,6 +201,53 @@ def test_every_call_of_a_quantized_model_is_checked(checking):
 
     assert agreed(report) == [op for op, *_ in (*FP8_LAYER, *HEAD)]
     assert report.checked[4].module == "model.model.layers.0.self_attn.o_proj"
+
+
+def spoil_between_the_rewrites(monkeypatch, row):
+    """As when Inductor computes a value in two ways: each rewrite agrees with stock on the inputs that it gets."""
+
+    def spoiled(graph):
+        (cosine,) = graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default)
+        builder = Builder(cosine.next, cosine)
+        users, doubled = list(cosine.users), builder.call(torch.ops.aten.select.int, cosine, 0, row)
+        doubled = builder.call(torch.ops.aten.mul.Tensor, doubled, 2)
+        doubled = builder.call(torch.ops.aten.select_scatter.default, cosine, doubled, 0, row)
+        for user in users:
+            user.replace_input_with(cosine, doubled)
+
+    monkeypatch.setattr(graph_pass, "round_shared_values", spoiled)
+
+
+@pytest.mark.parametrize("is_written", [False, True], ids=["returned", "written to an input"])
+def test_one_wrong_row_of_the_graphs_output_is_found(is_written, monkeypatch):
+    def layer(x, w, out):
+        result = (x @ w.t()).cos().sin()
+        return out.copy_(result).ndim if is_written else result
+
+    args = half(64, 64) / 4, half(32, 64), half(64, 32)
+    assert agreed(cutlass_ops.check(layer, *args)) == ["mm"]
+
+    spoil_between_the_rewrites(monkeypatch, row=5)
+    with cutlass_ops.record() as report, pytest.raises(MismatchError, match=r"graph's output .* 1 of the 64 .* row 5 "):
+        cutlass_ops.check(layer, *args)
+
+    assert [(check.op, bool(check.mismatch)) for check in report.checked] == [
+        ("mm", False),
+        ("the graph's output", True),
+    ]
+
+
+def test_the_outputs_are_compared_with_the_same_random_numbers_and_choices(caplog):
+    def layer(x, w, table):
+        hidden = F.dropout(x @ w.t(), 0.5)
+        return hidden * table[(x @ w.t()).topk(2).indices].sum(1)
+
+    with caplog.at_level(logging.DEBUG, "cutlass_ops"):
+        cutlass_ops.check(layer, half(64, 64), half(32, 64), half(32, 32))
+
+    assert any(
+        record.message.startswith("the graph's output") and "agrees" in record.message for record in caplog.records
+    )
 
 
 def test_dropout_is_named_as_unchecked(checking, caplog):

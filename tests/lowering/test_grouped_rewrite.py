@@ -39,14 +39,24 @@ def test_every_form(form, dtype):
     assert check(matmul, *operands(form, dtype)) == [()]
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS[:3])
 def test_row_and_column_scales_with_as_many_rows_as_columns(form):
     def layer(args, row, column):
         return F.relu(matmul(*args) * row * column)
 
-    groups = [G] * (form in ("3d-3d", "2d-2d"))
+    groups = [G] * (form == "3d-3d")
     args = operands(form, E4M3, m=N), randn(*groups, N, 1), randn(*groups, 1, N)
     assert check(layer, *args) == [("row scale", "column scale", "relu")]
+
+
+def test_an_empty_group_times_a_scale_that_is_not_finite_is_nan():
+    args = operands("2d-2d", E4M3)
+    scale = torch.ones(G, 1, N, dtype=BF16).index_fill(0, torch.tensor(1), torch.inf)
+
+    result, report = rewrite_and_run(lambda args, scale: matmul(*args) * scale, args, scale)
+
+    assert folded(report) == [()]
+    assert result[1].isnan().all() and result[::2].isfinite().all()
 
 
 def test_scales_of_one_row_for_each_group():

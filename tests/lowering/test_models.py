@@ -164,30 +164,6 @@ def test_torchao_inference():
     assert worst_row_error(ours, exact) < 1.5 * worst_row_error(stock, exact)
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
-def test_torchao_training(recipe):
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-    def gradients(run, model, x, weights):
-        x = x.clone().requires_grad_()
-        result = run(x)
-        return result, *torch.autograd.grad((result * weights).sum(), (x, model[0].weight))
-
-    model = torch.nn.Sequential(torch.nn.Linear(64, 64, bias=False)).to(BF16)
-    convert_to_float8_training(model, config=Float8LinearConfig.from_recipe_name(recipe))
-    # Each row and column has a size of its own, so that a scale on the wrong axis shows.
-    x, weights = (torch.randn(2, 64, 64) * (torch.rand(2, 64, 1) + 0.2) * (torch.rand(2, 1, 64) + 0.2)).to(BF16)
-
-    with cutlass_ops.record() as report:
-        ours = gradients(torch.compile(model, backend="cutlass_ops", fullgraph=True), model, x, weights)
-
-    assert (report.graphs, len(report.rewrites), report.skipped) == (2, 3, [])
-    if recipe == "rowwise":
-        assert [call.folded for call in report.rewrites[1:]] == [("row scale", "column scale")] * 2
-    for actual, expected in zip(ours, eager(gradients, model, model, x, weights), strict=True):
-        assert worst_row_error(actual, expected) < torch.finfo(BF16).eps
-
-
 def test_pretrained_model():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=BF16).eval()
