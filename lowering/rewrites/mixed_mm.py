@@ -83,6 +83,8 @@ def rewrite(node: Node) -> Rewrite | Skip:
     (m, k), n = as_matrix(a), hint(value(node).shape[-1])
     if a.dtype not in HALF:
         return Skip(f"the activations are {a.dtype}, not bf16 or fp16")
+    if n == 0 or k == 0:
+        return Skip("the weight is empty")
     if not _has_plain_shapes(call):
         return Skip("the scales are not floats with one value a tensor, a column or a group")
     if not known(weight.groups == 1) and not any(known(weight.groups * size == a.shape[-1]) for size in GROUP_SIZES):

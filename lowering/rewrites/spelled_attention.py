@@ -36,6 +36,8 @@ def rewrite(node: Node) -> Rewrite | Skip:
     q, logits = value(spelled.query), spelled.logits
     if not known(q.shape[2] <= MAX_QUERIES):
         return Skip(f"attention that is spelled out is taken only with at most {MAX_QUERIES} query tokens")
+    if known(q.shape[2] == 0):
+        return Skip("there are no queries")
     if (steps := spelled.steps(node)) is None:
         return Skip("a gradient is needed, or something else reads the attention's logits or probabilities")
     if reason := why_operands_are_unfit(q, _in_order(spelled.key, spelled), value(spelled.value), spelled.scale):

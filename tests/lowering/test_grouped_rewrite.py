@@ -189,7 +189,7 @@ def test_weight_is_read_where_it_is_and_the_output_is_planned(transposed):
 
     (call,) = kernel_calls(report)
     assert re.search(r"a=arg\d+_1, b=(reinterpret_tensor\()?arg\d+_1", call)
-    assert allocations(report) == [f"(16, {N // 2})"]
+    assert allocations(report) == ["(16, )", f"(16, {N // 2})"]  # The first is the index, once it is checked.
     assert_near(result, exact(layer, *args))
 
 

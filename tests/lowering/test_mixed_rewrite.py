@@ -231,3 +231,13 @@ def test_call_by_hand_on_transposed_activations():
 
     assert "activation='gelu'" in kernel_calls(report)[0]
     assert worst_row_error(result, F.gelu(x.double() @ weight.dequantize().double())) < BF16_EPS
+
+
+@pytest.mark.parametrize("shape", [(0, 64), (32, 0)], ids=str)
+def test_an_empty_weight(shape):
+    def layer(x, w, scales):
+        return F.linear(x, w.to(BF16) * scales)
+
+    args = torch.ones(2, 3, shape[1], dtype=BF16), torch.ones(shape, dtype=torch.int8), half(shape[0], 1)
+
+    assert torch.equal(run_pass(layer, *args)[0], layer(*args))

@@ -279,6 +279,7 @@ STAYS = {
     "reads the attention's logits": lambda: (partial(plain, also=lambda logits, weights: logits.amax()), *inputs()),
     "a gradient is needed": lambda: (plain, *(x.clone().requires_grad_() for x in inputs())),
     "at most 16 query tokens": lambda: (plain, *inputs(queries=17)),
+    "no queries": lambda: (plain, *inputs(queries=0)),
     "not bf16 or fp16": lambda: (plain, *inputs(dtype=torch.float32)),
     "head size is 12": lambda: (plain, *inputs(head_size=12)),
     "differ in shape": lambda: (lambda q, k, v: plain(q, k, v[..., :8]), *inputs()),
