@@ -53,14 +53,14 @@ class Backend:
             return inductor(module, inputs)
 
     def reset(self) -> None:
-        """Called by `torch.compiler.reset()`, to free the CUDA graphs."""
+        """Frees the CUDA graphs. `torch.compiler.reset()` calls it."""
         if self._used_cuda_graphs is not None:
             self._used_cuda_graphs.reset()
             self._used_cuda_graphs = None
 
 
 def _with_our_pass(theirs: Any) -> Any:
-    """The value of the hook that runs the user's pass or passes, if any, and then ours."""
+    """Returns the value of the hook that runs the user's pass or passes, if any, and then ours."""
     if theirs and hasattr(custom_graph_pass, "get_custom_graph_passes"):
         # torch 2.11 takes no list. Later versions do, and know kinds of pass that need more than the graph.
         return [*custom_graph_pass.get_custom_graph_passes(theirs), _Pass(None)]

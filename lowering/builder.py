@@ -24,7 +24,7 @@ class Builder:
         self.added: list[Node] = []
 
     def at(self, place: Node) -> "Builder":
-        """The same builder, inserting before another node."""
+        """Returns the same builder, inserting before another node."""
         other = copy.copy(self)
         other._place = place
         return other
@@ -39,7 +39,7 @@ class Builder:
         return node
 
     def size(self, tensor: Node, dim: int) -> int | Node:
-        """A size as an argument: a number, or a node where it is dynamic."""
+        """Returns a size as an argument: a number, or a node where it is dynamic."""
         size = value(tensor).shape[dim]
         return size if isinstance(size, int) else self.call(aten.sym_size.int, tensor, dim)
 
@@ -54,9 +54,9 @@ class Builder:
             return tensor
         return self.call(aten.reshape.default, tensor, list(sizes))
 
-    def regroup(self, tensor: Node, regroupings: Sequence[Node], width: int | None = None) -> Node:
+    def replay_reshapes(self, tensor: Node, reshapes: Sequence[Node], width: int | None = None) -> Node:
         """Repeats these reshapes on `tensor`, whose last size is `width` if that differs from theirs."""
-        for node in regroupings:
+        for node in reshapes:
             assert callable(node.target)
             args: Any = node.args[1:]
             if width is not None and node.target in RESHAPES:

@@ -16,7 +16,7 @@ from cutlass_ops.lowering.inspection import checking, recording
 
 
 def cache_key(their_pass: Any) -> tuple[object, ...]:
-    """The key for our pass together with the user's, if any. Raises where the caches must not be used."""
+    """Returns the key for our pass together with the user's, if any. Raises where the caches must not be used."""
     if recording.is_on():
         raise BypassFxGraphCache("cutlass_ops is recording, and a cache hit would skip its pass")
     if checking.is_on():
@@ -27,11 +27,11 @@ def cache_key(their_pass: Any) -> tuple[object, ...]:
     if their_pass and not their_key:
         raise BypassFxGraphCache("the pass that runs before cutlass_ops has no uuid")
     chosen = settings.route(), settings.kernels(), settings.disabled(), _tuning_results()
-    return _source_hash(), *chosen, _kernels_at_hand(), routing.is_inside_autograd_function(), their_key
+    return _source_hash(), *chosen, _available_kernels(), routing.is_inside_autograd_function(), their_key
 
 
-def _kernels_at_hand() -> str:
-    """Installing the DSL, verifying the card, or moving to another card, changes what is routed."""
+def _available_kernels() -> str:
+    """Returns which kernels each card has. That changes with the DSL, a verification or the card."""
     return repr([(target, dispatch.choose(op, target)) for target in _cards() for op in table.OPS])
 
 

@@ -36,7 +36,7 @@ def route_graph(graph: Graph) -> None:
         for node in _live_calls(graph):
             with autotune.offering(node):
                 _rewrite(node, notes)
-        if not routing.why_stand_aside():
+        if not routing.why_nothing_is_routed():
             share_inputs(graph)
             notes.changed()
             _fuse(graph, notes)
@@ -54,14 +54,14 @@ def route_graph(graph: Graph) -> None:
 
 
 def _live_calls(graph: Graph) -> Iterator[Node]:
-    """The calls that are in the graph now, less those that are removed before their turn."""
+    """Yields the calls that are in the graph now, less those that are removed before their turn."""
     return (node for node in list(graph.nodes) if node.op == "call_function" and not node._erased)
 
 
 def _rewrite(node: Node, notes: GraphNotes) -> None:
     reasons = []
     for rewrite in rewrites_for(node):
-        outcome = _why_leave(node) or rewrite(node)
+        outcome = _why_no_rewrite(node) or rewrite(node)
         if isinstance(outcome, Rewrite):
             builder = Builder(outcome.replaces, node)
             outcome.replaces.replace_all_uses_with(outcome.build(builder))
@@ -87,9 +87,9 @@ def _fuse(graph: Graph, notes: GraphNotes) -> None:
                 notes.changed(builder.added)
 
 
-def _why_leave(node: Node) -> Skip | None:
-    """The reasons that hold for every rewrite."""
-    if reason := routing.why_stand_aside():
+def _why_no_rewrite(node: Node) -> Skip | None:
+    """Returns a reason that keeps every rewrite from the node, or None."""
+    if reason := routing.why_nothing_is_routed():
         return Skip(reason)
     if has_size_from_data(node):
         return Skip("a size depends on the data, so there is no telling which kernel is faster")

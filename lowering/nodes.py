@@ -21,7 +21,7 @@ Size = int | torch.SymInt
 CAST = prims.convert_element_type.default
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 # These keep the elements and their row-major order.
-REGROUPINGS = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
+RESHAPE_LIKE = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
 
 # Keys of the meta of a node that the pass added.
 REPLACES = "cutlass_ops_replaces"  # the name of the aten op
@@ -29,7 +29,7 @@ FOLDED = "cutlass_ops_folded"  # the names of the neighbouring work that it took
 
 
 def value(node: Node) -> Tensor:
-    """The fake tensor that stands for the node's result."""
+    """Returns the fake tensor that stands for the node's result."""
     return node.meta["val"]
 
 
@@ -42,7 +42,7 @@ def is_call(node: object, *ops: object) -> bool:
 
 
 def is_output(node: object, index: int, *ops: object) -> bool:
-    """Whether the node is this output of a call of one of the ops."""
+    """Returns whether the node is this output of a call of one of the ops."""
     return is_call(node, operator.getitem) and is_call(node.args[0], *ops) and node.args[1] == index  # type: ignore[attr-defined]
 
 
@@ -56,20 +56,20 @@ def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def is_claimed_int8_matmul(node: Node) -> bool:
-    """Before our pass, Inductor puts a function of its own in the place of `x @ weight.to(bf16).T * scales`."""
+def is_woq_int8_matmul(node: Node) -> bool:
+    """Returns whether it is the function that Inductor puts in the place of `x @ weight.to(bf16).T * scales`."""
     return isinstance(node.target, functools.partial) and getattr(node.target, "__name__", None) == "woq_int8"
 
 
 def wrapped_op(node: Node) -> torch._ops.OpOverload | None:
-    """The op inside a wrapper: one that writes to an argument, or has an effect, is called through such a node."""
+    """Returns the op inside a higher-order call, as around one that writes to an argument or has an effect."""
     if not isinstance(node.target, torch._ops.HigherOrderOperator):
         return None
     return next((x for x in node.args if isinstance(x, torch._ops.OpOverload)), None)
 
 
 def triton_kernel_of(node: Node) -> Any:
-    """The `@triton.jit` function that the node launches, or None."""
+    """Returns the `@triton.jit` function that the node launches, or None."""
     if not isinstance(node.target, torch._ops.HigherOrderOperator) or "kernel_idx" not in node.kwargs:
         return None
     kernel: Any = kernel_side_table.get_kernel(cast(int, node.kwargs["kernel_idx"]))
@@ -79,7 +79,7 @@ def triton_kernel_of(node: Node) -> Any:
 
 
 def op_name(node: Node) -> str:
-    if is_claimed_int8_matmul(node):
+    if is_woq_int8_matmul(node):
         return "aten._weight_int8pack_mm"  # what that function calls
     if kernel := triton_kernel_of(node):
         return f"triton.{kernel.fn.__name__}"
@@ -93,7 +93,7 @@ def is_view(node: Node) -> bool:
 
 
 def is_pointwise(node: Node) -> bool:
-    """Also pure: it draws no random number and writes no argument."""
+    """Returns whether it is a pointwise op that draws no random number and writes no argument."""
     op = node.target
     if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
         return False
@@ -112,7 +112,7 @@ def base_of(node: Node) -> Node:
 
 
 def views_of(node: Node) -> Iterator[Node]:
-    """The node, and every node that is a view of it."""
+    """Yields the node, and every node that is a view of it."""
     yield node
     for user in node.users:
         if is_view(user) and user.args[0] is node:
@@ -120,14 +120,14 @@ def views_of(node: Node) -> Iterator[Node]:
 
 
 def readers_of(node: Node) -> list[Node]:
-    """The nodes that read its memory, directly or through views."""
+    """Returns the nodes that read this node's memory, directly or through views."""
     users = (user for view in views_of(node) for user in view.users)
     return [user for user in users if not is_view(user) and not is_call(user, aten.sym_size.int)]
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """The arguments of a call by their names in the schema, defaults included."""
-    if is_claimed_int8_matmul(node):
+    """Returns the arguments of a call by their names in the schema, defaults included."""
+    if is_woq_int8_matmul(node):
         return dict(node.kwargs)
     if isinstance(node.target, torch._ops.HigherOrderOperator):  # It has no schema.
         named: Any = node.kwargs["kwargs"] if triton_kernel_of(node) else node.kwargs
@@ -144,10 +144,10 @@ def name_arguments(op: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[
 
 
 def constant_of(node: object) -> float | None:
-    """The number that fills the tensor, where the graph says so."""
+    """Returns the number that fills the tensor, where the graph says so."""
     if not isinstance(node, Node):
         return None
-    if is_call(node, aten.expand.default, *REGROUPINGS):
+    if is_call(node, aten.expand.default, *RESHAPE_LIKE):
         return constant_of(node.args[0])
     if is_call(node, aten.full.default, aten.scalar_tensor.default):
         fill = node.args[1 if node.target is aten.full.default else 0]
@@ -156,7 +156,7 @@ def constant_of(node: object) -> float | None:
 
 
 def is_mutated_between(first: Node, last: Node) -> bool:
-    """Whether anything is written or freed after `first` and before `last`, as FSDP does to its weights."""
+    """Returns whether anything is written or freed after `first` and before `last`, as FSDP does to its weights."""
     mutations = mutations_in(first.graph)
     return bisect.bisect_right(mutations, first) < bisect.bisect_left(mutations, last)
 
@@ -170,7 +170,7 @@ def mutations_in(graph: Graph) -> list[Node]:
 
 
 def is_unchanged_at(place: Node, tensors: Sequence[Node]) -> bool:
-    """Whether tensors that `place` depends on, perhaps through other nodes, may be read as late as there."""
+    """Returns whether tensors that `place` depends on, perhaps through other nodes, may be read as late as there."""
     if not mutations_in(place.graph):
         return True
     first = min(user for tensor in tensors for user in tensor.users)
@@ -178,14 +178,14 @@ def is_unchanged_at(place: Node, tensors: Sequence[Node]) -> bool:
 
 
 def can_run_as_one(nodes: Sequence[Node]) -> bool:
-    """Whether the nodes may all run at the place of any one of them."""
+    """Returns whether the nodes may all run at the place of any one of them."""
     first, last = min(nodes), max(nodes)
     same_stream = all(node.meta.get("custom") == first.meta.get("custom") for node in nodes)
     return same_stream and (first is last or not is_mutated_between(first, last))
 
 
 def known(condition: bool | torch.SymBool) -> bool:
-    """Whether the condition holds for every size that the graph may be called with."""
+    """Returns whether the condition holds for every size that the graph may be called with."""
     return statically_known_true(condition)
 
 
@@ -203,7 +203,7 @@ def is_contiguous(tensor: Tensor) -> bool:
 
 
 def has_aligned_lines(matrix: Tensor) -> bool:
-    """Whether its rows, or else its columns, are contiguous and each start on 16 bytes."""
+    """Returns whether the matrix's rows, or else its columns, are contiguous and each start on 16 bytes."""
     sizes, strides, unit = hints(matrix.shape), hints(matrix.stride()), 16 // matrix.itemsize
     offset = hint(matrix.storage_offset())
     if None in (offset, *strides):  # They depend on data.
@@ -215,7 +215,7 @@ def has_aligned_lines(matrix: Tensor) -> bool:
 
 
 def hint(size: Size) -> int:
-    """The size in the call that is being compiled."""
+    """Returns the size in the call that is being compiled."""
     return size if isinstance(size, int) else cast(int, size.node.hint)
 
 
@@ -224,12 +224,12 @@ def hints(sizes: Sequence[Size]) -> tuple[int, ...]:
 
 
 def as_matrix(tensor: Tensor) -> tuple[int, int]:
-    """The hints of its number of rows and of their length."""
+    """Returns the hints of the tensor's number of rows and of their length."""
     *outer, length = hints(tensor.shape)
     return math.prod(outer), length
 
 
 def has_size_from_data(node: Node) -> bool:
-    """Whether a size of an input is known only at run time, as after `nonzero`. Such a size has no hint."""
+    """Returns whether a size of an input is known only at run time, as after `nonzero`. Such a size has no hint."""
     sizes = (size for source in node.all_input_nodes if is_tensor(source) for size in value(source).shape)
     return any(isinstance(size, torch.SymInt) and size.node.hint is None for size in sizes)

@@ -22,8 +22,8 @@ from cutlass_ops.lowering.patterns.memory import is_computed_in_reader, is_exter
 _assumed_target: ContextVar[Target | None] = ContextVar("assumed_target", default=None)
 
 
-def why_stand_aside() -> str | None:
-    """Why nothing at all is routed in the graph that is being compiled."""
+def why_nothing_is_routed() -> str | None:
+    """Returns why nothing at all is routed in the graph that is being compiled."""
     if settings.route() == "never":
         return "CUTLASS_OPS_ROUTE is never"
     if not has_python_wrapper():
@@ -36,7 +36,7 @@ def has_python_wrapper() -> bool:
 
 
 def is_inside_autograd_function() -> bool:
-    """A reentrant checkpoint runs its forward there with no gradient, and later again with one, on stock's kernels."""
+    """Returns whether this is the forward of an autograd function, which a reentrant checkpoint runs twice."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -45,14 +45,14 @@ def why_disabled(name: str) -> str | None:
 
 
 def why_copy_is_needed(*matrices: torch.Tensor) -> str | None:
-    """For a bf16 or fp16 matmul, where a copy of an operand would cost more than our kernel saves."""
+    """Returns why a bf16 or fp16 operand would be copied, which costs more than our kernel saves."""
     if settings.route() == "always" or all(map(has_aligned_lines, matrices)):
         return None
     return "an operand's rows or columns do not start on 16 bytes, so it would be copied"
 
 
 def why_operand_would_be_stored(matmul: Node, *operands: Node) -> str | None:
-    """For the weights or caches of a stock matmul that Inductor writes itself, and so can compute as it reads them."""
+    """Returns a reason if our kernel would need a weight or a cache in memory that stock never stores."""
     has_prologue = (config.max_autotune or config.max_autotune_gemm) and config.prologue_fusion
     if settings.route() == "always" or (is_extern(matmul) and not has_prologue):
         return None
@@ -62,7 +62,7 @@ def why_operand_would_be_stored(matmul: Node, *operands: Node) -> str | None:
 
 
 def why_stock_is_better(op: str, device: torch.device, **problem: object) -> str | None:
-    """`problem` is what the op's kernel module takes in `loses_to_stock`, with dynamic sizes as their hints."""
+    """Returns why the call stays. `problem` is for the kernel's `loses_to_stock`, with dynamic sizes as hints."""
     if reason := why_disabled(op):
         return reason
     if any(type(size) is int and size > MAX_SIZE for size in problem.values()):
@@ -94,7 +94,7 @@ def kernel_name(op: str, device: torch.device, **problem: object) -> str:
 
 
 def tuned_config(call: Node, device: torch.device) -> str | None:
-    """What a call of our op was tuned to, if that is not its default."""
+    """Returns the config that a call of our op was tuned to, if that is not its default."""
     target = _target(device)
     return autotune.kept_config(call, target, not is_target_assumed()) if target else None
 
@@ -114,7 +114,7 @@ def assume_target(target: Target) -> Iterator[None]:
 
 
 def _ask_kernel(op: str, target: Target, question: str, problem: dict[str, object]) -> Any:
-    """The answer of the module that would run the problem."""
+    """Returns the answer of the module that would run the problem."""
     try:
         return getattr(dispatch.kernel_module(op, target), question)(target, **problem)
     except UnsupportedError:

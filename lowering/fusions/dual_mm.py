@@ -13,7 +13,7 @@ from torch.fx import Node
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
-    REGROUPINGS,
+    RESHAPE_LIKE,
     arguments,
     aten,
     can_run_as_one,
@@ -28,7 +28,7 @@ from cutlass_ops.lowering.nodes import (
 )
 from cutlass_ops.lowering.outcome import Fusion, Skip
 from cutlass_ops.lowering.patterns.activation import match_activation
-from cutlass_ops.lowering.patterns.product import Product, biases_agree, folded_in
+from cutlass_ops.lowering.patterns.matmul import Matmul, biases_agree, folded_in
 from cutlass_ops.lowering.patterns.steps import is_float_cast
 from cutlass_ops.ops import dual_mm
 from cutlass_ops.ops.scales import BLOCK
@@ -40,15 +40,15 @@ _MAX_STEPS = 32
 class _Side:
     """A product, or half of its columns, followed up to `last`. Nothing else reads a node on the way."""
 
-    product: Product
+    product: Matmul
     last: Node
     activation: str | None
-    regroupings: tuple[Node, ...]
+    reshapes: tuple[Node, ...]
     columns: tuple[int, int] | None = None
 
 
 def fuse(node: Node) -> Fusion | Skip | None:
-    product = Product.of(node)
+    product = Matmul.of(node)
     if product is None or not (match := _match(product)):
         return None
     gate, up, last = match
@@ -77,8 +77,8 @@ def fuse(node: Node) -> Fusion | Skip | None:
     return Fusion([last], partial(_build, gate, up, last), folded)
 
 
-def _match(product: Product) -> tuple[_Side, _Side, Node] | None:
-    """The gate that comes of this matmul, the other side, and their product."""
+def _match(product: Matmul) -> tuple[_Side, _Side, Node] | None:
+    """Returns the gate that comes of this matmul, the other side, and their product."""
     whole = _start(product)
     if whole.activation:
         pairs = [(whole, _start(other)) for other in map(product.sibling, _other_factors(whole.last)) if other]
@@ -104,12 +104,12 @@ def _other_factors(gate: Node) -> Iterator[Node]:
             pending += node.all_input_nodes
 
 
-def _start(product: Product) -> _Side:
-    return _follow(_Side(product, product.last, product.activation, product.regroupings))
+def _start(product: Matmul) -> _Side:
+    return _follow(_Side(product, product.last, product.activation, product.reshapes))
 
 
 def _follow(side: _Side) -> _Side:
-    """Passes casts, reshapes that keep the columns, and one activation."""
+    """Extends the side through casts, reshapes that keep the columns, and one activation."""
     while True:
         if side.activation is None and (activation := match_activation(side.last)):
             side = replace(side, last=activation.last, activation=activation.name)
@@ -117,14 +117,14 @@ def _follow(side: _Side) -> _Side:
             return side
         elif is_float_cast(node) or is_call(node, aten.clone.default):
             side = replace(side, last=node)
-        elif is_call(node, *REGROUPINGS) and same_shape(value(node).shape[-1:], value(side.last).shape[-1:]):
-            side = replace(side, last=node, regroupings=(*side.regroupings, node))
+        elif is_call(node, *RESHAPE_LIKE) and same_shape(value(node).shape[-1:], value(side.last).shape[-1:]):
+            side = replace(side, last=node, reshapes=(*side.reshapes, node))
         else:
             return side
 
 
 def _halves(whole: _Side) -> list[_Side]:
-    """The two halves of the columns, if they are all that is read."""
+    """Returns the two halves of the columns, if they are all that is read."""
     width = whole.product.width
     if not isinstance(width, int) or width % 2:
         return []
@@ -138,7 +138,7 @@ def _halves(whole: _Side) -> list[_Side]:
 
 
 def _columns(part: Node, width: int) -> tuple[int, int] | None:
-    """The first column and the end of a slice, or of a piece of a split, along the last dimension."""
+    """Returns the first column and the end of a slice, or of a piece of a split, along the last dimension."""
     if part.target is operator.getitem:
         split, index = part.args
         assert isinstance(split, Node) and isinstance(index, int)
@@ -172,7 +172,7 @@ def _build(gate: _Side, up: _Side, last: Node, graph: Builder) -> list[Node]:
         out_dtype=value(last).dtype,
         fast_accum=product.fast_accum,
     )
-    return [graph.regroup(result, gate.regroupings, width=product.width // 2 if gate.columns else None)]
+    return [graph.replay_reshapes(result, gate.reshapes, width=product.width // 2 if gate.columns else None)]
 
 
 def _build_operands(side: _Side, graph: Builder) -> tuple[Node, Node | None, Node | None]:

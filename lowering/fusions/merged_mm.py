@@ -24,8 +24,8 @@ from cutlass_ops.lowering.nodes import (
     views_of,
 )
 from cutlass_ops.lowering.outcome import Fusion, Skip
+from cutlass_ops.lowering.patterns.matmul import Matmul, biases_agree, folded_in
 from cutlass_ops.lowering.patterns.memory import is_extern
-from cutlass_ops.lowering.patterns.product import Product, biases_agree, folded_in
 from cutlass_ops.ops import merged_mm
 
 # The output is freed only with the last of its slices, so a large one could raise the peak memory.
@@ -45,7 +45,7 @@ _LAYOUT_READERS = (
 
 
 def fuse(node: Node) -> Fusion | Skip | None:
-    first = Product.of(node)
+    first = Matmul.of(node)
     if first is None or first.activation:
         return None
     readers = islice(reversed(first.a.users), _MAX_SIBLINGS)
@@ -78,7 +78,7 @@ def fuse(node: Node) -> Fusion | Skip | None:
     return Fusion([member.last for member in members], partial(_build, members), folded)
 
 
-def _adjacent_siblings(first: Product) -> Iterator[Product]:
+def _adjacent_siblings(first: Matmul) -> Iterator[Matmul]:
     """Yields the later products of the same input that have no activation, up to any other extern kernel."""
     node, seen = first.node, 1
     while seen < _MAX_SIBLINGS and (node := node.next).op != "output":
@@ -91,12 +91,12 @@ def _adjacent_siblings(first: Product) -> Iterator[Product]:
 
 
 def _is_outer_product(node: Node) -> bool:
-    """transformers computes the rotary angles by one, between the first q and k."""
+    """Returns whether it is a matmul with K = 1, as for the rotary angles between the first q and k."""
     return is_call(node, aten.mm.default, aten.bmm.default) and known(value(first_input(node)).shape[-1] == 1)
 
 
-def _why_not_a_slice(product: Product) -> str | None:
-    """Why its result must have a buffer of its own."""
+def _why_not_a_slice(product: Matmul) -> str | None:
+    """Returns why the matmul's result must have a buffer of its own, or None."""
     if not isinstance(product.width, int) or product.width * value(product.last).itemsize % 16:
         return "a product's width is dynamic, or not a multiple of 16 bytes"
     readers = readers_of(product.last)
@@ -111,7 +111,7 @@ def _why_not_a_slice(product: Product) -> str | None:
     return None
 
 
-def _why_apart(members: list[Product], other: Product) -> str | None:
+def _why_apart(members: list[Matmul], other: Matmul) -> str | None:
     group = [*members, other]
     first = members[0]
     if value(other.last).dtype != value(first.last).dtype or not biases_agree(group):
@@ -125,8 +125,8 @@ def _why_apart(members: list[Product], other: Product) -> str | None:
     return None
 
 
-def _late_operands(members: list[Product]) -> list[Node] | None:
-    """The nodes that must move up for all to run at the place of the first result. None if one of them cannot."""
+def _late_operands(members: list[Matmul]) -> list[Node] | None:
+    """Returns the nodes that must move up for all to run at the first result, or None if one of them cannot."""
     place = min(member.last for member in members)
     own = {member.node for member in members}
     pending = [x for member in members for x in (member.b, member.scale_b, member.bias) if x is not None]
@@ -147,7 +147,7 @@ def _late_operands(members: list[Product]) -> list[Node] | None:
     return sorted(late)
 
 
-def _build(members: list[Product], graph: Builder) -> list[Node]:
+def _build(members: list[Matmul], graph: Builder) -> list[Node]:
     first = members[0]
     place = min(member.last for member in members)
     for node in _late_operands(members) or ():
@@ -165,5 +165,5 @@ def _build(members: list[Product], graph: Builder) -> list[Node]:
     results = []
     for member, end in zip(members, accumulate(member.width for member in members), strict=True):
         there = graph.at(member.last)
-        results.append(there.regroup(there.columns(merged, end - member.width, end), member.regroupings))
+        results.append(there.replay_reshapes(there.columns(merged, end - member.width, end), member.reshapes))
     return results

@@ -84,10 +84,10 @@ def _build(chain: Quantization, norm: Norm | None, old: Node, scales: list[Node]
 
 
 def _build_form(form: Node, theirs: Node, ours: Node, graph: Builder) -> Node:
-    """Our scale in the shape and dtype that `form` gave the graph's own."""
-    regroupings, node = [], form
+    """Returns our scale in the shape and dtype that `form` gave the graph's own."""
+    reshapes, node = [], form
     while node is not theirs:
         if not is_call(node, CAST):
-            regroupings.append(node)
+            reshapes.append(node)
         node = first_input(node)
-    return graph.cast(graph.regroup(ours, regroupings[::-1]), value(form).dtype)
+    return graph.cast(graph.replay_reshapes(ours, reshapes[::-1]), value(form).dtype)

@@ -27,7 +27,7 @@ from cutlass_ops.lowering.nodes import (
     same_shape,
     value,
 )
-from cutlass_ops.lowering.patterns.product import half_operands, is_half_matmul, is_routed_matmul
+from cutlass_ops.lowering.patterns.matmul import half_operands, is_half_matmul, is_routed_matmul
 from cutlass_ops.lowering.rounding import keep_rounding
 from cutlass_ops.ops import quantize
 
@@ -46,22 +46,26 @@ def share_inputs(graph: Graph) -> None:
             continue
         for mine in _inputs(matmul):
             for earlier in dict.fromkeys(node for inputs in recent for node in inputs):
-                twins: dict[Node, Node] = {}
-                if not _is_same(mine, earlier, twins):
+                duplicates: dict[Node, Node] = {}
+                if not _is_same(mine, earlier, duplicates):
                     continue
-                saves_work = not all(map(is_view, twins))
-                if twins and (may_share_work or not saves_work) and can_run_as_one([*twins, *twins.values(), matmul]):
+                saves_work = not all(map(is_view, duplicates))
+                if (
+                    duplicates
+                    and (may_share_work or not saves_work)
+                    and can_run_as_one([*duplicates, *duplicates.values(), matmul])
+                ):
                     matmul.replace_input_with(mine, earlier)
                     erase_unused([mine])
-                    shared.append(twins)
+                    shared.append(duplicates)
                     if saves_work and "shared input" not in (folded := matmul.meta.get(FOLDED, ())):
                         matmul.meta[FOLDED] = (*folded, "shared input")
                     break
         recent.append(_inputs(matmul))
     # Where a part of the later copy is still read, such as its scale, the two copies must round alike.
-    for twins in shared:
-        if not all(later._erased or is_view(later) for later in twins):
-            for node in (*twins, *twins.values()):
+    for duplicates in shared:
+        if not all(later._erased or is_view(later) for later in duplicates):
+            for node in (*duplicates, *duplicates.values()):
                 if not node._erased and is_tensor(node):
                     keep_rounding(node)
 
@@ -73,30 +77,30 @@ def _inputs(matmul: Node) -> list[Node]:
 
 
 def _is_routed_quantization(node: Node) -> bool:
-    """Either result of a `quantize` that a rewrite has added."""
+    """Returns whether the node is a result of a `quantize` that a rewrite has added."""
     source = first_input(node) if node.target is operator.getitem else None
     return source is not None and source.target is quantize.OP and REPLACES in source.meta
 
 
-def _is_same(one: Any, other: Any, twins: dict[Node, Node]) -> bool:
-    """Whether two arguments always hold the same. `twins` collects the pairs of distinct nodes that do."""
+def _is_same(one: Any, other: Any, duplicates: dict[Node, Node]) -> bool:
+    """Returns whether two arguments always hold the same. `duplicates` collects the pairs of distinct nodes that do."""
     if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
-        return len(one) == len(other) and all(_is_same(x, y, twins) for x, y in zip(one, other, strict=True))
+        return len(one) == len(other) and all(_is_same(x, y, duplicates) for x, y in zip(one, other, strict=True))
     if not isinstance(one, Node) or not isinstance(other, Node):
         return type(one) is type(other) and repr(one) == repr(other)  # `==` takes -0.0 for 0.0.
-    if one is other or twins.get(one) is other:
+    if one is other or duplicates.get(one) is other:
         return True
-    if len(twins) >= _MAX_NODES or one.target != other.target or not is_tensor(one) or not is_tensor(other):
+    if len(duplicates) >= _MAX_NODES or one.target != other.target or not is_tensor(one) or not is_tensor(other):
         return False
     if all(map(_is_routed_quantization, (one, other))):
-        twins[one] = other
+        duplicates[one] = other
         mine, theirs = ([node.args[1], *arguments(first_input(node)).values()] for node in (one, other))
-        return _is_same(mine, theirs, twins)
+        return _is_same(mine, theirs, duplicates)
     if not isinstance(one.target, OpOverload):
         return False
     if not (is_view(one) or is_pointwise(one) or is_call(one, aten.full.default, *_REDUCTIONS)):
         return False
-    twins[one] = other
+    duplicates[one] = other
     if is_call(one, *RESHAPES):  # One may say -1 where the other gives the size.
-        return same_shape(value(one).shape, value(other).shape) and _is_same(one.args[0], other.args[0], twins)
-    return _is_same(list(arguments(one).values()), list(arguments(other).values()), twins)
+        return same_shape(value(one).shape, value(other).shape) and _is_same(one.args[0], other.args[0], duplicates)
+    return _is_same(list(arguments(one).values()), list(arguments(other).values()), duplicates)

@@ -6,7 +6,7 @@ A last check compares the outputs of the whole graph.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -68,22 +68,22 @@ def add_checks(history: History, reports: Sequence[Report]) -> None:
     if found and (whole := whole_graph(history)):
         found.append(whole)
         checks.append(_OutputCheck(whole, reports))
-    turn = None
+    token = None
     runnable = [(check, region) for check, region in zip(checks, found, strict=True) if not region.why_unchecked]
     for check, region in sorted(runnable, key=lambda pair: max([*pair[1].results, *pair[1].inputs])):
         tensors = [node for node in region.inputs if is_tensor(node)]
         sizes = [node for node in region.inputs if not is_tensor(node)]
         place = max([*region.results, *region.inputs]).next
-        while place.target is _CHECK or place is turn:
+        while place.target is _CHECK or place is token:
             place = place.next
         with graph.inserting_before(place):
-            if turn is None:
+            if token is None:
                 # Every check claims to write this tensor, which keeps them in the graph and in this order.
                 like = value(region.results[0])
-                turn = graph.call_function(aten.full.default, ([1], 0), {"dtype": torch.int32, "device": like.device})
+                token = graph.call_function(aten.full.default, ([1], 0), {"dtype": torch.int32, "device": like.device})
                 with V.fake_mode:
-                    turn.meta["val"] = torch.full([1], 0, dtype=torch.int32, device=like.device)
-            graph.call_function(_CHECK, (turn, len(_CHECKS), region.results, tensors, sizes)).meta["val"] = None
+                    token.meta["val"] = torch.full([1], 0, dtype=torch.int32, device=like.device)
+            graph.call_function(_CHECK, (token, len(_CHECKS), region.results, tensors, sizes)).meta["val"] = None
         _CHECKS.append(check)
     graph.lint()
 
@@ -95,8 +95,8 @@ def _record_of(region: Region) -> Checked:
 
 
 class _Check:
-    _allowances = staticmethod(tolerance.allowances)
-    _distance = staticmethod(tolerance.distance)
+    _tolerances = staticmethod(tolerance.tolerances)
+    _distance: Callable[[Tensor, Tensor, Tensor], tolerance.Distance] = staticmethod(tolerance.distance)
 
     def __init__(self, region: Region, record: Checked) -> None:
         self.record = record
@@ -117,12 +117,12 @@ class _Check:
 
         try:
             stock = run_stock(self._stock, inputs)
-            allowances = self._allowances(run_disturbed, stock)
+            tolerances = self._tolerances(run_disturbed, stock)
         except (RuntimeError, TypeError, ValueError) as error:
             self._give_up(f"the stock ops do not run here: {first_line(error)}")
             return
 
-        worst = max(map(self._distance, ours, stock, allowances), key=lambda distance: distance.share)
+        worst = max(map(self._distance, ours, stock, tolerances), key=lambda distance: distance.share)
         self.record.runs += 1
         self.record.worst = max(self.record.worst, worst.share)
         if worst.share > 1:
@@ -142,7 +142,7 @@ class _Check:
 class _OutputCheck(_Check):
     """Compares the outputs of a whole graph by their rows. Its record joins the reports only if they disagree."""
 
-    _allowances = staticmethod(tolerance.spreads_of_a_graph)
+    _tolerances = staticmethod(tolerance.spreads_of_a_graph)
     _distance = staticmethod(tolerance.row_distance)
 
     def __init__(self, region: Region, reports: Sequence[Report]) -> None:
@@ -156,7 +156,7 @@ class _OutputCheck(_Check):
 
 
 def _may_be_unrounded(node: Node) -> bool:
-    """Inductor keeps a 16-bit value in fp32 within a kernel, so only one that our kernel reads is surely rounded."""
+    """Returns whether stock may have read this 16-bit value in fp32, as Inductor does within a kernel."""
     if not is_tensor(node) or value(node).dtype not in HALF:
         return False
     while is_view(node):
@@ -165,7 +165,7 @@ def _may_be_unrounded(node: Node) -> bool:
 
 
 def _as_traced(given: Any, placeholder: Node) -> Any:
-    """Inductor lays a buffer out for our kernel, and a stock op may insist on the innermost dimension that it had."""
+    """Returns the tensor with the innermost dimension that it was traced with, which a stock op may need."""
     if not is_tensor(placeholder):
         return given
     traced = value(placeholder)
@@ -175,18 +175,18 @@ def _as_traced(given: Any, placeholder: Node) -> Any:
     return given.movedim(dims[-1], -1).contiguous().movedim(-1, dims[-1])
 
 
-def _run(turn: Tensor, index: int, ours: list[Tensor], tensors: list[Tensor], sizes: list[int]) -> None:
-    if not is_on() or (turn.is_cuda and torch.cuda.is_current_stream_capturing()):
+def _run(token: Tensor, index: int, ours: list[Tensor], tensors: list[Tensor], sizes: list[int]) -> None:
+    if not is_on() or (token.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
-    if turn.is_cuda:
-        torch.cuda.synchronize(turn.device)  # A fault of our kernel must not pass for one of the stock ops.
+    if token.is_cuda:
+        torch.cuda.synchronize(token.device)  # A fault of our kernel must not pass for one of the stock ops.
     with torch.no_grad(), torch._C._DisableAutocast():
         _CHECKS[index].run(ours, tensors, sizes)
 
 
 _LIBRARY = torch.library.Library("cutlass_ops", "FRAGMENT")
 _LIBRARY.define(
-    "_check(Tensor(a!) turn, int index, Tensor[] ours, Tensor[] tensors, SymInt[] sizes) -> ()",
+    "_check(Tensor(a!) token, int index, Tensor[] ours, Tensor[] tensors, SymInt[] sizes) -> ()",
     tags=(torch.Tag.flexible_layout,),
 )
 _LIBRARY.impl("_check", _run, "CompositeExplicitAutograd")

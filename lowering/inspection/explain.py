@@ -11,7 +11,7 @@ from cutlass_ops.kernels.runtime.target import Target, named_target
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.backend import backend
 from cutlass_ops.lowering.inspection import recording
-from cutlass_ops.lowering.inspection.absent_gpu import can_move_to_gpu, moved_to_gpu
+from cutlass_ops.lowering.inspection.fake_gpu import can_move_to_gpu, moved_to_gpu
 from cutlass_ops.lowering.inspection.stock import RunsAnywhere
 from cutlass_ops.lowering.inspection.undo import changes_undone
 from cutlass_ops.lowering.patches.inspection.dynamo_cache import TemporaryCompiles
@@ -37,7 +37,7 @@ def check(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
 
 @contextmanager
 def explaining(target: str) -> Iterator[Report]:
-    """Each `torch.compile` in the block is judged for the target, and then runs uncompiled."""
+    """Judges each `torch.compile` in the block for the target, and then runs it uncompiled."""
     with recording.record() as report, _compiled_by(_Inspector(named_target(target))), RunsAnywhere():
         yield report
 

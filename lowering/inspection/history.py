@@ -41,7 +41,7 @@ class History:
             module._unregister_erase_node_hook(self._erased.append)
 
     def changed(self, added: Sequence[Node]) -> None:
-        """Called after each change. What was removed with nothing added belongs to none."""
+        """Records one change, with the nodes that it added and those that were erased since the last."""
         self._count += bool(added)
         change = self._count if added else None
         self.added_by |= {node.name: self._count for node in added}
@@ -52,14 +52,14 @@ class History:
         self._erased.clear()
 
     def final_change(self, name: str) -> int | None:
-        """The change that removed the node, or else added it; a rewrite counts as the fusion that took it over."""
+        """Returns the change that removed or else added the node. A rewrite counts as the fusion that took it over."""
         change = self._removed_by.get(name, self.added_by.get(name))
         while change in self._joined:
             change = self._joined[change]
         return change
 
     def successors(self) -> dict[Node, Node]:
-        """For each node in `before` whose value the graph still holds, the node that holds it now."""
+        """Maps each node in `before` whose value the graph still holds to the node that holds it now."""
         present = {node.name: node for node in self.graph.nodes}
         found = {}
         for node, copy in self.before.items():

@@ -17,12 +17,12 @@ _INDEX = re.compile(r"\[slice\([^]]*\)\]|\['?([^]']*)'?\]")
 
 
 def source_of(node: Node) -> str:
-    """The innermost line that is not in PyTorch, torchao or this package."""
+    """Returns the innermost line that is not in PyTorch, torchao or this package."""
     return _innermost_line(node.meta.get("stack_trace") or "")
 
 
 def module_of(node: Node) -> str:
-    """The path of the innermost module, such as "layers.0.mlp". A backward node has that of its forward."""
+    """Returns the path of the innermost module, such as "layers.0.mlp". A backward node has that of its forward."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     path = next((path for path, _ in reversed(stack.values())), "")
     return _INDEX.sub(lambda index: f".{index[1]}" if index[1] else "", _ROOT.sub("", path)).lstrip(".")

@@ -64,7 +64,7 @@ class GraphNotes:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._reports = list(_open_reports)
-        self._is_checked = checking.is_on() and not routing.why_stand_aside()
+        self._is_checked = checking.is_on() and not routing.why_nothing_is_routed()
         self._is_read = bool(self._reports) or log.isEnabledFor(logging.INFO)
         self._history = History(graph) if self._reports or self._is_checked else None
         self._before = _text(graph) if self._reports else ""
@@ -92,7 +92,7 @@ class GraphNotes:
             self._unfused.append(Skipped(fusion, _shapes(node), reason, source_of(node), module_of(node)))
 
     def finish(self, calls: list[Node]) -> None:
-        """`calls` are all the calls of our ops in the graph, those written by hand included."""
+        """Reports the graph and adds its checks. `calls` are all those of our ops, by hand or not."""
         if self._is_read:
             self._tell(calls)
         if self._history and self._is_checked:

@@ -26,12 +26,12 @@ class Region:
 
 
 def regions(history: History) -> list[Region]:
-    """In the order in which their first results are ready."""
+    """Returns a region for each change, in the order in which their first results are ready."""
     successors = history.successors()
     replaced: dict[int, dict[Node, Node]] = defaultdict(dict)
     for old, new in successors.items():
         if (change := history.added_by.get(new.name)) and is_tensor(new):
-            replaced[change].setdefault(new, old)  # Twins that now share one node count once.
+            replaced[change].setdefault(new, old)  # Duplicates that now share one node count once.
     held = set(successors.values())
     found = (_region(pairs, successors, held) for pairs in replaced.values())
     return sorted(found, key=lambda region: min(region.results))
@@ -88,7 +88,7 @@ def _is_topk_choice(node: Node) -> bool:
 
 
 def _ancestors(nodes: Iterable[Node], is_last: Callable[[Node], bool]) -> list[Node]:
-    """The nodes and what they read, in the graph's order, as far back as those that pass `is_last`."""
+    """Returns the nodes and what they read, in the graph's order, as far back as those that pass `is_last`."""
     found, pending = set(), list(nodes)
     while pending:
         if (node := pending.pop()) not in found:

@@ -14,9 +14,9 @@ from cutlass_ops.lowering.nodes import (
     arguments,
     aten,
     is_call,
-    is_claimed_int8_matmul,
     is_pointwise,
     is_view,
+    is_woq_int8_matmul,
     name_arguments,
     same_shape,
     value,
@@ -44,7 +44,7 @@ _LARGEST_MASK_FILL = -65504.0
 
 
 def run_anywhere(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A model for a GPU must also run on a CPU, where torch 2.11 has no rowwise FP8 matmul, and none a blockwise."""
+    """Calls the op, or its reference for a rowwise or blockwise FP8 matmul on a CPU, which may have none."""
     given = name_arguments(op, args, kwargs) if op is aten._scaled_mm.default else None
     if given and given["self"].is_cpu and given["scale_result"] is None:
         a, b, scale_a, scale_b, bias = (given[name] for name in ("self", "mat2", "scale_a", "scale_b", "bias"))
@@ -76,7 +76,7 @@ class RunsAnywhere(TorchDispatchMode):
 
 
 def run_stock(graph: Graph, inputs: Sequence[Any], disturb: Disturb | None = None) -> list[Tensor]:
-    """The graph's outputs, with NaN wherever PyTorch promises no value."""
+    """Returns the graph's outputs, with NaN wherever PyTorch promises no value."""
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     last_reader = {source: node for node in graph.nodes for source in node.all_input_nodes}
     for node in graph.nodes:
@@ -92,7 +92,7 @@ def run_stock(graph: Graph, inputs: Sequence[Any], disturb: Disturb | None = Non
 def _run(node: Node, value_of: Callable[[Node], Any]) -> Any:
     args: Any = map_arg(node.args, value_of)
     kwargs: Any = map_arg(node.kwargs, value_of)
-    if is_claimed_int8_matmul(node):
+    if is_woq_int8_matmul(node):
         product = kwargs["x"] @ kwargs["weight"].to(kwargs["x"].dtype).T * kwargs["scales"].flatten()
         has_shape = same_shape(value(node).shape[:-1], value(arguments(node)["x"]).shape[:-1])
         return product if has_shape else product.reshape(args[-1])  # The function has also taken over a reshape.

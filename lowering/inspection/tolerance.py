@@ -26,9 +26,9 @@ class Distance:
     detail: str
 
 
-def allowances(run: Callable[[Disturb], Sequence[Tensor]], stock: Sequence[Tensor]) -> list[Tensor]:
+def tolerances(run: Callable[[Disturb], Sequence[Tensor]], stock: Sequence[Tensor]) -> list[Tensor]:
     """Returns, for each element of stock's results, how far ours may be from it."""
-    return [_allowance(result, spread) for result, spread in zip(stock, _spreads(run, stock, (1,)), strict=True)]
+    return [_tolerance(result, spread) for result, spread in zip(stock, _spreads(run, stock, (1,)), strict=True)]
 
 
 def spreads_of_a_graph(run: Callable[[Disturb], Sequence[Tensor]], stock: Sequence[Tensor]) -> list[Tensor]:
@@ -103,7 +103,7 @@ def _row_start(tensor: Tensor) -> int:
     return first
 
 
-def _allowance(stock: Tensor, spread: Tensor) -> Tensor:
+def _tolerance(stock: Tensor, spread: Tensor) -> Tensor:
     if stock.is_floating_point():
         limits = torch.finfo(stock.dtype)
         step = stock.float().abs().clamp(min=limits.smallest_normal) * limits.eps

@@ -20,7 +20,7 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")
 
 @contextmanager
 def changes_undone(fn: Callable[..., Any], *others: object) -> Iterator[None]:
-    """Covers every tensor that an op sees, the random generators, and the objects that these roots reach."""
+    """Undoes what the block does to tensors, to the random generators, and to the objects that the roots reach."""
     snapshot = Snapshot()
     snapshot.add(fn, *others)
     journal = _WriteJournal(snapshot)

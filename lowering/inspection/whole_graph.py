@@ -15,8 +15,8 @@ from cutlass_ops.lowering.nodes import (
     aten,
     first_input,
     is_call,
-    is_claimed_int8_matmul,
     is_tensor,
+    is_woq_int8_matmul,
     mutations_in,
     value,
 )
@@ -53,22 +53,25 @@ def whole_graph(history: History) -> Region | None:
 
 
 def _visible_results(history: History) -> list[Node]:
-    """The outputs, less those that are saved for a backward pass, and the values that are written to the inputs."""
+    """Returns the outputs that are not just saved for a backward pass, and what is written to the inputs."""
     outputs = history.outputs_before
     shown = history.graph.output_node().meta.get("user_visible_output_idxs", range(len(outputs)))
     writes = [node for node in history.before.values() if is_call(node, aten.copy_.default)]
     returned = (outputs[index] for index in shown)
-    return [*(node for node in returned if not is_call(node, aten.copy_.default)), *(node.args[1] for node in writes)]  # type: ignore[misc]
+    return [
+        *(node for node in returned if not is_call(node, aten.copy_.default)),
+        *(arguments(x)["src"] for x in writes),
+    ]
 
 
 def _can_be_repeated(node: Node) -> bool:
-    """Whether stock may compute the value again. Otherwise it is given the one that the compiled graph had."""
+    """Returns whether stock may compute the value again. Otherwise it is given the one that the compiled graph had."""
     call = node
     while call.target is operator.getitem:
         call = first_input(call)
     op = call.target
     if not isinstance(op, torch._ops.OpOverload):
-        return is_claimed_int8_matmul(call)
+        return is_woq_int8_matmul(call)
     if is_fused_sdpa(call):
         return arguments(call)["dropout_p"] == 0
     if op in _CHOICES:

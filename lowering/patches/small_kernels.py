@@ -46,7 +46,7 @@ def _groups_or_none(*args: Any, **kwargs: Any) -> list[list[Any]]:
 
 
 def _groups(scheduler: Any) -> list[list[Any]]:
-    """Kernels of one kind that lie between the same two extern calls, at the same depth of their dependencies."""
+    """Groups the kernels of one kind that lie between the same two extern calls, at the same depth."""
     needed = {dep.name for node in scheduler.nodes for dep in node.unmet_dependencies}
     groups = defaultdict(list)
     stretch = 0

@@ -23,7 +23,7 @@ _holders = 0  # `enable()`, and each compile by the named backend that is under 
 
 
 def apply() -> None:
-    """Holds for the graphs that are compiled or loaded until the matching `revert`."""
+    """Applies to the graphs that are compiled or loaded until the matching `revert`."""
     _hold(1)
 
 
@@ -40,7 +40,7 @@ def _hold(change: int) -> None:
 
 def _post_compile(*args: Any, **kwargs: Any) -> Any:
     run = None
-    if not (routing.why_stand_aside() or routing.why_disabled("unwrapping")):
+    if not (routing.why_nothing_is_routed() or routing.why_disabled("unwrapping")):
         with warning_if_broken("unwrapping"):
             run = _reading_attributes(*args, **kwargs)
     return run or _STOCK(*args, **kwargs)
@@ -73,7 +73,7 @@ def _reading_attributes(wrapper: Any, compiled: Callable[..., Any], aot_config: 
 
 
 def _is_static(meta: Any) -> bool:
-    """A dynamic size or stride is passed to the graph too, and has to be asked for."""
+    """Returns whether no size or stride is dynamic. One that is goes to the graph too, and must be asked for."""
     if not isinstance(meta, SubclassCreationMeta):
         return True
     has_fixed_shape = all(type(size) is int and size >= 0 for size in (*meta.outer_size, *meta.outer_stride))

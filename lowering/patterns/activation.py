@@ -45,7 +45,7 @@ class Activation:
 
 
 def match_activation(source: Node, takes_alpha: bool = False) -> Activation | None:
-    """The activation that is applied to `source`, if nothing else reads `source` or any step on the way."""
+    """Returns the activation that is applied to `source`, if nothing else reads `source` or any step on the way."""
     formulas = {source: _X}
     unread = set(source.users)
     while unread and len(formulas) <= _MAX_NODES:
@@ -64,7 +64,7 @@ def match_activation(source: Node, takes_alpha: bool = False) -> Activation | No
 
 
 def _formula(node: Node, formulas: dict[Node, Any]) -> Any:
-    """The node as a function of x and of plain numbers, or None."""
+    """Returns the node as a function of x and of plain numbers, or None."""
     if node.op != "call_function" or node.kwargs or not is_tensor(node) or value(node).dtype not in FLOATS:
         return None
     if any(source not in formulas for source in node.all_input_nodes):
@@ -78,7 +78,7 @@ def _formula(node: Node, formulas: dict[Node, Any]) -> Any:
 
 
 def _alpha_of(formula: Any) -> float | None:
-    """The number with which `swish` is this formula."""
+    """Returns the number with which `swish` is this formula."""
     for exponential in formula.atoms(_exp):
         alpha = sympy.expand(-exponential.args[0] / _X)
         if alpha.is_Number and _normal_form(formula) == _normal_form(swish(_FUNCTIONS, _X, alpha)):

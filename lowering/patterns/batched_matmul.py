@@ -15,12 +15,12 @@ from cutlass_ops.lowering.nodes import (
     same_shape,
     value,
 )
-from cutlass_ops.lowering.patterns.steps import Steps
+from cutlass_ops.lowering.patterns.steps import MatchedNodes
 from cutlass_ops.ops.checks import HALF
 
 
 def batched_operands(node: Node) -> tuple[Node, Node] | None:
-    """`a` and `b` of a `bmm`, or of `sum(a[..., None] * b[:, None], 2)`.
+    """Returns `a` and `b` of a `bmm`, or of `sum(a[..., None] * b[:, None], 2)`.
 
     The latter is how Inductor spells one with a single row under `coordinate_descent_tuning`.
     """
@@ -29,7 +29,7 @@ def batched_operands(node: Node) -> tuple[Node, Node] | None:
         return given["self"], given["mat2"]
     if not is_call(node, aten.sum.dim_IntList) or not is_tensor(node):
         return None
-    given, steps = arguments(node), Steps()
+    given, steps = arguments(node), MatchedNodes()
     product = steps.take(given["self"], aten.mul.Tensor)
     if not product or list(given["dim"] or ()) != [2] or given["keepdim"] or given["dtype"] is not None:
         return None
@@ -42,7 +42,7 @@ def batched_operands(node: Node) -> tuple[Node, Node] | None:
 
 
 def bmm_operands(node: Node) -> tuple[Node, Node] | None:
-    """`a` and `b` of a `bmm`, or of that other spelling with its casts: to fp32, and back in this node."""
+    """Returns `a` and `b` of a `bmm`, or of that other spelling with its casts: to fp32, and back in this node."""
     if not is_call(node, CAST):
         return batched_operands(node) if is_call(node, aten.bmm.default) else None
     total = first_input(node)
@@ -58,7 +58,7 @@ def bmm_operands(node: Node) -> tuple[Node, Node] | None:
 
 
 def unflattened(node: Node) -> Node | None:
-    """The `[B, H, rows, columns]` tensor that this `[B * H, rows, columns]` one was made of."""
+    """Returns the `[B, H, rows, columns]` tensor that this `[B * H, rows, columns]` one was made of."""
     source = node.args[0] if is_call(node, *RESHAPES) else None
     if not is_tensor(source) or value(source).ndim != 4:
         return None

@@ -24,5 +24,5 @@ def are_in_blocks(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, may_be
 
 
 def has_block_scales(scale_b: Tensor, b: Tensor) -> bool:
-    """For a call of our op, whose scales are known to be of one kind or the other."""
+    """Returns whether the scales of a valid call of `scaled_mm` are blockwise."""
     return scale_b.ndim == 2 and hints(scale_b.shape) not in ((1, 1), (1, hints(b.shape)[1]))

@@ -11,7 +11,7 @@ from torch.fx import Node
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
     CAST,
-    REGROUPINGS,
+    RESHAPE_LIKE,
     aten,
     constant_of,
     first_input,
@@ -41,7 +41,7 @@ class Epilogue:
     """The nodes from a matmul up to `last`. The `build_` methods give their operands as our ops take them."""
 
     last: Node
-    regroupings: tuple[Node, ...] = ()
+    reshapes: tuple[Node, ...] = ()
     row_scales: tuple[Node, ...] = ()
     column_scales: tuple[Node, ...] = ()
     bias: Node | None = None
@@ -72,8 +72,8 @@ class Epilogue:
         return graph.call(aten.expand.default, graph.reshape(self.residual, sizes), [m, n])
 
     def build_shape(self, graph: Builder, product: Node) -> Node:
-        """The `[M, N]` product in the shape of `last`."""
-        return graph.regroup(product, self.regroupings)
+        """Returns the `[M, N]` product in the shape of `last`."""
+        return graph.replay_reshapes(product, self.reshapes)
 
 
 def match_epilogue(product: Node, bias: Node | None, takes_scales: bool = True) -> Epilogue:
@@ -83,14 +83,14 @@ def match_epilogue(product: Node, bias: Node | None, takes_scales: bool = True) 
 
 
 def match_unscaled_epilogue(product: Node, addend: Node | None, dtype: torch.dtype) -> Epilogue | None:
-    """The same for an op that has no scales and writes only `dtype`. None if it cannot, or cannot add `addend`."""
+    """Returns the epilogue for an op that has no scales and writes only `dtype`, or None if none fits."""
     return match_limited_epilogue(product, addend, dtype, lambda longer: not longer.has_scales)
 
 
 def match_limited_epilogue(
     product: Node, addend: Node | None, dtype: torch.dtype, fits: Callable[[Epilogue], bool]
 ) -> Epilogue | None:
-    """The same for an op that writes only `dtype`, and takes what `fits`."""
+    """Returns the longest epilogue that `fits` and ends in `dtype`, or None. It starts by adding `addend`."""
     start = Epilogue(product) if addend is None else _fold_addend(Epilogue(product), addend)
     longest = extend(start, fits, dtype) if start and fits(start) else None
     return longest if longest and value(longest.last).dtype == dtype else None
@@ -99,7 +99,7 @@ def match_limited_epilogue(
 def extend(
     start: Epilogue, fits: Callable[[Epilogue], bool] = lambda _: True, only_dtype: torch.dtype | None = None
 ) -> Epilogue:
-    """The longest epilogue that begins with `start`."""
+    """Returns the longest epilogue that begins with `start`."""
     product = start.last
     best = reached = start
     if config.emulate_precision_casts:  # The user wants every rounding kept.
@@ -117,7 +117,7 @@ def extend(
 
 
 def _can_move(product: Node, start: Node, end: Node) -> bool:
-    """Whether the matmul may run as late as `end`, and write its result."""
+    """Returns whether the matmul may run as late as `end`, and write its result."""
     same_stream = product.meta.get("custom") == end.meta.get("custom")
     return same_stream and is_contiguous(value(end)) and not is_mutated_between(start, end)
 
@@ -133,8 +133,8 @@ def _step(epilogue: Epilogue, n: int) -> Epilogue | None:
     result = value(node)
     if is_call(node, CAST):
         return replace(epilogue, last=node)
-    if is_call(node, *REGROUPINGS) and result.ndim > 0 and known(result.shape[-1] == n):
-        return replace(epilogue, last=node, regroupings=(*epilogue.regroupings, node))
+    if is_call(node, *RESHAPE_LIKE) and result.ndim > 0 and known(result.shape[-1] == n):
+        return replace(epilogue, last=node, reshapes=(*epilogue.reshapes, node))
     if not is_call(node, aten.mul.Tensor, aten.add.Tensor) or node.kwargs.get("alpha", 1) != 1:
         return None
     operand = node.args[1] if node.args[0] is epilogue.last else node.args[0]
@@ -187,7 +187,7 @@ def _fold_activation(epilogue: Epilogue, name: str, last: Node) -> Epilogue | No
 
 
 def _extent(operand: Node, result: Node) -> _Extent | None:
-    """None where our ops cannot take the operand, or it varies along only some of the dimensions that make up M."""
+    """Returns how the operand broadcasts over the result, or None if our ops cannot take it so."""
     tensor, shape = value(operand), value(result).shape
     if tensor.dtype not in FLOATS or tensor.device != value(result).device:
         return None
@@ -208,14 +208,14 @@ def _is_one_row(result: Node) -> bool:
 
 
 def _is_graph_input(node: Node) -> bool:
-    """Also a view, a cast or any other function of one input alone."""
+    """Returns whether the node is an input of the graph, or a function of one input alone."""
     while len(sources := [source for source in node.all_input_nodes if is_tensor(source)]) == 1:
         (node,) = sources
     return node.op in ("placeholder", "get_attr")
 
 
 def _build_product(graph: Builder, scale: Node, factors: tuple[Node, ...], vector: list[int | Node]) -> Node:
-    """The matmul's own scale times the folded ones, in float32."""
+    """Returns the matmul's own scale times the folded ones, in float32."""
     if not factors:
         return scale
     if constant_of(scale) != 1:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
     CAST,
-    REGROUPINGS,
+    RESHAPE_LIKE,
     arguments,
     aten,
     constant_of,
@@ -24,7 +24,7 @@ from cutlass_ops.lowering.nodes import (
 from cutlass_ops.ops.checks import INDICES
 
 SORTS = (aten.sort.default, aten.sort.stable)
-KEEPS_VALUES = (*REGROUPINGS, aten.clone.default, aten.slice.Tensor)
+KEEPS_VALUES = (*RESHAPE_LIKE, aten.clone.default, aten.slice.Tensor)
 CLAMPS = (aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default)
 
 # A key of the meta of offsets whose sort has been rewritten, and can no longer be read from the graph.
@@ -67,7 +67,7 @@ class ExpertSort:
         return bounds(self.ids)[1] >= self.experts
 
     def unmasked(self, node: Node) -> Node | None:
-        """The input of `where(sorted_ids >= experts, 0, input)`. Those rows all lie past the last offset."""
+        """Returns the input of `where(sorted_ids >= experts, 0, input)`. Those rows all lie past the last offset."""
         if not is_call(node, aten.where.self):
             return None
         mask, fill, rows = node.args
@@ -78,7 +78,7 @@ class ExpertSort:
             return None
         if not same_shape(value(mask).shape, (value(self.ids).shape[0], 1)):
             return None
-        while is_call(mask, *REGROUPINGS):
+        while is_call(mask, *RESHAPE_LIKE):
             mask = first_input(mask)
         if not is_call(mask, aten.ge.Scalar, aten.gt.Scalar) or mask.args[0] is not self.sorted_ids:
             return None
@@ -87,7 +87,7 @@ class ExpertSort:
         return rows if mask.args[1] + (mask.target is aten.gt.Scalar) >= self.experts else None
 
     def is_expert_of_row(self, index: Node) -> bool:
-        """Whether `index` holds each row's group, for the rows before the last offset."""
+        """Returns whether `index` holds each row's group, for the rows before the last offset."""
         if bounds(index)[1] >= self.experts:  # A lookup by a sentinel must fail, as it does in stock.
             return False
         while is_call(index, *CLAMPS):
@@ -100,7 +100,7 @@ class ExpertSort:
 
 
 def bounds(ids: Node) -> tuple[float, float]:
-    """No integer in the tensor is below the first or above the second."""
+    """Returns the lowest and the highest integer that the graph allows the tensor to hold."""
     if BOUNDS in ids.meta:
         return ids.meta[BOUNDS]
     if is_call(ids, aten.expand.default, aten.repeat.default, aten.index.Tensor) or is_output(ids, 0, *SORTS):
@@ -144,7 +144,7 @@ def is_index_vector(node: object) -> bool:
 
 
 def row_lookup(node: object) -> tuple[Node, Node] | None:
-    """The table and the integers of `table[integers]`."""
+    """Returns the table and the integers of `table[integers]`."""
     if not is_call(node, aten.index.Tensor, aten._unsafe_index.Tensor):
         return None
     table, (index, *others) = node.args  # type: ignore[attr-defined]
@@ -152,7 +152,7 @@ def row_lookup(node: object) -> tuple[Node, Node] | None:
 
 
 def clamp_range(clamp: Node) -> tuple[float, float]:
-    """Empty where a limit is not a constant."""
+    """Returns a clamp's limits, or an empty range if one is not a constant."""
     limits = [arguments(clamp).get(name) for name in ("min", "max")]
     if any(isinstance(limit, Node) for limit in limits):
         return math.inf, -math.inf
@@ -161,7 +161,7 @@ def clamp_range(clamp: Node) -> tuple[float, float]:
 
 
 def _before_cast(node: Node) -> Node:
-    """Through a cast to a type that holds every id and count."""
+    """Returns the input of a cast between types that hold every id and count, or else the node."""
     return (
         first_input(node)
         if is_call(node, CAST) and min(value(x).itemsize for x in (node, first_input(node))) >= 4

@@ -86,7 +86,7 @@ class GatheredBmm:
 
 
 def changes_nothing(node: Node) -> bool:
-    """A view or a copy that leaves every element in its place, as `matmul` and `einsum` add them."""
+    """Returns whether it is a view or a copy that moves no element, as `matmul` and `einsum` add."""
     if is_call(node, aten.permute.default):
         return _dims(node) == sorted(_dims(node))
     is_view = is_call(node, aten.expand.default, aten.clone.default, *RESHAPES)
@@ -94,7 +94,7 @@ def changes_nothing(node: Node) -> bool:
 
 
 def routed_offsets(sort: Node) -> Node | None:
-    """The offsets that are counted from this sort's values, if a call that is routed reads them."""
+    """Returns the offsets that are counted from this sort's values, if a call that is routed reads them."""
     pending = [user for user in sort.users if is_output(user, 0, sort.target)]
     while pending:
         node = pending.pop()
@@ -106,7 +106,7 @@ def routed_offsets(sort: Node) -> Node | None:
 
 
 def is_routed(call: GroupedCall | GatheredBmm) -> bool:
-    return not (routing.why_stand_aside() or has_size_from_data(call.node) or call.why_stay())
+    return not (routing.why_nothing_is_routed() or has_size_from_data(call.node) or call.why_stay())
 
 
 def _is_transpose(node: Node) -> bool:

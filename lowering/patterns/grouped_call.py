@@ -35,7 +35,7 @@ class GroupedCall:
         return GroupedCall(node, given["self"], given["mat2"], given["offs"], scale_a, scale_b, fast_accum)
 
     @property
-    def cuts_rows(self) -> bool:
+    def is_ragged_in_m(self) -> bool:
         """Whether this is the form `[M, K]` by `[G, K, N]`."""
         return value(self.a).ndim < value(self.b).ndim
 

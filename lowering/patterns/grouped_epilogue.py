@@ -12,7 +12,7 @@ from cutlass_ops.kernels.common.epilogue import PLAIN_GATE, Gate
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
     CAST,
-    REGROUPINGS,
+    RESHAPE_LIKE,
     Size,
     aten,
     can_run_as_one,
@@ -61,7 +61,7 @@ class GroupedEpilogue:
     folded: tuple[str, ...] = ()
 
     def build_options(self, graph: Builder, b: Node, m: int | Node) -> dict[str, Any]:
-        """The op's arguments, but for the operands, the offsets and the scales."""
+        """Returns the op's arguments, but for the operands, the offsets and the scales."""
         options: dict[str, Any] = {
             "activation": self.activation,
             "gated": self.gated,
@@ -94,7 +94,7 @@ def match_grouped_epilogue(product: Node, slots: Slots) -> GroupedEpilogue:
 def build_product(
     graph: Builder, factors: tuple[Node, ...], dim: int, sizes: list[int | Node], scale: Node | None = None
 ) -> Node:
-    """`scale` times factors that vary along `dim` of the result and perhaps by group, as vectors of these sizes."""
+    """Returns `scale` times factors that vary along `dim` and perhaps by group, as vectors of these sizes."""
     vectors = [_build_vector(graph, factor, dim) for factor in factors]
     product, *others = vectors if scale is None or constant_of(scale) == 1 else [scale, *vectors]
     for other in others:
@@ -118,11 +118,11 @@ def _step(epilogue: GroupedEpilogue, slots: Slots) -> GroupedEpilogue | None:
             extras = (argument.replace("_", " ") for argument in gate_arguments(gate))
             return _fold(epilogue, f"{name} gate", *extras, last=end, activation=name, gated=True, gate=gate)
     node = only_user(last)
-    while is_call(node, *REGROUPINGS) and not same_shape(value(node).shape, value(last).shape):  # type: ignore[arg-type]
+    while is_call(node, *RESHAPE_LIKE) and not same_shape(value(node).shape, value(last).shape):  # type: ignore[arg-type]
         node = only_user(node)  # type: ignore[arg-type]
     if not is_tensor(node) or value(node).dtype not in FLOATS or not same_shape(value(node).shape, value(last).shape):
         return None
-    if is_call(node, *REGROUPINGS):  # There and back, as after an in-place op on a view.
+    if is_call(node, *RESHAPE_LIKE):  # There and back, as after an in-place op on a view.
         return replace(epilogue, last=node)
     if last not in node.all_input_nodes:
         return None
@@ -172,7 +172,7 @@ def _fold_bias(epilogue: GroupedEpilogue, addend: Node, slots: Slots) -> Grouped
 
 
 def _by_column(operand: Node, result: Node, slots: Slots) -> Node | None:
-    """The operand if it is the same for all rows of a group, or the table `[G, N]` in which each row looks it up."""
+    """Returns the operand if all rows of a group share it, or the table `[G, N]` in which each row looks it up."""
     if slots.is_expert_of_row and (lookup := row_lookup(operand)):
         table, index = lookup
         if same_shape(value(table).shape, (slots.experts, value(result).shape[-1])) and slots.is_expert_of_row(index):

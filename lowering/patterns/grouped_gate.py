@@ -9,7 +9,7 @@ from torch.fx import Node, map_arg
 from cutlass_ops.kernels.common.epilogue import Gate
 from cutlass_ops.lowering.nodes import (
     CAST,
-    REGROUPINGS,
+    RESHAPE_LIKE,
     arguments,
     aten,
     first_input,
@@ -29,7 +29,7 @@ _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 
 def match_gate(source: Node) -> tuple[str, Gate, Node] | None:
-    """The activation, the gate and its result, if nothing else reads a step."""
+    """Returns the activation, the gate and its result, if nothing else reads a step."""
     sides = _sides(source)
     if sides is None:
         return None
@@ -48,7 +48,7 @@ def match_gate(source: Node) -> tuple[str, Gate, Node] | None:
 
 
 def _sides(source: Node) -> tuple[Node, Node, bool] | None:
-    """The halves of the columns, or else the even and the odd ones, if they are all that is read."""
+    """Returns the halves of the columns, or else the even and the odd ones, if they are all that is read."""
     parts = _reads(source)
     found = {_which_side(part, source): part for part in parts}
     for interleaved in (False, True):
@@ -58,12 +58,14 @@ def _sides(source: Node) -> tuple[Node, Node, bool] | None:
 
 
 def _reads(node: Node) -> list[Node]:
-    """Through reshapes and splits. After an in-place op on a view, each side has a copy of those for itself."""
-    return [read for user in node.users for read in (_reads(user) if is_call(user, *REGROUPINGS, *_SPLITS) else [user])]
+    """Follows the node through reshapes and splits, of which an in-place op on a view gives each side a copy."""
+    return [
+        read for user in node.users for read in (_reads(user) if is_call(user, *RESHAPE_LIKE, *_SPLITS) else [user])
+    ]
 
 
 def _which_side(part: Node, source: Node) -> Any:
-    """Its index, and whether it is every other column."""
+    """Returns the index of the gate's side that this is, and whether it takes every other column."""
     *rows, n = value(source).shape
     if not is_tensor(part) or not same_shape(value(part).shape[:-1], rows) or not known(2 * value(part).shape[-1] == n):
         return None
@@ -81,7 +83,7 @@ def _which_side(part: Node, source: Node) -> Any:
 
 
 def _after_clamps(node: Node) -> tuple[Node, float, float]:
-    """The last of the clamps that follow, and the range that they leave. It is empty if they disagree."""
+    """Returns the last of the clamps that follow, and the range that they leave. It is empty if they disagree."""
     low, high = -math.inf, math.inf
     while (user := only_user(_after_casts(node))) and is_call(user, *CLAMPS):
         floor, ceiling = clamp_range(user)

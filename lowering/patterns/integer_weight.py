@@ -48,7 +48,7 @@ def match_integer_weight(b: Node) -> IntegerWeight | None:
 
 
 def _match_values(node: Node, shape: torch.Size) -> IntegerWeight | None:
-    """`q`, or `q - zeros` in floats. In bytes, the difference would wrap around."""
+    """Matches `q`, or `q - zeros` in floats. In bytes, the difference would wrap around."""
     zeros = None
     if is_call(node, aten.sub.Tensor) and value(node).dtype in FLOATS and node.kwargs.get("alpha", 1) == 1:
         minuend, subtrahend = node.args

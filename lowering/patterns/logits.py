@@ -42,7 +42,7 @@ class Logits:
 
 
 def match_logits(node: Node) -> Logits | None:
-    """What a softmax of `node` sees."""
+    """Returns the logits that a softmax of `node` sees, or None if they have another form."""
     node = same_values(node)
     if source := before_shift(node):
         return match_logits(source)
@@ -56,7 +56,7 @@ def match_logits(node: Node) -> Logits | None:
 
 
 def constant_factor(node: Node) -> tuple[Node, float] | None:
-    """`x` and `c` of `x * c` or `x / (1 / c)`, where `c` is one known number."""
+    """Returns `x` and `c` of `x * c` or `x / (1 / c)`, where `c` is one known number."""
     if not is_call(node, *_PRODUCTS, *_QUOTIENTS):
         return None
     divides = is_call(node, *_QUOTIENTS)
@@ -68,7 +68,7 @@ def constant_factor(node: Node) -> tuple[Node, float] | None:
 
 
 def _either(node: Node) -> Logits | None:
-    """Inductor may take the peak off before a scale or after it, and choose for each row between the two."""
+    """Matches a `where` by which Inductor chooses to subtract a row's maximum before a scale or after it."""
     given = arguments(node)
     choice, one, other = value(given["condition"]), given["self"], given["other"]
     # The two may differ by a shift, so the choice must hold for a whole row.
@@ -107,7 +107,7 @@ def _masked(node: Node) -> Logits | None:
 
 
 def _fill(node: Node, filler: Node) -> Fill | None:
-    """Only a fill so low that it would swallow any logit means the same when it is added instead."""
+    """Returns the `where` as a mask, if its fill is so low that adding it would mean the same."""
     number = _number(filler)
     if number is None or not number < FAR_BELOW:
         return None

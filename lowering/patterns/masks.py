@@ -17,7 +17,7 @@ _CUDNN_FILLS = (-65504.0, -65536.0)
 # A finite value under this, such as `finfo.min`, swallows any logit that is added to it in fp32.
 FAR_BELOW = -1e30
 # A key of an additive mask's meta: the same with its weightless keys dropped, so that the layers share it.
-_SHARPENED = "cutlass_ops_sharpened"
+_WITH_DROPPED_KEYS = "cutlass_ops_with_dropped_keys"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Fill:
 
 
 def recover_mask(bias: Node, attention: Node) -> Node:
-    """The bool mask that the additive `bias` was made of, or else the bias; either without padding or expansion."""
+    """Returns the bool mask that the additive `bias` was made of, or else the bias, unpadded and unexpanded."""
     bias = _unexpanded(_unpadded(_unexpanded(bias)))
     if not is_call(bias, aten.where.self):
         return bias
@@ -44,13 +44,13 @@ def recover_mask(bias: Node, attention: Node) -> Node:
 
 
 def is_part_of_sdpa(node: Node) -> bool:
-    """Whether the node was traced inside a call of `F.scaled_dot_product_attention`."""
+    """Returns whether the node was traced inside a call of `F.scaled_dot_product_attention`."""
     calls = node.meta.get("source_fn_stack")
     return bool(calls) and getattr(calls[-1][1], "__name__", None) == "scaled_dot_product_attention"  # type: ignore[index]
 
 
 def build_causal_from_first_key(graph: Builder, query: Node, keys: Node, mask: Node | None) -> Node:
-    """`mask`, narrowed so that query `i` sees the keys from 0 to `i`."""
+    """Returns `mask`, narrowed so that query `i` sees the keys from 0 to `i`."""
     device = value(query).device
 
     def count(tensor: Node) -> Node:
@@ -69,12 +69,12 @@ def build_causal_from_first_key(graph: Builder, query: Node, keys: Node, mask: N
 
 
 def drops_only(masks: Sequence[Node | Fill]) -> bool:
-    """Whether they amount to a bool mask."""
+    """Returns whether the masks amount to a bool mask."""
     return all(isinstance(mask, Fill) and mask.number == -math.inf for mask in masks)
 
 
 def build_one_mask(graph: Builder, masks: Sequence[Node | Fill]) -> Node:
-    """The mask that does what these do in turn. A node among them is added to the logits."""
+    """Returns the mask that does what these do in turn. A node among them is added to the logits."""
     if drops_only(masks):
         kept = [_build_kept(graph, mask) for mask in masks if isinstance(mask, Fill)]
         return reduce(partial(graph.call, aten.logical_and.default), kept)
@@ -89,9 +89,9 @@ def build_one_mask(graph: Builder, masks: Sequence[Node | Fill]) -> Node:
         else:
             bias = graph.call(aten.add.Tensor, graph.cast(bias, torch.float32), _unexpanded(mask))
     assert bias is not None
-    if _SHARPENED not in bias.meta:
-        bias.meta[_SHARPENED] = _build_sharpened(graph, bias)
-    return bias.meta[_SHARPENED]
+    if _WITH_DROPPED_KEYS not in bias.meta:
+        bias.meta[_WITH_DROPPED_KEYS] = _build_with_dropped_keys(graph, bias)
+    return bias.meta[_WITH_DROPPED_KEYS]
 
 
 def _build_kept(graph: Builder, fill: Fill) -> Node:
@@ -99,8 +99,8 @@ def _build_kept(graph: Builder, fill: Fill) -> Node:
     return condition if fill.keeps else graph.call(aten.logical_not.default, condition)
 
 
-def _build_sharpened(graph: Builder, bias: Node) -> Node:
-    """-inf for each key that lies far below another of its row: it has no weight, and so its tile need not be read.
+def _build_with_dropped_keys(graph: Builder, bias: Node) -> Node:
+    """Returns the bias with -inf for each key that has no weight, so that its tile need not be read.
 
     A row that is all `finfo.min` stays so, and still attends to every key.
     """
@@ -125,7 +125,7 @@ def _unexpanded(mask: Node) -> Node:
 
 
 def _unpadded(mask: Node) -> Node:
-    """The efficient kernel's mask is padded to aligned rows, then sliced back to its length."""
+    """Returns the mask before the efficient kernel padded it to aligned rows and sliced it back."""
     if not is_call(mask, aten.slice.Tensor) or not is_call(mask.args[0], aten.constant_pad_nd.default):
         return mask
     cut, padding = arguments(mask), arguments(first_input(mask))

@@ -3,15 +3,15 @@
 from torch.fx import Node
 
 from cutlass_ops.lowering.nodes import arguments, aten, is_call, is_tensor, known, value
-from cutlass_ops.lowering.patterns.steps import Steps
+from cutlass_ops.lowering.patterns.steps import MatchedNodes
 from cutlass_ops.ops.checks import FLOATS, HALF
 
 
 def matvec_operands(node: Node) -> tuple[Node, Node] | None:
-    """`a` and `b` of `sum(a[:, :, None] * b[None], 1)`, where `a` is bf16 or fp16. `b` may be any float."""
+    """Returns `a` and `b` of `sum(a[:, :, None] * b[None], 1)`, where `a` is bf16 or fp16. `b` may be any float."""
     if not is_call(node, aten.sum.dim_IntList) or not is_tensor(node) or value(node).dtype not in FLOATS:
         return None
-    given, steps = arguments(node), Steps()
+    given, steps = arguments(node), MatchedNodes()
     if list(given["dim"] or ()) != [1] or given["keepdim"]:
         return None
     if not (product := steps.take(given["self"], aten.mul.Tensor)) or not steps.are_private(given["self"]):

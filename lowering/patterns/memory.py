@@ -36,7 +36,7 @@ _LIBRARY_CALLS = (
 
 
 def is_extern(node: Node) -> bool:
-    """Whether the node runs as a kernel that Inductor does not write, and so cannot fuse with."""
+    """Returns whether the node runs as a kernel that Inductor does not write, and so cannot fuse with."""
     op = node.target
     if op is operator.getitem:
         return is_extern(first_input(node))
@@ -46,19 +46,19 @@ def is_extern(node: Node) -> bool:
 
 
 def is_in_memory(node: Node, inside: Collection[Node]) -> bool:
-    """Whether it is an input, the result of an extern kernel, or needed by a node that is not one of `inside`."""
+    """Returns whether the node is an input, the result of an extern kernel, or read outside `inside`."""
     if node.op != "call_function" or is_extern(node) or any(user not in inside for user in node.users):
         return True
     return is_view(node) and is_in_memory(first_input(node), [node])
 
 
 def reads_memory(reader: Node) -> bool:
-    """Whether the node needs its inputs stored: it is an extern kernel, a write to an input, or the graph's output."""
+    """Returns whether the node needs its inputs stored, as an extern kernel, a `copy_` and the output do."""
     return reader.op == "output" or is_extern(reader) or is_call(reader, aten.copy_.default)
 
 
 def is_computed_in_reader(operand: Node, reader: Node | None = None) -> bool:
-    """Whether Inductor never stores it, as with a weight that is widened. `reader` is known not to need it stored."""
+    """Returns whether Inductor never stores the operand. `reader` is known not to need it stored."""
     base = base_of(operand)
     if not (is_pointwise(base) or is_call(base, aten.index.Tensor, aten.embedding.default)):
         return False
@@ -66,6 +66,6 @@ def is_computed_in_reader(operand: Node, reader: Node | None = None) -> bool:
 
 
 def has_plain_rows(node: Node) -> bool:
-    """Whether a kernel can read it as a matrix with contiguous rows, and no copy."""
+    """Returns whether a kernel can read the tensor as a matrix with contiguous rows, and no copy."""
     tensor = value(node)
     return is_contiguous(tensor) or (tensor.ndim == 2 and known(tensor.stride(1) == 1))

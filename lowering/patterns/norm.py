@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from cutlass_ops.lowering.nodes import aten, same_shape, value
 from cutlass_ops.lowering.patterns.memory import has_plain_rows, is_in_memory
-from cutlass_ops.lowering.patterns.steps import Steps
+from cutlass_ops.lowering.patterns.steps import MatchedNodes
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Norm:
 
 
 def match_norm(result: Node) -> Norm | None:
-    """The norm over the last dimension that gives `result`, if nothing else reads a step on the way."""
+    """Returns the norm over the last dimension that gives `result`, if nothing else reads a step on the way."""
     orders = (("self", "other"), ("other", "self"))
     matches = (_match(result, outer, inner) for outer in orders for inner in orders)
     return next(filter(None, matches), None)
 
 
 def _match(result: Node, outer: tuple[str, str], inner: tuple[str, str]) -> Norm | None:
-    steps = Steps()
+    steps = MatchedNodes()
     if not (weighted := steps.take(result, aten.mul.Tensor)):
         return None
     if not (scaled := steps.take(weighted[outer[0]], aten.mul.Tensor)):
@@ -55,7 +55,7 @@ def _match(result: Node, outer: tuple[str, str], inner: tuple[str, str]) -> Norm
     return Norm(x, weight, float(eps), tuple(steps.nodes))
 
 
-def _is_square_of(x: Node, node: Node, steps: Steps) -> bool:
+def _is_square_of(x: Node, node: Node, steps: MatchedNodes) -> bool:
     if power := steps.take(node, aten.pow.Tensor_Scalar):
         return power["exponent"] == 2 and steps.operand(power["self"]) is x
     product = steps.take(node, aten.mul.Tensor)

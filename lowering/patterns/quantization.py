@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from cutlass_ops.lowering.nodes import (
     CAST,
-    REGROUPINGS,
+    RESHAPE_LIKE,
     RESHAPES,
     arguments,
     aten,
@@ -19,7 +19,7 @@ from cutlass_ops.lowering.nodes import (
     same_shape,
     value,
 )
-from cutlass_ops.lowering.patterns.steps import Steps, is_float_cast
+from cutlass_ops.lowering.patterns.steps import MatchedNodes, is_float_cast
 from cutlass_ops.ops.checks import FP8
 from cutlass_ops.ops.scales import BLOCK
 
@@ -37,10 +37,10 @@ class Quantization:
 
 
 def match_quantization(q: Node) -> Quantization | None:
-    """The quantization that ends in the cast `q`, if nothing else reads a step of it other than the scale."""
+    """Returns the quantization that ends in the cast `q`, if nothing else reads a step of it other than the scale."""
     if not is_call(q, CAST) or value(q).dtype not in (*FP8, torch.int8):
         return None
-    steps = Steps()
+    steps = MatchedNodes()
     steps.nodes.append(q)
     largest = 127 if value(q).dtype == torch.int8 else torch.finfo(value(q).dtype).max
     quotient = _before_rounding(first_input(q), value(q).dtype, largest, steps)
@@ -50,7 +50,7 @@ def match_quantization(q: Node) -> Quantization | None:
 
     repeated = _before_repeat(divisor, steps)
     spread = scale = repeated or divisor
-    while is_float_cast(scale) or is_call(scale, *REGROUPINGS):
+    while is_float_cast(scale) or is_call(scale, *RESHAPE_LIKE):
         scale = first_input(scale)
     reduction = _reduction_under(scale, largest, steps)
     if reduction is None:
@@ -80,13 +80,13 @@ def match_quantization(q: Node) -> Quantization | None:
 
 
 def forms_of(scale: Node) -> list[Node]:
-    """The node, with its casts and reshapes."""
-    users = (user for user in scale.users if is_float_cast(user) or is_call(user, *REGROUPINGS))
+    """Returns the node, with its casts and reshapes."""
+    users = (user for user in scale.users if is_float_cast(user) or is_call(user, *RESHAPE_LIKE))
     return [scale, *(form for user in users for form in forms_of(user))]
 
 
-def _before_rounding(node: Node, dtype: torch.dtype, largest: float, steps: Steps) -> Node | None:
-    """Passes the clamps that cut off nothing but rounding errors, and the `round` that a cast to int8 needs."""
+def _before_rounding(node: Node, dtype: torch.dtype, largest: float, steps: MatchedNodes) -> Node | None:
+    """Returns the quotient before any clamp that cuts off only rounding errors, and before the `round` of int8."""
     is_rounded = dtype != torch.int8
     while True:
         if clamp := steps.take(node, *_CLAMPS):
@@ -100,8 +100,8 @@ def _before_rounding(node: Node, dtype: torch.dtype, largest: float, steps: Step
             return node if is_rounded else None
 
 
-def _division(node: Node, steps: Steps) -> tuple[Node | None, object]:
-    """The two sides of `x / divisor` or `x * (1 / divisor)`."""
+def _division(node: Node, steps: MatchedNodes) -> tuple[Node | None, object]:
+    """Returns the two sides of `x / divisor` or `x * (1 / divisor)`."""
     if division := steps.take(node, aten.div.Tensor):
         return steps.operand(division["self"]), division["other"]
     if not (product := steps.take(node, aten.mul.Tensor)):
@@ -113,8 +113,8 @@ def _division(node: Node, steps: Steps) -> tuple[Node | None, object]:
     return (steps.operand(product["self"]), inverse["self"]) if inverse else (None, None)
 
 
-def _before_repeat(divisor: Node, steps: Steps) -> Node | None:
-    """The `[..., K / 128, 1]` scales of `reshape(clone(expand(scales)))`, which gives each to a block of columns."""
+def _before_repeat(divisor: Node, steps: MatchedNodes) -> Node | None:
+    """Returns the `[..., K / 128, 1]` scales of `reshape(clone(expand(scales)))`, one for each block of columns."""
     if not is_call(divisor, *RESHAPES) or not is_call(copy := first_input(divisor), aten.clone.default):
         return None
     if not is_call(expanded := first_input(copy), aten.expand.default) or not _has_blocks_of(expanded, divisor):
@@ -123,8 +123,8 @@ def _before_repeat(divisor: Node, steps: Steps) -> Node | None:
     return first_input(expanded)
 
 
-def _reduction_under(scale: Node, largest: float, steps: Steps) -> tuple[Node, tuple[int, ...], bool] | None:
-    """For `amax(abs(x), dims, keepdim) / largest`, its three arguments."""
+def _reduction_under(scale: Node, largest: float, steps: MatchedNodes) -> tuple[Node, tuple[int, ...], bool] | None:
+    """Returns `x`, `dims` and `keepdim` of `amax(abs(x), dims, keepdim) / largest`."""
     if not is_call(scale, aten.div.Tensor, aten.mul.Tensor):
         return None
     given = arguments(scale)
@@ -150,6 +150,6 @@ def _is_in_blocks(blocks: Node, rows: Node) -> bool:
 
 
 def _has_blocks_of(blocks: Node, rows: Node) -> bool:
-    """Whether the shapes are `[..., K / 128, 128]` and `[..., K]`."""
+    """Returns whether the shapes are `[..., K / 128, 128]` and `[..., K]`."""
     split, whole = value(blocks).shape, value(rows).shape
     return len(split) >= 2 and known(split[-1] == BLOCK) and same_shape((*split[:-2], split[-2] * BLOCK), whole)

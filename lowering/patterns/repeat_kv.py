@@ -6,7 +6,7 @@ from cutlass_ops.lowering.nodes import RESHAPES, aten, first_input, is_call, sam
 
 
 def undo_repeat_kv(keys: Node, values: Node) -> tuple[Node, Node]:
-    """The keys and values before their heads were repeated; both as they came unless both were repeated alike."""
+    """Returns the keys and values before their heads were repeated, or as they came unless both were, alike."""
     few_keys, few_values = _before_repeat(keys), _before_repeat(values)
     if few_keys is None or few_values is None or not same_shape(value(few_keys).shape[:2], value(few_values).shape[:2]):
         return keys, values

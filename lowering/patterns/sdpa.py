@@ -29,7 +29,7 @@ def is_fused_sdpa(node: Node) -> bool:
 
 
 def is_decode(node: Node) -> bool:
-    """Whether a fused SDPA has few enough queries for `decode_attention`, at every size that the graph may get."""
+    """Returns whether a fused SDPA has few enough queries for `decode_attention`, at every size of the graph."""
     return known(value(arguments(node)["query"]).shape[-2] <= MAX_QUERIES)
 
 
@@ -69,19 +69,19 @@ class AttentionCall:
     def is_causal(self) -> bool:
         return self.causal_from_first_key or self.causal_from_last_key
 
-    def why_unfit(self) -> str | None:
-        """Why neither of our ops can take the call."""
+    def why_unsupported(self) -> str | None:
+        """Returns why neither of our ops can take the call."""
         q = value(self.query)
         if self.output is None:
             return "a gradient is needed, or something else reads the log-sum-exp"
-        if reason := why_operands_are_unfit(q, value(self.key), value(self.value), self.scale):
+        if reason := why_operands_are_unsupported(q, value(self.key), value(self.value), self.scale):
             return reason
         if self.bias is not None and (value(self.bias).dtype not in FLOATS or value(self.bias).device != q.device):
             return "the mask is not bf16, fp16 or fp32 on the query's device"
         return None
 
     def folded(self, keys: Node, mask: Node | None) -> tuple[str, ...]:
-        """What an op takes over when it is given these in place of the call's own."""
+        """Returns the names of what our op takes over when it is given these in place of the call's own."""
         is_folded = {
             "repeat_kv": keys is not self.key,
             "bool mask": mask is not None and value(mask).dtype not in FLOATS,
@@ -92,7 +92,7 @@ class AttentionCall:
         return tuple(name for name in is_folded if is_folded[name])
 
 
-def why_operands_are_unfit(q: Tensor, k: Tensor, v: Tensor, scale: object) -> str | None:
+def why_operands_are_unsupported(q: Tensor, k: Tensor, v: Tensor, scale: object) -> str | None:
     if q.ndim != 4:
         return "the query is not [batch, heads, tokens, head size]"
     batch, heads, _, head_size = hints(q.shape)
@@ -110,7 +110,7 @@ def why_operands_are_unfit(q: Tensor, k: Tensor, v: Tensor, scale: object) -> st
 
 
 def build_result(graph: Builder, attention: Node, output: Node) -> Node:
-    """The result of our op `attention`, in the layout of SDPA's `output`."""
+    """Returns the result of our op `attention`, in the layout of SDPA's `output`."""
     result = graph.call(operator.getitem, attention, 0)
     if is_contiguous(value(output)):
         return result

@@ -43,8 +43,8 @@ class ZeroPoint:
 
 
 def match_zero_point(product: Node, scaled: Epilogue) -> tuple[ZeroPoint, Epilogue] | None:
-    """The correction that follows `scaled`, and the epilogue that goes on past it."""
-    if scaled.bias or scaled.activation or scaled.residual or scaled.regroupings or config.emulate_precision_casts:
+    """Returns the correction that follows `scaled`, and the epilogue that goes on past it."""
+    if scaled.bias or scaled.activation or scaled.residual or scaled.reshapes or config.emulate_precision_casts:
         return None
     last = scaled.last
     while (user := only_user(last)) and is_call(user, CAST) and value(user).dtype in FLOATS:
@@ -75,7 +75,7 @@ def match_zero_point(product: Node, scaled: Epilogue) -> tuple[ZeroPoint, Epilog
 
 
 def _factors(node: Node) -> Iterator[tuple[Node, str]]:
-    """The tensors whose product it is, each with what it varies along. One value counts as "rows"."""
+    """Returns the tensors whose product it is, each with what it varies along. One value counts as "rows"."""
     dtype, shape = value(node).dtype, value(node).shape
     if is_call(node, aten.expand.default) or (is_call(node, CAST) and dtype in FLOATS):
         yield from _factors(first_input(node))
@@ -89,7 +89,7 @@ def _factors(node: Node) -> Iterator[tuple[Node, str]]:
 
 
 def _fits_int32(sums: Node, product: Node) -> bool:
-    """torchao's sums are int64, but each is of only K bytes."""
+    """Returns whether the sums fit int32. torchao's are int64, but each is of only K bytes."""
     if value(sums).dtype != torch.int64 or not is_call(sums, aten.sum.dim_IntList):
         return value(sums).dtype in _FIT_INT32
     terms, b = value(first_input(sums)), value(product.all_input_nodes[-1])

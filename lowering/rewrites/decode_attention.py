@@ -23,7 +23,7 @@ def rewrite(node: Node) -> Rewrite | Skip:
     call = AttentionCall.of(node)
     if call.dropout_p != 0:
         return Skip("dropout is on")
-    if reason := call.why_unfit():
+    if reason := call.why_unsupported():
         return Skip(reason)
     assert call.output is not None
 

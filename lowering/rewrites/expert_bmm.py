@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
-    REGROUPINGS,
+    RESHAPE_LIKE,
     Size,
     aten,
     first_input,
@@ -18,14 +18,14 @@ from cutlass_ops.lowering.nodes import (
     value,
 )
 from cutlass_ops.lowering.outcome import Rewrite, Skip
+from cutlass_ops.lowering.patterns.counting_sort import CountingSort
 from cutlass_ops.lowering.patterns.expert_ids import build_checked, row_lookup
 from cutlass_ops.lowering.patterns.expert_matmuls import GatheredBmm, changes_nothing
-from cutlass_ops.lowering.patterns.expert_ranking import Ranking
 from cutlass_ops.lowering.patterns.grouped_epilogue import GroupedEpilogue, Slots, match_grouped_epilogue
 from cutlass_ops.ops import grouped_mm
 
-# A key of the ids' meta: their ranking for each number of experts, so that a layer's matmuls share one.
-_RANKINGS = "cutlass_ops_rankings"
+# A key of the ids' meta: their sort for each number of experts, so that a layer's matmuls share one.
+_COUNTING_SORTS = "cutlass_ops_counting_sorts"
 
 
 @dataclass(frozen=True)
@@ -60,16 +60,16 @@ def rewrite(node: Node) -> Rewrite | Skip:
 
 
 def _flattened(product: Node, n: Size) -> Node | None:
-    """The product as `[pairs, N]`, if it is read in no other way."""
+    """Returns the product as `[pairs, N]`, if it is read in no other way."""
     user = only_user(product)
-    if user is None or not is_call(user, *REGROUPINGS) or is_mutated_between(product, user):
+    if user is None or not is_call(user, *RESHAPE_LIKE) or is_mutated_between(product, user):
         return None
     return user if same_shape(value(user).shape, (value(product).shape[0], n)) else None
 
 
 def _match_rows(call: GatheredBmm, k: Size) -> _Rows:
     node = call.rows
-    while is_call(node, aten.clone.default, *REGROUPINGS) or changes_nothing(node):
+    while is_call(node, aten.clone.default, *RESHAPE_LIKE) or changes_nothing(node):
         node = first_input(node)
     shape = value(node).shape
     if node.op != "call_function" or is_mutated_between(node, call.node) or not same_shape(shape[-1:], [k]):
@@ -83,32 +83,32 @@ def _match_rows(call: GatheredBmm, k: Size) -> _Rows:
 
 
 def _is_sorted(call: GatheredBmm, rows: _Rows) -> bool:
-    """Whether the rows come from an earlier matmul with the same ids, and only need not be put back in order."""
-    ranking = call.ids.meta.get(_RANKINGS, {}).get(value(call.weights).shape[0])
-    return ranking is not None and rows.index is not None and ranking.is_places(rows.index)
+    """Returns whether the rows come from an earlier matmul with the same ids, and so are already sorted."""
+    counting = call.ids.meta.get(_COUNTING_SORTS, {}).get(value(call.weights).shape[0])
+    return counting is not None and rows.index is not None and counting.is_places(rows.index)
 
 
 def _build(call: GatheredBmm, rows: _Rows, epilogue: GroupedEpilogue, graph: Builder) -> Node:
-    ranking = _ranking(call, graph.at(call.node))  # Ahead of every later matmul, wherever its chain ends.
+    counting = _counting_sort(call, graph.at(call.node))  # Ahead of every later matmul, wherever its chain ends.
     b = graph.call(aten.permute.default, call.weights, [0, 2, 1]) if call.k_is_last else call.weights
     pairs = graph.size(call.ids, 0)
     if _is_sorted(call, rows):
         gather = None
     elif rows.index is not None:
-        gather = ranking.build_sorted(graph, build_checked(graph, rows.index, rows.source))
+        gather = counting.build_sorted(graph, build_checked(graph, rows.index, rows.source))
     else:
-        gather = ranking.build_order(graph, call.ids, rows.repeats)
+        gather = counting.build_order(graph, call.ids, rows.repeats)
     a = graph.reshape(rows.source, [graph.size(rows.source, 0), graph.size(b, 1)])
     options = epilogue.build_options(graph, b, pairs)
-    product = graph.call(grouped_mm.OP, a, b, ranking.build_offsets(graph), gather=gather, **options)
-    result = ranking.build_unsorted(graph, product)
+    product = graph.call(grouped_mm.OP, a, b, counting.build_offsets(graph), gather=gather, **options)
+    result = counting.build_unsorted(graph, product)
     if epilogue.last is call.node:
         return graph.call(aten.unsqueeze.default, result, 2 if call.weights_first else 1)
     return result
 
 
-def _ranking(call: GatheredBmm, graph: Builder) -> Ranking:
-    experts, rankings = value(call.weights).shape[0], call.ids.meta.setdefault(_RANKINGS, {})
-    if experts not in rankings:
-        rankings[experts] = Ranking.build(graph, build_checked(graph, call.ids, call.weights), experts)
-    return rankings[experts]
+def _counting_sort(call: GatheredBmm, graph: Builder) -> CountingSort:
+    experts, sorts = value(call.weights).shape[0], call.ids.meta.setdefault(_COUNTING_SORTS, {})
+    if experts not in sorts:
+        sorts[experts] = CountingSort.build(graph, build_checked(graph, call.ids, call.weights), experts)
+    return sorts[experts]

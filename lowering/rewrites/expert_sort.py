@@ -9,9 +9,9 @@ from torch.fx import Node
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import arguments, aten, is_call, is_contiguous, is_output, is_tensor, same_shape, value
 from cutlass_ops.lowering.outcome import Rewrite
+from cutlass_ops.lowering.patterns.counting_sort import CountingSort
 from cutlass_ops.lowering.patterns.expert_ids import COUNTED_SORT, SORTS, ExpertSort, row_lookup
 from cutlass_ops.lowering.patterns.expert_matmuls import routed_offsets
-from cutlass_ops.lowering.patterns.expert_ranking import Ranking
 from cutlass_ops.lowering.patterns.expert_replacing import replace_now
 from cutlass_ops.ops.checks import FLOATS, INDICES
 
@@ -20,7 +20,7 @@ MAX_PAIRS = 1024
 
 
 def is_candidate(node: Node) -> bool:
-    """Only what will be rewritten: a sort that stays is of no interest to the report."""
+    """Picks only a sort that will be rewritten: one that stays is of no interest to the report."""
     if not is_call(node, *SORTS):
         return False
     pairs = value(arguments(node)["self"]).numel()
@@ -35,33 +35,33 @@ def rewrite(node: Node) -> Rewrite:
 
 
 def _build(call: Node, sort: ExpertSort, graph: Builder) -> Node:
-    ranking = Ranking.build(graph.at(call), sort.ids, sort.experts)
+    counting = CountingSort.build(graph.at(call), sort.ids, sort.experts)
     for output in list(call.users):
         if is_output(output, 0, *SORTS):
-            sorted_ids = replace_now(graph, output, partial(ranking.build_sorted, vector=sort.ids))
+            sorted_ids = replace_now(graph, output, partial(counting.build_sorted, vector=sort.ids))
             sort = replace(sort, sorted_ids=sorted_ids) if output is sort.sorted_ids else sort
             continue
         for reader in list(output.users):
-            if build := _without_order(reader, output, ranking, sort.ids):
+            if build := _without_order(reader, output, counting, sort.ids):
                 replace_now(graph, reader, build)
         if output.users:
-            replace_now(graph, output, partial(ranking.build_order, ids=sort.ids))
-    offs = ranking.build_offsets(graph)
+            replace_now(graph, output, partial(counting.build_order, ids=sort.ids))
+    offs = counting.build_offsets(graph)
     offs.meta[COUNTED_SORT] = sort
     return offs
 
 
-def _without_order(reader: Node, order: Node, ranking: Ranking, ids: Node) -> Callable[[Builder], Node] | None:
-    """Another way to the same result. Whatever reads the permutation has to wait for it, in a kernel of its own."""
+def _without_order(reader: Node, order: Node, counting: CountingSort, ids: Node) -> Callable[[Builder], Node] | None:
+    """Returns a way to the reader's result without the permutation, which would take a kernel of its own."""
     if is_call(reader, aten.div.Tensor_mode) and reader.kwargs["rounding_mode"] in ("floor", "trunc"):
         repeats = reader.args[1]
         if isinstance(repeats, int) and repeats > 0:
-            return partial(ranking.build_order, ids=ids, repeats=repeats)
+            return partial(counting.build_order, ids=ids, repeats=repeats)
     if lookup := row_lookup(reader):
         table, index = lookup
         is_vector = same_shape(value(table).shape, value(ids).shape) and value(table).dtype in (*FLOATS, *INDICES)
         if index is order and is_vector:
-            return partial(ranking.build_sorted, vector=table)
+            return partial(counting.build_sorted, vector=table)
     if is_call(reader, aten.index_put.default) and is_contiguous(value(reader)):
         given = arguments(reader)
         rows, result = given["values"], value(reader)
@@ -73,5 +73,5 @@ def _without_order(reader: Node, order: Node, ranking: Ranking, ids: Node) -> Ca
         is_like = fills_all and (value(rows).dtype, value(rows).device) == (result.dtype, result.device)
         if is_like and list(given["indices"]) == [order] and not given["accumulate"]:
             # A gather fuses into the sum that reads it, where this scatter cannot.
-            return partial(ranking.build_unsorted, rows=rows)
+            return partial(counting.build_unsorted, rows=rows)
     return None

@@ -32,8 +32,8 @@ MAX_TOKENS = 128
 
 
 def is_candidate(node: Node) -> bool:
-    """Only what will be rewritten: a sum that stays is of no interest to the report."""
-    if not is_call(node, aten.sum.dim_IntList) or routing.why_stand_aside():
+    """Picks only a sum that will be rewritten: one that stays is of no interest to the report."""
+    if not is_call(node, aten.sum.dim_IntList) or routing.why_nothing_is_routed():
         return False
     given = arguments(node)
     terms = value(given["self"])
@@ -51,7 +51,7 @@ def rewrite(node: Node) -> Rewrite:
 
 
 def _comes_from_experts(node: Node) -> bool:
-    """Whether these are the rows of our op, put back in order and perhaps weighted."""
+    """Returns whether these are the rows of our op, put back in order and perhaps weighted."""
     if is_call(node, aten.mul.Tensor, CAST, *RESHAPES) or row_lookup(node):
         return len(node.users) == 1 and any(map(_comes_from_experts, node.all_input_nodes))
     return is_call(node, grouped_mm.OP)

@@ -27,7 +27,7 @@ _SPELLED_BMM = (aten.mul.Tensor, aten.sum.dim_IntList)
 
 
 def is_candidate(node: Node) -> bool:
-    """Only what will be rewritten: a `topk` that stays is of no interest to the report."""
+    """Picks only a `topk` that will be rewritten: one that stays is of no interest to the report."""
     if not is_call(node, aten.topk.default):
         return False
     given = arguments(node)
@@ -51,7 +51,7 @@ def rewrite(node: Node) -> Rewrite:
 
 
 def _chosen_experts(topk: Node) -> Node | None:
-    """The indices, if they are the expert ids of a matmul that is routed."""
+    """Returns the indices, if they are the expert ids of a matmul that is routed."""
     return next((user for user in topk.users if is_output(user, 1, topk.target) and _names_experts(user)), None)
 
 

@@ -61,7 +61,7 @@ def rewrite(node: Node) -> Rewrite | Skip:
 
 
 def _is_vector(tensor: torch.Tensor, length: Size, *dtypes: torch.dtype) -> bool:
-    """The library reads its memory as one, whatever its shape and strides."""
+    """Returns whether the tensor is the plain vector that the library takes its memory for."""
     return tensor.dtype in dtypes and known(tensor.numel() == length) and is_contiguous(tensor)
 
 
@@ -75,7 +75,7 @@ def _build(given: dict[str, Any], epilogue: Epilogue, graph: Builder) -> Node:
         graph.call(aten.permute.default, weight, [1, 0]),
         graph.reshape(given["x_scale"], [outer[0] if len(outer) == 1 else -1, 1]),
         graph.reshape(given["w_scale"], [1, n]),
-        replace(epilogue, regroupings=()),
+        replace(epilogue, reshapes=()),
         fast_accum=given["use_fast_accum"],
     )
     return epilogue.build_shape(graph, graph.reshape(product, [*outer, n]))

@@ -34,7 +34,7 @@ def rewrite(node: Node) -> Rewrite | Skip:
     assert call is not None
     if reason := call.why_stay():
         return Skip(reason)
-    sort = ExpertSort.of(call.offs) if call.cuts_rows else None
+    sort = ExpertSort.of(call.offs) if call.is_ragged_in_m else None
     rows = _match_rows(call, sort)
     # Where the offsets cut K, our op gives an empty group zeros, and a product with a scale that is not finite is NaN.
     takes_scales = call.scale_a is not None and 3 in (value(call.a).ndim, value(call.b).ndim)
@@ -42,7 +42,7 @@ def rewrite(node: Node) -> Rewrite | Skip:
         row_scale=takes_scales and rows.gather is None,  # Under a gather it goes by token, not by the result's row.
         column_scale=takes_scales,
         bias_and_gate=value(call.b).ndim == 3,
-        row_weight=call.cuts_rows,
+        row_weight=call.is_ragged_in_m,
         sort=sort,
         experts=value(call.b).shape[0],
         is_expert_of_row=sort.is_expert_of_row if sort else None,
@@ -53,12 +53,12 @@ def rewrite(node: Node) -> Rewrite | Skip:
 
 
 def _match_rows(call: GroupedCall, sort: ExpertSort | None) -> _Rows:
-    """Rows that something else reads, such as a backward pass, are in memory anyway and are read from there."""
+    """Returns the source of the rows. Those that something else reads are in memory anyway, and stay."""
     rows = _Rows(call.a, call.scale_a)
     if sort and _feeds_only(rows.a, call.node) and (unmasked := sort.unmasked(rows.a)):
         rows = _Rows(unmasked, rows.scale, folded=("sentinel mask",))
     lookup = row_lookup(rows.a)
-    if not call.cuts_rows or lookup is None or not _feeds_only(rows.a, call.node):
+    if not call.is_ragged_in_m or lookup is None or not _feeds_only(rows.a, call.node):
         return rows
     tokens, gather = lookup
     if not known(value(tokens).stride(1) == 1) or value(gather).device != value(tokens).device:
@@ -74,7 +74,7 @@ def _match_rows(call: GroupedCall, sort: ExpertSort | None) -> _Rows:
 
 
 def _feeds_only(operand: Node, call: Node) -> bool:
-    """Whether the operand has one reader, and what it was made from is still unchanged at the call."""
+    """Returns whether the operand has one reader, and what it was made from is still unchanged at the call."""
     return len(operand.users) == 1 and not is_mutated_between(operand, call)
 
 
@@ -98,7 +98,7 @@ def _build(call: GroupedCall, rows: _Rows, epilogue: GroupedEpilogue, graph: Bui
 
 
 def _build_scale(graph: Builder, scale: Node | None, factors: tuple[Node, ...], dim: int) -> Node | None:
-    """The call's own scale along `dim` of the result, times the folded ones."""
+    """Returns the call's own scale along `dim` of the result, times the folded ones."""
     if scale is None or not factors:
         return scale
     return build_product(graph, factors, dim, graph.sizes(scale), scale)

@@ -52,7 +52,7 @@ def _is_one_value(scale: Node) -> bool:
 
 
 def _with_both_scales(epilogue: Epilogue) -> Epilogue:
-    """A weight's single scale serves as `scale_b`, which saves multiplying it into the rows' scales."""
+    """Uses a weight's single scale as `scale_b`, which saves multiplying it into the rows' scales."""
     scales = epilogue.row_scales
     single = next((index for index in reversed(range(len(scales))) if _is_one_value(scales[index])), None)
     if epilogue.column_scales or single is None:

@@ -18,9 +18,9 @@ from cutlass_ops.lowering.nodes import (
     aten,
     hint,
     is_call,
-    is_claimed_int8_matmul,
     is_contiguous,
     is_unchanged_at,
+    is_woq_int8_matmul,
     known,
     same_shape,
     value,
@@ -28,8 +28,8 @@ from cutlass_ops.lowering.nodes import (
 from cutlass_ops.lowering.outcome import Rewrite, Skip
 from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_limited_epilogue
 from cutlass_ops.lowering.patterns.integer_weight import IntegerWeight, match_integer_weight
+from cutlass_ops.lowering.patterns.matmul import half_operands, is_half_matmul
 from cutlass_ops.lowering.patterns.matvec import matvec_operands
-from cutlass_ops.lowering.patterns.product import half_operands, is_half_matmul
 from cutlass_ops.lowering.patterns.steps import origin_of
 from cutlass_ops.ops import mixed_mm
 from cutlass_ops.ops.checks import FLOATS, HALF, either
@@ -47,7 +47,7 @@ class _Call:
 
     @staticmethod
     def of(node: Node) -> "_Call | None":
-        if is_claimed_int8_matmul(node):
+        if is_woq_int8_matmul(node):
             given = arguments(node)
             return _Call(node, given["x"], IntegerWeight(given["weight"], scales=given["scales"]))
         if is_call(node, aten._weight_int8pack_mm.default):
@@ -115,14 +115,14 @@ def rewrite(node: Node) -> Rewrite | Skip:
 
 
 def _has_plain_shapes(call: _Call) -> bool:
-    """Inductor claims a matmul by its dtypes alone, whatever the scales vary along."""
+    """Returns whether the scales go by tensor, column or group. Inductor's own pattern checks only dtypes."""
     a, result = value(call.a), value(call.node)
     if not known(result.numel() * a.shape[-1] == a.numel() * result.shape[-1]) or not is_contiguous(result):
         return False
     if call.weight.scales is None:
         return True
     scales = value(call.weight.scales)
-    if not is_claimed_int8_matmul(call.node):
+    if not is_woq_int8_matmul(call.node):
         return scales.dtype in FLOATS
     by_column = known(scales.numel() == 1) or known(scales.numel() == scales.shape[-1])
     return by_column and same_shape(value(call.weight.integers).shape, (result.shape[-1], a.shape[-1]))
@@ -170,7 +170,7 @@ def _build(call: _Call, epilogue: Epilogue, graph: Builder) -> Node:
 
 
 def _build_scales(call: _Call, epilogue: Epilogue, graph: Builder) -> Node:
-    """The op reads scales of any float dtype, so their casts need no kernel."""
+    """Returns the product of the scales. The op reads any float dtype, so their casts need no kernel."""
     given = [call.weight.scales] if call.weight.scales else [*epilogue.row_scales, *epilogue.column_scales]
     if not given:
         return graph.call(aten.full.default, [1], 1.0, dtype=torch.float32, device=value(call.a).device)
@@ -182,7 +182,7 @@ def _build_scales(call: _Call, epilogue: Epilogue, graph: Builder) -> Node:
 
 
 def _build_table(graph: Builder, values: Node, n: int | Node) -> Node:
-    """`[groups, N]`, from one value or from the elements of `[N, groups]`."""
+    """Returns `[groups, N]`, from one value or from the elements of `[N, groups]`."""
     if known(value(values).numel() == 1):
         return graph.call(aten.expand.default, graph.reshape(values, [1, 1]), [1, n])
     return graph.call(aten.permute.default, graph.reshape(values, [n, -1]), [1, 0])

@@ -10,7 +10,7 @@ from cutlass_ops.lowering.nodes import hints, value
 from cutlass_ops.lowering.outcome import Rewrite, Skip
 from cutlass_ops.lowering.patterns.epilogue import Epilogue
 from cutlass_ops.lowering.patterns.integer_weight import match_integer_weight
-from cutlass_ops.lowering.patterns.product import half_epilogue, half_operands, is_half_matmul
+from cutlass_ops.lowering.patterns.matmul import half_epilogue, half_operands, is_half_matmul
 from cutlass_ops.ops import mm
 
 IS_GENERAL = True

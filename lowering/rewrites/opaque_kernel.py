@@ -31,7 +31,7 @@ def rewrite(node: Node) -> Skip:
 
 
 def _kind(node: Node) -> str | None:
-    """A guess from its name, or from a Triton kernel's source, and from the tensors that it takes."""
+    """Guesses what a kernel does from its name or its Triton source, and from the tensors that it takes."""
     op, kernel = wrapped_op(node) or node.target, triton_kernel_of(node)
     is_foreign = isinstance(op, torch._ops.OpOverload) and op.namespace not in _NOT_OPAQUE
     if not (is_foreign or kernel or op_name(node) == "flex_attention"):

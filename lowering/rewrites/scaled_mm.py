@@ -12,7 +12,7 @@ from cutlass_ops.lowering.nodes import arguments, aten, hints, is_call, known, v
 from cutlass_ops.lowering.outcome import Rewrite, Skip
 from cutlass_ops.lowering.patterns.block_scales import are_in_blocks
 from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_epilogue
-from cutlass_ops.lowering.patterns.product import is_plain_scale
+from cutlass_ops.lowering.patterns.matmul import is_plain_scale
 from cutlass_ops.ops import scaled_mm
 from cutlass_ops.ops.checks import FLOATS, FP8
 

@@ -12,11 +12,11 @@ from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder, fake_result
 from cutlass_ops.lowering.nodes import aten, can_run_as_one, hint, known, value
 from cutlass_ops.lowering.outcome import Rewrite, Skip
+from cutlass_ops.lowering.patterns.decomposed_attention import SAME_ORDER, DecomposedAttention, reads_softmax
 from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_limited_epilogue
 from cutlass_ops.lowering.patterns.masks import build_one_mask, drops_only, is_part_of_sdpa
 from cutlass_ops.lowering.patterns.repeat_kv import undo_repeat_kv
-from cutlass_ops.lowering.patterns.sdpa import why_operands_are_unfit
-from cutlass_ops.lowering.patterns.spelled_attention import SAME_ORDER, SpelledAttention, reads_softmax
+from cutlass_ops.lowering.patterns.sdpa import why_operands_are_unsupported
 from cutlass_ops.lowering.rewrites.decode_attention import why_stock_is_better
 from cutlass_ops.ops import decode_attention
 from cutlass_ops.ops.decode_attention import MAX_QUERIES
@@ -27,22 +27,22 @@ def is_candidate(node: Node) -> bool:
 
 
 def rewrite(node: Node) -> Rewrite | Skip:
-    spelled = SpelledAttention.of(node)
-    if spelled is None:
+    call = DecomposedAttention.of(node)
+    if call is None:
         return Skip(
             "it follows a softmax, but not one of q @ k.mT on [batch, heads, tokens, head size]"
             " with only a constant scale, a softcap, masks and sinks, in that order"
         )
-    q, logits = value(spelled.query), spelled.logits
+    q, logits = value(call.query), call.logits
     if not known(q.shape[2] <= MAX_QUERIES):
         return Skip(f"attention that is spelled out is taken only with at most {MAX_QUERIES} query tokens")
     if known(q.shape[2] == 0):
         return Skip("there are no queries")
-    if (steps := spelled.steps(node)) is None:
+    if (steps := call.steps(node)) is None:
         return Skip("a gradient is needed, or something else reads the attention's logits or probabilities")
-    if reason := why_operands_are_unfit(q, _in_order(spelled.key, spelled), value(spelled.value), spelled.scale):
+    if reason := why_operands_are_unsupported(q, _in_order(call.key, call), value(call.value), call.scale):
         return Skip(reason)
-    if any(value(operand).device != q.device for operand in spelled.operands):
+    if any(value(operand).device != q.device for operand in call.operands):
         return Skip("the operands are on different devices")
     if config.emulate_precision_casts:
         return Skip("emulate_precision_casts asks for the roundings of the logits and the probabilities")
@@ -52,14 +52,14 @@ def rewrite(node: Node) -> Rewrite | Skip:
     if not can_run_as_one([*steps, ending.last]):
         return Skip("something is written, or the stream changes, between the two matmuls")
 
-    keys, values = spelled.key, spelled.value
-    if spelled.key_order == SAME_ORDER:
+    keys, values = call.key, call.value
+    if call.key_order == SAME_ORDER:
         keys, values = undo_repeat_kv(keys, values)
-    saves_copy = keys is not spelled.key
+    saves_copy = keys is not call.key
     if reason := why_stock_is_better(q, value(values), masked=bool(logits.masks), saves_copy=saves_copy):
         return Skip(reason)
     if settings.route() != "always" and not all(
-        known(x.stride(3) == 1) for x in (_in_order(keys, spelled), value(values))
+        known(x.stride(3) == 1) for x in (_in_order(keys, call), value(values))
     ):
         return Skip("the keys or the values are not contiguous within a head, so they would be copied")
     is_cached = hint(value(values).shape[2]) > hint(q.shape[2])
@@ -73,17 +73,17 @@ def rewrite(node: Node) -> Rewrite | Skip:
         "sinks": logits.sinks,
     }
     folded = tuple(name for name in is_folded if is_folded[name])
-    return Rewrite(ending.last, partial(_build, node, spelled, keys, values, ending), folded)
+    return Rewrite(ending.last, partial(_build, node, call, keys, values, ending), folded)
 
 
-def _in_order(keys: Node, spelled: SpelledAttention) -> Tensor:
-    return fake_result(aten.permute.default, (keys, spelled.key_order), {})
+def _in_order(keys: Node, call: DecomposedAttention) -> Tensor:
+    return fake_result(aten.permute.default, (keys, call.key_order), {})
 
 
-def _build(node: Node, spelled: SpelledAttention, keys: Node, values: Node, ending: Epilogue, graph: Builder) -> Node:
-    query, logits = spelled.query, spelled.logits
-    if spelled.key_order != SAME_ORDER:
-        keys = graph.call(aten.permute.default, keys, list(spelled.key_order))
+def _build(node: Node, call: DecomposedAttention, keys: Node, values: Node, ending: Epilogue, graph: Builder) -> Node:
+    query, logits = call.query, call.logits
+    if call.key_order != SAME_ORDER:
+        keys = graph.call(aten.permute.default, keys, list(call.key_order))
     attention = graph.call(
         decode_attention.OP,
         query,
@@ -91,10 +91,10 @@ def _build(node: Node, spelled: SpelledAttention, keys: Node, values: Node, endi
         values,
         # Ahead of every later attention, which may share it.
         mask=build_one_mask(graph.at(node), logits.masks) if logits.masks else None,
-        scale=spelled.scale,
+        scale=call.scale,
         softcap=logits.softcap,
         sinks=logits.sinks and graph.reshape(logits.sinks, [-1]),
-        nan_if_masked=not spelled.is_safe,
+        nan_if_masked=not call.is_safe,
     )
     result = graph.call(operator.getitem, attention, 0)
     return ending.build_shape(graph, graph.reshape(result, [-1, graph.size(query, 2), graph.size(query, 3)]))

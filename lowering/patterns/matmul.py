@@ -36,7 +36,7 @@ def half_operands(node: Node) -> tuple[Node, Node]:
 
 
 def half_epilogue(node: Node) -> Epilogue | None:
-    """What a stock `mm` or `addmm` adds and what follows it, or None if our ops cannot compute it."""
+    """Returns the epilogue of a stock `mm` or `addmm`, or None if our ops cannot compute it."""
     if node.target is aten.mm.default:
         return match_unscaled_epilogue(node, None, value(node).dtype)
     given = arguments(node)
@@ -46,13 +46,13 @@ def half_epilogue(node: Node) -> Epilogue | None:
 
 
 def is_routed_matmul(node: Node) -> bool:
-    """A call that was written by hand is not: it runs as it was written."""
+    """Returns whether a rewrite made this call. One that was written by hand runs as it was written."""
     return is_call(node, mm.OP, scaled_mm.OP) and REPLACES in node.meta
 
 
 @dataclass(frozen=True)
-class Product:
-    """`last` holds `activation(a @ b * scale_a * scale_b + bias)`, after the `regroupings`."""
+class Matmul:
+    """`last` holds `activation(a @ b * scale_a * scale_b + bias)`, after the `reshapes`."""
 
     node: Node
     last: Node
@@ -64,23 +64,23 @@ class Product:
     scale_b: Node | None = None
     fast_accum: bool = False
     blockwise: bool = False
-    regroupings: tuple[Node, ...] = ()
+    reshapes: tuple[Node, ...] = ()
 
     @staticmethod
-    def of(node: Node) -> "Product | None":
-        """None for any other node, and for a matmul that does more than `dual_mm` and `merged_mm` can."""
+    def of(node: Node) -> "Matmul | None":
+        """Returns the matmul at this node, if it does no more than `dual_mm` and `merged_mm` can."""
         if is_routed_matmul(node):
             product, residual = _routed_product(node), arguments(node)["residual"]
         elif is_half_matmul(node) and not has_size_from_data(node) and (epilogue := half_epilogue(node)):
             if routing.why_operand_would_be_stored(node, half_operands(node)[1]):
                 return None
-            product = Product(
+            product = Matmul(
                 node,
                 epilogue.last,
                 *half_operands(node),
                 epilogue.bias,
                 epilogue.activation,
-                regroupings=epilogue.regroupings,
+                reshapes=epilogue.reshapes,
             )
             residual = epilogue.residual
         else:
@@ -101,9 +101,9 @@ class Product:
         taken = (self.activation, "bias", "residual")
         return tuple(name for name in self.node.meta.get(FOLDED, ()) if name not in taken)
 
-    def sibling(self, node: Node) -> "Product | None":
+    def sibling(self, node: Node) -> "Matmul | None":
         """Returns the node's product, if it has the same input and one kernel could compute it with this one."""
-        other = Product.of(node) if node in self.a.users and node is not self.node else None
+        other = Matmul.of(node) if node in self.a.users and node is not self.node else None
         return other if other is not None and other._kind() == self._kind() else None
 
     def build_bias(self, graph: Builder) -> Node | None:
@@ -113,18 +113,18 @@ class Product:
         return self.a, self.scale_a, value(self.b).dtype, self.fast_accum, self.blockwise
 
 
-def biases_agree(products: Sequence[Product]) -> bool:
+def biases_agree(products: Sequence[Matmul]) -> bool:
     return len({value(product.bias).dtype for product in products if product.bias}) <= 1
 
 
-def folded_in(products: Sequence[Product]) -> tuple[str, ...]:
+def folded_in(products: Sequence[Matmul]) -> tuple[str, ...]:
     names = [name for product in products for name in product.inherited]
     return tuple(dict.fromkeys(names + ["bias" for product in products if product.bias]))
 
 
-def _routed_product(node: Node) -> Product | None:
+def _routed_product(node: Node) -> Matmul | None:
     given = arguments(node)
-    product = Product(node, node, given["a"], given["b"], given["bias"], given["activation"])
+    product = Matmul(node, node, given["a"], given["b"], given["bias"], given["activation"])
     if node.target is mm.OP:
         return product
     if value(product.a).dtype not in FP8 or value(node).dtype not in FLOATS or given["out_scale"]:

@@ -19,14 +19,14 @@ _LOOK_UP = aten._unsafe_index.Tensor
 
 
 @dataclass(frozen=True)
-class Ranking:
+class CountingSort:
     """Offsets and places as a stable sort gives them. The offsets count only the ids from 0 to `experts - 1`."""
 
     counts: Node  # int32 [experts + pairs]
     experts: int
 
     @staticmethod
-    def build(graph: Builder, ids: Node, experts: int) -> "Ranking":
+    def build(graph: Builder, ids: Node, experts: int) -> "CountingSort":
         pair = _build_iota(graph, graph.size(ids, 0), ids)
         row = _build_iota(graph, _build_sum(graph, experts, graph.size(ids, 0)), ids)
         is_expert, own_pair = _build_roles(graph, row, experts)
@@ -40,13 +40,13 @@ class Ranking:
         if bounds(ids)[0] < 0:
             ignored = graph.call(aten.bitwise_and.Tensor, is_expert, graph.call(aten.lt.Scalar, ids, 0))
             counted = graph.call(aten.bitwise_and.Tensor, counted, graph.call(aten.bitwise_not.default, ignored))
-        return Ranking(graph.call(aten.sum.dim_IntList, counted, [1], dtype=torch.int32), experts)
+        return CountingSort(graph.call(aten.sum.dim_IntList, counted, [1], dtype=torch.int32), experts)
 
     def build_offsets(self, graph: Builder) -> Node:
         return graph.call(aten.slice.Tensor, self.counts, 0, 0, self.experts)
 
     def build_unsorted(self, graph: Builder, rows: Node) -> Node:
-        """`rows`, which are in the order of the sort, back in that of the pairs."""
+        """Returns `rows`, which are in the order of the sort, in that of the pairs."""
         places = graph.call(aten.slice.Tensor, self.counts, 0, self.experts, graph.size(self.counts, 0))
         unsorted = graph.call(_LOOK_UP, rows, [places])
         if is_contiguous(value(unsorted)):
@@ -54,11 +54,11 @@ class Ranking:
         return graph.call(aten.clone.default, unsorted, memory_format=torch.contiguous_format)
 
     def is_places(self, node: Node) -> bool:
-        """Whether this is the index of a `build_unsorted`."""
+        """Returns whether this is the index of a `build_unsorted`."""
         return is_call(node, aten.slice.Tensor) and node.args[:3] == (self.counts, 0, self.experts)
 
     def build_sorted(self, graph: Builder, vector: Node) -> Node:
-        """`vector`, which has a value for each pair, in the order of the sort."""
+        """Returns `vector`, which has a value for each pair, in the order of the sort."""
         rows, pairs = graph.size(self.counts, 0), graph.size(vector, 0)
         row = _build_iota(graph, rows, vector)
         is_expert, own_pair = _build_roles(graph, row, self.experts)
@@ -71,7 +71,7 @@ class Ranking:
         return result
 
     def build_order(self, graph: Builder, ids: Node, repeats: int = 1) -> Node:
-        """The sort's permutation, floor-divided by `repeats`: the token of each sorted pair."""
+        """Returns the sort's permutation, floor-divided by `repeats`: the token of each sorted pair."""
         pair = _build_iota(graph, graph.size(ids, 0), ids)
         if repeats != 1:
             pair = graph.call(aten.div.Tensor_mode, pair, repeats, rounding_mode="floor")
@@ -84,7 +84,7 @@ def _build_iota(graph: Builder, size: int | Node, beside: Node) -> Node:
 
 
 def _build_roles(graph: Builder, row: Node, experts: int) -> tuple[Node, Node]:
-    """Whether each row is an expert's, and else its pair."""
+    """Returns whether each row of the sum is an expert's, and the pair that each other row stands for."""
     pair = graph.call(aten.clamp_min.default, graph.call(aten.sub.Tensor, row, experts), 0)
     return graph.call(aten.lt.Scalar, row, experts), pair
 

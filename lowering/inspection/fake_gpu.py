@@ -23,7 +23,10 @@ _FROM_DATA = (torch.tensor, torch.as_tensor)
 
 
 def can_move_to_gpu(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
-    """Autograd needs a real driver, and constants and subgraphs are shared with the graph that will run."""
+    """Returns whether the graph can compile on fake CUDA tensors.
+
+    Autograd needs a real driver, and constants and subgraphs are shared with the graph that will run.
+    """
     tensors = [x for x in inputs if isinstance(x, Tensor)]
     return (
         torch.version.cuda is not None
@@ -67,7 +70,7 @@ def _move_node(node: fx.Node) -> None:
 
 
 def _filled(data: Any, dtype: torch.dtype) -> Tensor:
-    """As `torch.tensor`, which would really copy its numbers to the GPU."""
+    """Stands in for `torch.tensor`, which would really copy its numbers to the GPU."""
     if isinstance(data, Tensor):
         return data.to(dtype)
     if not isinstance(data, (list, tuple)):
@@ -92,7 +95,7 @@ def _hopper_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """The op that SDPA would choose. With no driver to ask, SDPA itself always takes its math backend."""
+    """Calls the op that SDPA would choose on an H100. With no driver, SDPA always takes its math backend."""
     is_fused = query.ndim == 4 and all(x.stride(-1) == 1 and x.shape[-1] % 8 == 0 for x in (query, key, value))
     takes_cudnn = is_fused and query.dtype in HALF and query.shape[-1] <= 256
     takes_efficient = is_fused and query.dtype in (*HALF, torch.float32) and not enable_gqa

@@ -35,7 +35,7 @@ class _Operand(NamedTuple):
 
 
 def reads_softmax(node: Node) -> bool:
-    """Whether it is a batched matmul of a softmax, in whatever layout."""
+    """Returns whether it is a batched matmul of a softmax, in whatever layout."""
     operands = batched_operands(node)
     if operands is None:
         return False
@@ -46,7 +46,7 @@ def reads_softmax(node: Node) -> bool:
 
 
 @dataclass(frozen=True)
-class SpelledAttention:
+class DecomposedAttention:
     """`query`, `key` and `value` are `[B, H, tokens, D]`; the last two may have one head."""
 
     query: Node
@@ -58,7 +58,7 @@ class SpelledAttention:
     is_safe: bool  # whether its softmax gives 0 for a row of -inf, as that inside SDPA does, and not NaN
 
     @staticmethod
-    def of(node: Node) -> "SpelledAttention | None":
+    def of(node: Node) -> "DecomposedAttention | None":
         operands = batched_operands(node)
         weights = operands and unflattened(same_values(operands[0]))
         softmax = weights and _softmax_of(weights)
@@ -71,7 +71,7 @@ class SpelledAttention:
         if not query or not keys or not values or not same_shape(value(query.tensor).shape[:3], logits.shape[:3]):
             return None
         scale = logits.scale * query.factor * keys.factor
-        return SpelledAttention(
+        return DecomposedAttention(
             query.tensor, keys.tensor, values.tensor, scale, keys.order, logits, is_call(softmax, aten.where.self)
         )
 
@@ -81,7 +81,7 @@ class SpelledAttention:
         return [self.query, self.key, self.value, *masks, *filter(None, [self.logits.sinks])]
 
     def steps(self, last: Node) -> set[Node] | None:
-        """The nodes from the first matmul to `last`. None if anything else depends on one of them."""
+        """Returns the nodes from the first matmul to `last`, or None if anything else depends on one of them."""
         inside, pending = {last}, [self.logits.product]
         while pending:
             if (node := pending.pop()) in inside:
