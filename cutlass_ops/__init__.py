@@ -1,7 +1,7 @@
 """GPU kernels that make unmodified PyTorch models faster."""
 
-import importlib
-from types import ModuleType
+import importlib.util
+from typing import Any
 
 from cutlass_ops import startup
 
@@ -49,6 +49,7 @@ __all__ = [
     "merged_mm",
     "mixed_mm",
     "mm",
+    "optimize",
     "pack_weight",
     "quantize",
     "record",
@@ -57,7 +58,14 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def optimize(model: Any) -> Any:
+    """Makes `generate()` of a transformers model as fast as we can, in place. Returns a `cutlass_ops.hf.Summary`."""
+    if importlib.util.find_spec("transformers") is None:
+        raise TypeError('optimize takes a transformers model; for others, use torch.compile(backend="cutlass_ops")')
+    return importlib.import_module("cutlass_ops.hf").optimize(model)
+
+
+def __getattr__(name: str) -> Any:
     if name == "hf":  # It imports transformers, which is optional and slow to load.
         return importlib.import_module("cutlass_ops.hf")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Generates text with a pretrained transformers model, and shows what in its decode step was routed to our kernels.
+"""Generates text with a pretrained transformers model, and shows what in its layers was routed to our kernels.
 
 The model is downloaded from huggingface.co, unless --model names a folder.
 """
@@ -8,10 +8,9 @@ import os
 import time
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cutlass_ops
-import cutlass_ops.hf
 
 
 def main() -> None:
@@ -31,25 +30,19 @@ def main() -> None:
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
         quantize_(model.get_decoder(), Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
-    print(cutlass_ops.hf.prepare(model))  # the quantized layers, if there are any
-    cutlass_ops.hf.compile_prefill(model)  # for long prompts
-    cutlass_ops.hf.compile_decode(model)  # replays the step, so that the GPU need not wait for the host
+    if device == "cpu":
+        print("No GPU: the ops run their PyTorch references on the CPU, which is slower than stock.")
+        os.environ.setdefault("CUTLASS_OPS_ROUTE", "always")
+    print(cutlass_ops.optimize(model))
+
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
     else:
         prompt = tokenizer(args.prompt, return_tensors="pt")
+    options = dict(**prompt.to(device), max_new_tokens=args.tokens, do_sample=False)
 
-    # With a static cache, generate() compiles its decode step itself; enable() puts our kernels into it.
-    cutlass_ops.enable()
-    options = dict(**prompt.to(device), max_new_tokens=args.tokens, do_sample=False, cache_implementation="static")
-    if device == "cpu":
-        print("No GPU: the ops run their PyTorch references on the CPU, which is slower than stock.")
-        os.environ.setdefault("CUTLASS_OPS_ROUTE", "always")
-        options["compile_config"] = CompileConfig(mode="default")
-        options["compile_config"]._compile_all_devices = True  # transformers compiles only for GPUs otherwise.
-
-    print("Compiling; the first time, this takes minutes...\n", flush=True)
+    print("\nThe first call compiles...\n", flush=True)
     with cutlass_ops.record() as report:
         model.generate(**options)
     print(report)

@@ -136,7 +136,8 @@ class Generator(_RandomModel):
 
     def time(self, length: int) -> dict[str, float]:
         """Times one call in seconds, from the prompt on the GPU to the last token there."""
-        stamps = []
+        stamps: list[float] = []
+        is_on_gpu = self._recipe.compile_decode  # A processor would bring the token loop back to the host.
 
         def stamp(index: int, scores: Tensor) -> None:
             if index == 0:
@@ -149,9 +150,14 @@ class Generator(_RandomModel):
             memory["bytes_before"] = torch.cuda.memory_allocated()
         self._setup.synchronize()
         start = time.perf_counter()
-        self._generate(stamp, length)
+        self._generate(None if is_on_gpu else stamp, length)
         self._setup.synchronize()
         whole = time.perf_counter() - start
+        if is_on_gpu:  # A call for one token gives the first one's time, and the others share the rest.
+            before = time.perf_counter()
+            self._generate(None, 1)
+            self._setup.synchronize()
+            stamps = torch.linspace(time.perf_counter() - before, whole, length).double().add(start).tolist()
         if memory:
             memory["peak_bytes"] = torch.cuda.memory_stats()["requested_bytes.all.peak"]
             memory["peak_reserved_bytes"] = torch.cuda.max_memory_reserved()
@@ -179,24 +185,24 @@ class Generator(_RandomModel):
             for name, profiler, steps in (("prefill", prefill, 1), ("decode", decode, PROFILED_STEPS))
         }
 
-    def _generate(self, at_each_token: Callable[[int, Tensor], None], tokens: int) -> None:
+    def _generate(self, at_each_token: Callable[[int, Tensor], None] | None, tokens: int) -> None:
         """Calls `generate()` and stops it after so many tokens, with a cache that is sized for all."""
         width = self._prompt.shape[1]
 
         def process(sequences: Tensor, scores: Tensor) -> Tensor:
+            assert at_each_token is not None
             at_each_token(sequences.shape[1] - width, scores)
             return scores
 
         def is_done(sequences: Tensor, scores: object) -> bool:
             return sequences.shape[1] >= width + tokens
 
-        sequences = self._model.generate(
-            self._prompt,
-            attention_mask=torch.ones_like(self._prompt),
-            logits_processor=[process],
-            stopping_criteria=[is_done] if tokens < self._new_tokens else None,
-            **self._options,
-        )
+        options: dict[str, Any] = {"max_new_tokens": tokens}
+        if at_each_token is not None:
+            criteria = [is_done] if tokens < self._new_tokens else None
+            options = {"logits_processor": [process], "stopping_criteria": criteria}
+        mask = torch.ones_like(self._prompt)
+        sequences = self._model.generate(self._prompt, attention_mask=mask, **self._options | options)
         if sequences.shape[1] != width + tokens:
             raise RuntimeError(f"generate() made {sequences.shape[1] - width} tokens, not {tokens}")
         if self._is_awake and _graphs_traced() != self._graphs:

@@ -1,7 +1,6 @@
 """transformers models on our ops."""
 
 from cutlass_ops.hf.checkpoints import Prepared, prepare
-from cutlass_ops.hf.decode import compile_decode
-from cutlass_ops.hf.prefill import compile_prefill
+from cutlass_ops.hf.optimization import Summary, compile_decode, compile_prefill, optimize
 
-__all__ = ["Prepared", "compile_decode", "compile_prefill", "prepare"]
+__all__ = ["Prepared", "Summary", "compile_decode", "compile_prefill", "optimize", "prepare"]

@@ -2,6 +2,7 @@
 
 from cutlass_ops.bench.suites import (
     attention,
+    chat,
     formats,
     fused,
     generate,
@@ -16,6 +17,6 @@ from cutlass_ops.bench.suites import (
 _ALL = (
     matmul.MATMUL, grouped.SUITE, attention.DECODE, attention.FMHA, fused.DUAL, fused.MERGED, matmul.MM, quantize.SUITE,
     formats.INT8, formats.BLOCKWISE, formats.MIXED, routing.SUITE, host.SUITE,
-    model.DECODE, model.PREFILL, generate.SUITE,
+    model.DECODE, model.PREFILL, generate.SUITE, chat.SUITE,
 )  # fmt: skip
 SUITES = {suite.name: suite for suite in _ALL}

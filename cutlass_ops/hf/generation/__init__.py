@@ -1,0 +1,13 @@
+"""A `generate()` whose passes are compiled once for each kind of layer, and replayed as CUDA graphs.
+
+| file | job |
+|---|---|
+| `engine` | takes the place of `model.generate`, and keeps what outlives a call |
+| `loop` | chooses tokens, on the GPU or with transformers' processors |
+| `passes` | runs one call's prompt and steps: compiled where it can, else on the model itself |
+| `library`, `program` | cut the model into pieces, and keep their compiled code |
+| `rehearsal` | finds the kernels to compile ahead |
+| `snapshot`, `template` | tell whether the model has changed, and which layers are alike |
+| `stand_ins` | the cache, mask and attention that the model is traced with |
+| `cache`, `sampler`, `workspace`, `graphs` | the memory that CUDA graphs use, and the graphs |
+"""

@@ -1,0 +1,92 @@
+"""The compiled programs of one model, looked up by what the model is now."""
+
+import logging
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from cutlass_ops import settings
+from cutlass_ops.hf.generation import graphs
+from cutlass_ops.hf.generation.program import Form, Memo, Program
+from cutlass_ops.hf.generation.snapshot import Snapshot
+from cutlass_ops.hf.masks import check_model
+from cutlass_ops.lowering.capturable import NotCapturableError
+from cutlass_ops.lowering.inspection import checking
+
+log = logging.getLogger("cutlass_ops")
+
+
+class Library:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._snapshot: Snapshot | None = None
+        self._settings: object = None
+        self._memos: dict[object, Memo] = {}  # by the settings
+        self._programs = Memo()  # of the snapshot, by their form
+        self._building: list[threading.Thread] = []
+        self._warned: set[str] = set()
+
+    def refresh(self) -> tuple[list[list[Tensor]], int]:
+        """Catches up with the model and the settings, and returns each part's weights and their addresses' hash."""
+        with graphs.launching:
+            weights, now = self._snapshot and self._snapshot.weights(), _settings()
+            if weights is None or now != self._settings:
+                self._snapshot, self._settings, self._programs = Snapshot(self.model), now, Memo()
+                weights = self._snapshot.weights()
+            assert self._snapshot is not None and weights is not None
+            return weights, self._snapshot.addresses
+
+    def program(self, form: Form, compiles: bool = True) -> Program:
+        """Raises `NotCapturableError` with the reason, if there is none."""
+        with graphs.launching:
+            program: Program = self._programs.of(form, lambda: self._find(form))
+            if compiles:
+                self._programs.of(("finished", form), lambda: self._finish(program))
+            return program
+
+    def wait_for_kernels(self) -> None:
+        with graphs.launching:
+            if self._building:
+                for thread in _shown(self._building, "compiling kernels"):
+                    thread.join()
+                self._building.clear()
+
+    def warn(self, what: str, reason: object) -> None:
+        if (message := f"{what} takes a slower path: {reason}") not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
+
+    def _finish(self, program: Program) -> bool:
+        """Compiles its pieces. Its CuTe kernels go on compiling in other processes."""
+        if pieces := [piece for piece in program.pieces() if not piece.is_finished]:
+            for piece in _shown(pieces, f"compiling the {'decode step' if program.form.is_step else 'prompt'}"):
+                piece.finish()
+        return True
+
+    def _find(self, form: Form) -> Program:
+        assert self._snapshot is not None
+        if self._snapshot.obstacle:
+            raise NotCapturableError(self._snapshot.obstacle)
+        try:
+            check_model(type(self.model.config.get_text_config(decoder=True)).__module__)
+        except ValueError:
+            raise NotCapturableError("it has an attention of its own") from None
+        memo, parts = self._memos.setdefault(self._settings, Memo()), tuple(self._snapshot.parts)
+        return memo.of((parts, form), lambda: Program(parts, form, self.model.device, memo))
+
+
+def _settings() -> Sequence[object]:
+    """What compiled code depends on, beside the model."""
+    matmul = torch.backends.cuda.matmul
+    precision = matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction
+    return settings.route(), settings.kernels(), settings.disabled(), checking.is_on(), precision
+
+
+def _shown(jobs: Sequence[Any], title: str) -> Iterable[Any]:
+    console = Console(stderr=True)
+    return track(jobs, title, console=console, transient=True, disable=not console.is_terminal)

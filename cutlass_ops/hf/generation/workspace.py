@@ -1,0 +1,47 @@
+"""The memory that one `generate()` at a time works in, and the CUDA graphs that have its addresses."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from cutlass_ops.hf.generation.graphs import Graphs
+
+_LEAST_BYTES = 1 << 14  # so that the small buffers seldom grow
+
+
+class Workspace:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.graphs = device, Graphs(device)
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._views: dict[Hashable, tuple[object, Tensor]] = {}
+        self._idle = torch.cuda.Event() if device.type == "cuda" else None
+
+    def tensor(self, name: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """The named buffer, in this shape. A buffer that has to grow loses its contents, and every graph is dropped."""
+        layout, size = (tuple(shape), dtype), math.prod(shape) * dtype.itemsize
+        if name in self._views and self._views[name][0] == layout:
+            return self._views[name][1]
+        self._views.pop(name, None)
+        with torch.inference_mode(False):
+            if name not in self._buffers or len(self._buffers[name]) < size:
+                if self._buffers.pop(name, None) is not None:
+                    self.graphs.clear()
+                self._buffers[name] = torch.empty(max(size, _LEAST_BYTES), dtype=torch.uint8, device=self.device)
+            view = self._buffers[name][:size].view(dtype).view(layout[0])
+        self._views[name] = layout, view
+        return view
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The last call may have left a step running, on another stream."""
+        with torch.cuda.device(self.device) if self._idle else nullcontext():
+            if self._idle:
+                self._idle.wait()
+            try:
+                yield
+            finally:
+                if self._idle:
+                    self._idle.record()

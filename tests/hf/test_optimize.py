@@ -1,0 +1,272 @@
+"""`optimize`, `compile_prefill` and `compile_decode`, against stock's `generate()`."""
+
+import copy
+import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import cutlass_ops
+from cutlass_ops.hf.generation import cache, graphs, loop
+from tests.hf import checkpoints
+from tests.hf.generating import (
+    LOGITS,
+    WINDOW,
+    assert_same,
+    error_against,
+    inputs,
+    optimized_pair,
+    slow_passes,
+    stock_model,
+)
+from tests.hf.helpers import row_error
+
+
+def cache_of(result):
+    return result["cache"] if "cache" in result else result["past_key_values"]
+
+
+def given_cache(result):
+    return {"cache" if "cache" in result else "past_key_values": cache_of(result)}
+
+
+def test_one_compile_serves_every_depth_length_and_batch(device, traced, caplog, monkeypatch):
+    monkeypatch.setattr(cache, "GROWTH", 8)
+    monkeypatch.setattr("cutlass_ops.hf.generation.passes.GROWTH", 8)
+    model, stock = optimized_pair("llama", device, num_hidden_layers=3)
+    assert not traced
+    assert_same(model, stock, inputs(device, 1, (0,)))
+    assert len(traced) == 5  # a layer for the prompt and two for the step, the step's embedding, and the head
+
+    assert_same(model, stock, inputs(device, 30, (0, 29, 7)), max_new_tokens=24)  # The cache grows twice.
+    assert_same(model, stock, inputs(device, 270, (0, 100)))  # too long to replay
+    assert_same(model, stock, inputs(device), cache_implementation="static")
+    assert_same(model, stock, inputs(device, 40, (0, 20)), prefill_chunk_size=16)
+    with torch.inference_mode():
+        assert_same(model, stock, inputs(device, 5, (0,) * 5))
+    assert_same(model, stock, {"input_ids": inputs(device)["input_ids"]}, max_new_tokens=1)
+    assert len(traced) == 5 and not slow_passes(caplog)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "deepseek_v3"])
+def test_half_precision_is_as_close_to_float32_as_stock(device, traced, caplog, kind):
+    model, stock = optimized_pair(kind, device, torch.bfloat16)
+    exact = copy.deepcopy(stock).float()
+    for given in (inputs(device, 3, (0,)), inputs(device, 21, (0, 18, 4))):
+        assert error_against(exact, model, given, WINDOW) < 1.5 * error_against(exact, stock, given, WINDOW)
+    assert not slow_passes(caplog)
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text"])
+def test_a_returned_cache_ends_with_its_tokens_and_serves_the_next_turn(device, traced, caplog, kind):
+    model, stock = optimized_pair(kind, device)
+    given = inputs(device, 6, (0, 2))
+    unended = assert_same(model, stock, given, max_new_tokens=2 * WINDOW)
+    options = {"max_new_tokens": 2 * WINDOW, "eos_token_id": unended[:, 11].tolist(), "return_dict_in_generate": True}
+    turns = [each.generate(**given, **options) for each in (model, stock)]
+    assert torch.equal(turns[0].sequences, turns[1].sequences) and turns[0].sequences.shape[1] <= 12
+    model.generate(**inputs(device, 9), max_new_tokens=3)  # must not overwrite it
+
+    for added in (10, 0):
+        tokens = torch.cat([turns[0].sequences, inputs(device, 10)["input_ids"][:, :added]], 1)
+        mask = torch.nn.functional.pad(given["attention_mask"], (0, tokens.shape[1] - 6), value=1)
+        turns = [
+            each.generate(tokens, attention_mask=mask, max_new_tokens=3, **given_cache(turn), **LOGITS)
+            for each, turn in zip((model, stock), turns, strict=True)
+        ]
+        assert row_error(torch.stack(turns[0].logits), torch.stack(turns[1].logits)) < 1e-4
+    assert all("recurrent layers" in text for text in slow_passes(caplog))
+
+
+class Collector:
+    def __init__(self):
+        self.seen = []
+
+    def put(self, tokens):
+        self.seen.append(tokens.tolist())
+
+    def end(self):
+        self.seen.append("end")
+
+
+def test_what_generate_takes_gives_stocks_result(device, traced, caplog, monkeypatch):
+    model, stock = optimized_pair("llama", device)
+    given, single = inputs(device), inputs(device, 12, (0,))
+    tokens = assert_same(model, stock, given)
+    first = tokens[:, 12].tolist()
+
+    on_gpu = [
+        {"eos_token_id": tokens[:, 13].tolist(), "pad_token_id": 5},
+        {"eos_token_id": first, "min_new_tokens": 3},
+        {"repetition_penalty": 3.0, "suppress_tokens": first},
+    ]
+    for options in on_gpu:
+        caplog.clear()
+        assert_same(model, stock, given, **options)
+        assert not caplog.messages
+    for is_known in (True, False):
+        streamers = Collector(), Collector()
+        monkeypatch.setattr(loop, "_STREAMERS", (type(None), Collector) if is_known else (type(None),))
+        for each, streamer in zip((model, stock), streamers, strict=True):
+            each.generate(**single, max_new_tokens=6, eos_token_id=int(tokens[0, 14]), streamer=streamer)
+        assert streamers[0].seen == streamers[1].seen
+
+    right_padded = given | {"attention_mask": given["attention_mask"].flip(1)}
+    embedded = {"inputs_embeds": stock.model.embed_tokens(given["input_ids"]).detach()}
+    slower = {
+        "NoRepeatNGram": given | {"no_repeat_ngram_size": 1},
+        "criterion <lambda>": given | {"stopping_criteria": [lambda ids, _: ids[:, -1] == tokens[0, 14]]},
+        "not all on the left": right_padded,
+        "no new token ids": embedded | {"attention_mask": given["attention_mask"]},
+        "beam search": given | {"num_beams": 2},
+        "assisted decoding": single | {"prompt_lookup_num_tokens": 2},
+        "no cache": given | {"use_cache": False},
+        "TypicalLogitsWarper": given | {"do_sample": True, "typical_p": 0.8, "num_return_sequences": 2},
+    }
+    for reason, options in slower.items():
+        caplog.clear()
+        results = []
+        for each in (stock, model, model):
+            torch.manual_seed(1)
+            results.append(each.generate(**options, max_new_tokens=5))
+        assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2]), reason
+        warnings = [text for text in caplog.messages if "slower path" in text]
+        assert 1 <= sum(reason in text for text in warnings) == len(set(warnings)), warnings
+
+    states = model.generate(**given, max_new_tokens=2, output_hidden_states=True, return_dict_in_generate=True)
+    assert len(states.hidden_states[1]) == 3
+    caplog.clear()
+    assert_same(model, stock, given)  # transformers has left its hooks on the layers.
+    assert not slow_passes(caplog) and len(traced) == 5
+
+    def drawn(seed):
+        torch.manual_seed(seed)
+        return model.generate(**given, max_new_tokens=12, do_sample=True, top_p=0.9, temperature=2.0).tolist()
+
+    assert drawn(1) == drawn(1) != drawn(2)
+    with pytest.raises(RuntimeError, match="every token is suppressed"):
+        model.generate(**given, max_new_tokens=3, do_sample=True, suppress_tokens=list(range(64)))
+    assert_same(model, stock, given)  # The error left it usable.
+
+    both = threading.Barrier(2, timeout=60)
+
+    def in_step(ids, scores):
+        both.wait()
+        return scores
+
+    def beside(length):
+        return model.generate(**inputs(device, length), max_new_tokens=6, logits_processor=[in_step])
+
+    with ThreadPoolExecutor(2) as threads:
+        for length, got in zip((7, 12), threads.map(beside, (7, 12)), strict=True):
+            assert torch.equal(got, stock.generate(**inputs(device, length), max_new_tokens=6))
+
+
+def test_after_an_image_the_steps_are_compiled(device, traced, caplog):
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
+    )
+    config = transformers.LlavaConfig(text_config=stock_model().config, vision_config=vision, image_token_index=0)
+    stock = transformers.LlavaForConditionalGeneration(config).to(device).eval()
+    model, given = copy.deepcopy(stock), inputs(device)
+    assert not cutlass_ops.optimize(model).off
+    given["input_ids"][:, 5:9] = 0
+    assert_same(model, stock, given | {"pixel_values": torch.randn(2, 3, 8, 8, device=device)}, suppress_tokens=[0])
+    assert [text.partition(" takes")[0] for text in slow_passes(caplog)] == ["the prompt's pass"]
+
+
+def test_the_summary_says_what_is_off_and_why(device, traced):
+    summary = cutlass_ops.optimize(stock_model("qwen3_5_text", device))
+    assert set(summary.on) == {"attention", "the decode step", "the token loop"}
+    assert "off  the prompt's pass: its recurrent layers loop over the prompt" in str(summary)
+
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model, stock = optimized_pair("llama", device, rope_parameters=rope, max_position_embeddings=14)
+    assert "cannot be traced" in cutlass_ops.optimize(model).off["the decode step"]
+    assert_same(model, stock, inputs(device))
+
+    config = transformers.BartConfig(vocab_size=64, d_model=16, encoder_layers=1, decoder_layers=1)
+    bart = transformers.BartForConditionalGeneration(config).to(device).eval()
+    want = bart.generate(**inputs(device), max_new_tokens=3)
+    assert cutlass_ops.optimize(bart).off["the decode step"] == "it has an encoder"
+    assert torch.equal(bart.generate(**inputs(device), max_new_tokens=3), want) and not traced
+
+
+def test_it_leaves_a_cpu_alone_and_refuses_other_modules():
+    model = stock_model()
+    before = dict(vars(model))
+    assert "nothing was changed" in str(cutlass_ops.optimize(model))
+    assert vars(model) == before and model.config._attn_implementation == "sdpa"
+    with pytest.raises(TypeError, match=r'of type Linear.*backend="cutlass_ops"'):
+        cutlass_ops.optimize(model.lm_head)
+    with pytest.raises(TypeError, match="model is of type str"):
+        cutlass_ops.hf.compile_prefill("gpt2")
+
+
+def test_each_part_works_alone(device, traced, caplog):
+    stock = stock_model("llama", device)
+    prefilling, decoding = copy.deepcopy(stock), copy.deepcopy(stock)
+    assert cutlass_ops.hf.compile_prefill(prefilling) == ["model.layers.0", "model.layers.1"]
+    assert_same(prefilling, stock, inputs(device))
+    assert len(traced) == 2
+
+    cutlass_ops.hf.compile_decode(decoding)
+    config = transformers.CompileConfig(backend="eager", mode=None)
+    assert_same(decoding, stock, inputs(device), compile_config=config)
+    assert len(traced) == 2
+    assert_same(decoding, stock, inputs(device), cache_implementation="static")
+    assert len(traced) == 6 and not slow_passes(caplog)
+
+
+def test_a_quantized_model_is_compiled(device, traced, caplog, tmp_path):
+    model, exact = (each.to(device) for each in checkpoints.torchao(tmp_path))
+    assert cutlass_ops.optimize(model).on["quantized layers"] == "14 run on our ops"
+    assert error_against(exact, model, inputs(device)) < 2**-3  # Its inputs are rounded to FP8.
+    assert len(traced) == 5 and not slow_passes(caplog)
+
+
+def test_a_copy_or_a_pickle_runs_its_own_weights(device, traced):
+    model, _ = optimized_pair("llama", device)
+    torch.save(model, file := io.BytesIO())
+    for other in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        other.lm_head.weight.data.zero_()
+        assert not other.generate(**inputs(device), max_new_tokens=1, disable_compile=True, **LOGITS).logits[0].any()
+
+
+def test_a_pretrained_model_through_inductor(monkeypatch, caplog, tmp_path):
+    """Its first layers alone would be noise, so this is the whole model, whose depth costs no compile time."""
+    monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        exact = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError:
+        pytest.skip(f"cannot download {name}")
+    stock, model = (transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16) for _ in range(2))
+    given = dict(
+        tokenizer(["The capital of France is", "1, 2,"], return_tensors="pt", padding=True, padding_side="left")
+    )
+    cutlass_ops.optimize(model)
+    with cutlass_ops.record() as report:
+        assert error_against(exact, model, given, 4) < 1.5 * error_against(exact, stock, given, 4)
+    operations = [call.op for call in report.rewrites]
+    assert (operations.count("attention"), operations.count("decode_attention")) == (1, 2) and not slow_passes(caplog)
+    answer = model.generate(**given, max_new_tokens=8, stop_strings=["Paris"], tokenizer=tokenizer)
+    assert tokenizer.decode(answer[0], skip_special_tokens=True) == "The capital of France is Paris"
+
+
+@pytest.mark.gpu
+def test_memory_is_flat_and_graphs_are_bounded_over_mixed_requests(cuda, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 8)
+    model, _ = optimized_pair("gemma3_text", cuda, torch.bfloat16)
+    held = []
+    for request in range(240):
+        given = inputs(cuda, (5, 40, 300, 700)[request % 4] + request % 7, (0, 2, 1)[: 1 + request % 3])
+        with torch.cuda.stream(torch.cuda.Stream() if request == 5 else None):
+            model.generate(**given, max_new_tokens=4, do_sample=request % 5 == 0)
+        held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    for column in zip(*held, strict=True):
+        assert max(column[168:]) <= max(column[:168])
