@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch._inductor import config
@@ -75,7 +74,7 @@ def why_stock_is_better(op: str, device: torch.device, **problem: object) -> str
     if reason := dispatch.why_unverified(op, target) or dispatch.why_no_kernel(op, target):
         return reason
     try:
-        reason = _ask_kernel(op, target, "loses_to_stock", problem)
+        reason = dispatch.ask(op, target, "loses_to_stock", problem)
     except UnsupportedError as error:
         return str(error)
     return autotune.why_stock_won(op, device, target, problem, not is_target_assumed(), reason)
@@ -88,7 +87,7 @@ def kernel_name(op: str, device: torch.device, **problem: object) -> str:
     if target is None:
         return "Triton's interpreter"
     try:
-        return _ask_kernel(op, target, "describe", problem)
+        return dispatch.ask(op, target, "describe", problem)
     except UnsupportedError as error:
         return f"none: {error}"
 
@@ -111,16 +110,6 @@ def assume_target(target: Target) -> Iterator[None]:
         yield
     finally:
         _assumed_target.reset(token)
-
-
-def _ask_kernel(op: str, target: Target, question: str, problem: dict[str, object]) -> Any:
-    """Returns the answer of the module that would run the problem."""
-    try:
-        return getattr(dispatch.kernel_module(op, target), question)(target, **problem)
-    except UnsupportedError:
-        if (fallback := dispatch.fallback_module(op, target)) is None:
-            raise
-    return getattr(fallback, question)(target, **problem)
 
 
 def _target(device: torch.device) -> Target | None:

@@ -3,9 +3,8 @@ import collections
 import pytest
 import torch
 
-from cutlass_ops.kernels.runtime import table, tuned, tuning_file
+from cutlass_ops.kernels.runtime import plan, table, tuned, tuning_file
 from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
-from cutlass_ops.ops import shortcut
 from tests.card import CARD, FAMILY, IS_SUPPORTED, RUNS_HOPPER_KERNELS
 
 
@@ -61,7 +60,7 @@ def cuda(monkeypatch):
     They are those that CUTLASS_OPS_KERNELS named at start-up, by default the card's best.
     """
     monkeypatch.setenv("CUTLASS_OPS_KERNELS", FAMILY)
-    shortcut.forget()
+    plan.forget()
     yield "cuda"
     torch.cuda.synchronize()
     if torch.cuda.memory_reserved() > 2**30:  # Many test processes share the card.

@@ -12,8 +12,7 @@ import math
 
 import torch
 
-from cutlass_ops.ops.grouped_mm import run_into as stacked_into
-from cutlass_ops.ops.grouped_mm_list import run_into as list_into
+from cutlass_ops.ops.operator import OPERATORS
 from tests.helpers import (
     ACTIVATIONS,
     BF16,
@@ -29,6 +28,9 @@ from tests.helpers import (
     scaled_mm_oracle,
     to_device,
 )
+
+stacked_into = OPERATORS["grouped_mm"].run_into
+list_into = OPERATORS["grouped_mm_list"].run_into
 
 FORMS = ("2Dx3D", "3Dx3D", "3Dx2D", "2Dx2D")
 # Whether `a` and `b` are row-major or column-major. The first is the fast layout.
@@ -236,7 +238,8 @@ def check_list(inputs, run=list_into, out_padding=0):
     expected = list_oracle(**inputs)
     shapes = [each.value.shape for each in expected]
     outs = [Guarded(shape, dtype, first.device, (shape[1] + out_padding, 1)) for shape in shapes]
-    run([out.tensor for out in outs], **arguments)
+    lists = {name: [] for name in ("scale_a", "scale_b", "bias")}
+    run(outs[0].tensor, [out.tensor for out in outs[1:]], **lists | arguments)
     for index, (out, wanted) in enumerate(zip(outs, expected, strict=True)):
         out.assert_intact()
         assert_matches_with_nan(out.tensor, wanted, f"group {index}")

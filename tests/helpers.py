@@ -21,8 +21,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
-from cutlass_ops.ops.decode_attention import run_into as attention_into
-from cutlass_ops.ops.scaled_mm import run_into as scaled_mm_into
+from cutlass_ops.ops.operator import OPERATORS
+
+attention_into = OPERATORS["decode_attention"].run_into
+scaled_mm_into = OPERATORS["scaled_mm"].run_into
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -304,10 +306,7 @@ def run_scaled_mm(inputs, run=scaled_mm_into, out_strides=None, out_offset=0):
     """Runs the op into a guarded output."""
     a, b = inputs["a"], inputs["b"]
     out = Guarded((a.shape[0], b.shape[1]), inputs.get("out_dtype", BF16), a.device, out_strides, out_offset)
-    optional = [inputs.get(name) for name in ("bias", "activation", "residual", "out_scale")]
-    zero_point = {name: inputs[name] for name in ("azp", "azp_adj") if name in inputs}
-    scales = inputs["scale_a"], inputs["scale_b"]
-    run(out.tensor, a, b, *scales, *optional, inputs.get("fast_accum", False), **zero_point)
+    run(out.tensor, **inputs)
     out.assert_intact()
     return out.tensor
 
@@ -467,7 +466,7 @@ def run_attention(inputs, run=attention_into, out_strides=None):
     q = arguments["q"]
     out, lse = Guarded(q.shape, q.dtype, q.device, out_strides), Guarded(q.shape[:3], FP32, q.device)
     wanted_lse = lse.tensor if arguments.pop("return_lse", True) else None
-    run(out.tensor, wanted_lse, **arguments)
+    run(out.tensor, [] if wanted_lse is None else [wanted_lse], return_lse=wanted_lse is not None, **arguments)
     out.assert_intact()
     lse.assert_intact()
     return out.tensor, wanted_lse

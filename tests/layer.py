@@ -6,8 +6,7 @@
     check_quantize(quantize_inputs((7, 4096), "cuda", granularity="block", norm_weight=BF16))
     check_rms_norm(rms_norm_inputs((7, 4096), "cuda"))
 
-Each check takes `run=`, a stand-in for the op's `run_into`, to test one chosen config. To keep `run_into`, which
-brings the arguments into the form that a launcher takes, and replace only the launcher:
+Each check takes `run=`, a stand-in for the op's `run_into`, to test one chosen config. To replace only the launcher:
 
     check_dual(inputs, run=launching(dual_into, functools.partial(launch, config=config)))
 
@@ -23,10 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops import quantize
-from cutlass_ops.ops.dual_mm import run_into as dual_into
-from cutlass_ops.ops.merged_mm import run_into as merged_into
-from cutlass_ops.ops.mm import run_into as mm_into
-from cutlass_ops.ops.rms_norm import run_into as rms_norm_into
+from cutlass_ops.ops.operator import OPERATORS
 from tests.grouped import list_oracle
 from tests.helpers import (
     BF16,
@@ -44,6 +40,11 @@ from tests.helpers import (
     epilogue_oracle,
     restride,
 )
+
+dual_into = OPERATORS["dual_mm"].run_into
+merged_into = OPERATORS["merged_mm"].run_into
+mm_into = OPERATORS["mm"].run_into
+rms_norm_into = OPERATORS["rms_norm"].run_into
 
 # Few rows and many take different kernels, and each new combination of dtypes, layouts and options compiles one.
 FEW_ROWS, MANY_ROWS = (1, 7, 64), (129, 300)
@@ -252,7 +253,7 @@ def _check(run, arguments, expected, dtype, device, out_padding=0, out_offset=0)
     *outer, width = shape = expected.value.shape
     strides = torch.empty(*outer, width + out_padding, device="meta").stride()
     out = Guarded(shape, dtype, device, strides, out_offset)
-    run(out.tensor, *arguments)
+    run(out.tensor, **arguments)
     out.assert_intact()
     assert_matches(out.tensor, expected)
     return out.tensor
@@ -263,34 +264,30 @@ def _out_dtype(inputs):
 
 
 def check_mm(inputs, run=mm_into, **where):
-    arguments = [inputs.get(name) for name in ("a", "b", "bias", "activation", "residual")]
-    return _check(run, arguments, mm_oracle(**inputs), _out_dtype(inputs), inputs["a"].device, **where)
+    return _check(run, inputs, mm_oracle(**inputs), _out_dtype(inputs), inputs["a"].device, **where)
 
 
 def check_dual(inputs, run=dual_into, **where):
-    tensors = [inputs.get(name) for name in ("a", "b0", "b1", "scale_a", "scale_b0", "scale_b1", "bias0", "bias1")]
-    arguments = [*tensors, inputs.get("activation", "silu"), inputs.get("fast_accum", False)]
-    return _check(run, arguments, dual_oracle(**inputs), _out_dtype(inputs), inputs["a"].device, **where)
+    return _check(run, inputs, dual_oracle(**inputs), _out_dtype(inputs), inputs["a"].device, **where)
 
 
 def check_merged(inputs, run=merged_into, **where):
-    lists = [inputs.get(name) or [] for name in ("scales_b", "biases")]
-    arguments = [inputs["a"], inputs["bs"], inputs.get("scale_a"), *lists, inputs.get("fast_accum", False)]
+    lists = {name: list(inputs.get(name) or []) for name in ("bs", "scales_b", "biases")}
+    arguments = {"scale_a": None} | inputs | lists
     return _check(run, arguments, merged_oracle(**inputs), _out_dtype(inputs), inputs["a"].device, **where)
 
 
 def check_rms_norm(inputs, run=rms_norm_into, out_offset=0):
     x = inputs["x"]
-    arguments = [x, inputs["weight"], inputs.get("eps", 1e-6)]
-    return _check(run, arguments, rms_norm_oracle(**inputs), x.dtype, x.device, out_offset=out_offset)
+    return _check(run, inputs, rms_norm_oracle(**inputs), x.dtype, x.device, out_offset=out_offset)
 
 
-def run_quantize(inputs, run=quantize.run_into, out_offset=0):
+def run_quantize(inputs, run=quantize.OPERATOR.run_into, out_offset=0):
     """Runs the op into guarded outputs, and returns them on the CPU. Without a norm, they have the reference's bits."""
-    x, granularity, norm_weight = inputs["x"], inputs.get("granularity", "row"), inputs.get("norm_weight")
-    wanted = quantize.reference(**on("cpu", inputs))
+    x, norm_weight, inputs = inputs["x"], inputs.get("norm_weight"), {"dtype": E4M3} | inputs
+    wanted = quantize.OPERATOR.reference(**on("cpu", inputs))
     outs = [Guarded(like.shape, like.dtype, x.device, offset=out_offset) for like in wanted]
-    run(*(out.tensor for out in outs), x, granularity, norm_weight, inputs.get("eps", 1e-6))
+    run(outs[0].tensor, [outs[1].tensor], **inputs)
     for name, out, like in zip(("q", "scale"), outs, wanted, strict=True):
         out.assert_intact()
         if norm_weight is None:

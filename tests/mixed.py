@@ -10,7 +10,7 @@ import math
 
 import torch
 
-from cutlass_ops.ops.mixed_mm import run_into as mixed_into
+from cutlass_ops.ops.operator import OPERATORS
 from cutlass_ops.packing import pack_weight
 from tests.helpers import (
     BF16,
@@ -23,6 +23,8 @@ from tests.helpers import (
     epilogue_oracle,
     to_device,
 )
+
+mixed_into = OPERATORS["mixed_mm"].run_into
 
 INT16 = torch.int16
 
@@ -90,7 +92,7 @@ def public_arguments(inputs):
 
 
 def op_arguments(inputs):
-    """Those of the op, and of `run_into` after `out`, in their order."""
+    """Those of the op, in their order."""
     weight = packed(inputs)
     fields = {name: getattr(weight, name) for name in ("data", "scales", "zeros", "bits", "signed")}
     return dict(a=inputs["a"], **fields, bias=inputs.get("bias"), activation=inputs.get("activation"))
@@ -120,7 +122,7 @@ def check_mixed(inputs, run=mixed_into, out_strides=None, out_offset=0):
     """Runs the op into a guarded output, and judges it."""
     a = inputs["a"]
     out = Guarded((len(a), inputs["q"].shape[1]), a.dtype, a.device, out_strides, out_offset)
-    run(out.tensor, *op_arguments(inputs).values())
+    run(out.tensor, **op_arguments(inputs))
     out.assert_intact()
     assert_matches(out.tensor, mixed_oracle(**inputs))
     return out.tensor

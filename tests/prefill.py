@@ -9,8 +9,10 @@
 import torch
 
 from cutlass_ops.ops.attend.dropout import keep_mask
-from cutlass_ops.ops.attention import run_into
+from cutlass_ops.ops.operator import OPERATORS
 from tests.helpers import attention_inputs, attention_oracle, check_attention
+
+run_into = OPERATORS["attention"].run_into
 
 
 def prefill_inputs(

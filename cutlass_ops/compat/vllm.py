@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.compat.shapes import as_rows, as_scale, as_vector, with_leading_shape
+from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.ops.checks import FP8, check_are_tensors, check_tensor, checked_width
 from cutlass_ops.ops.scaled_mm import scaled_mm
-from cutlass_ops.ops.scales import BLOCK, block_count
+from cutlass_ops.ops.scales import block_count
 
 
 def cutlass_scaled_mm(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cutlass_ops.hf.routes import ExpertsRoute, LayoutError, LinearRoute, Projection, Route, Scheme, scaled_linear
-from cutlass_ops.ops.scales import BLOCK
+from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 
 Reader = Callable[[Any], Route]
 _Projection = TypeVar("_Projection", bound=Projection)

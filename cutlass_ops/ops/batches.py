@@ -17,9 +17,6 @@ class Strided(NamedTuple):
         strides = [stride if size == full else 0 for size, stride, full in own]
         return Strided(shape, (0,) * (len(shape) - len(strides)) + tuple(reversed(strides)))
 
-    def drop(self, dim: int) -> "Strided":
-        return Strided(*(sizes[:dim] + sizes[dim:][1:] for sizes in self))
-
 
 class _Axis(NamedTuple):
     size: int
@@ -27,7 +24,7 @@ class _Axis(NamedTuple):
 
 
 def fold(rank: int, by_row: Sequence[Strided], by_column: Sequence[Strided]) -> tuple[list[Strided], list[Sizes]]:
-    """The view that a launch takes of each tensor, and for each launch, where in each tensor that view starts.
+    """Returns the view that a launch takes of each tensor, and for each launch, where in each tensor it starts.
 
     All tensors begin with the same `rank` batch dimensions, and those of `by_row` go on with M. Batch dimensions
     become part of M where they can, and merge with each other. The longest that is left is the launch's own.

@@ -1,11 +1,11 @@
 """Argument checks whose errors name the argument, what came and what is accepted."""
 
 from collections.abc import Collection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
-from cutlass_ops.kernels.common.activations import ACTIVATIONS
+from cutlass_ops.kernels.gemm.epilogue.activation import ACTIVATIONS
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 HALF = (torch.bfloat16, torch.float16)
@@ -34,7 +34,6 @@ def refuse_type(name: str, value: object, accepted: str) -> NoReturn:
 
 
 def check_are_tensors(required: dict[str, object], optional: dict[str, object]) -> None:
-    """The dispatcher's own error for these is a RuntimeError that quotes the whole schema."""
     for name, value in required.items():
         if not isinstance(value, torch.Tensor):
             refuse_type(name, value, "a tensor")
@@ -48,13 +47,18 @@ def either(options: Collection[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def check_option_types(activation: object = None, out_dtype: object = None, fast_accum: object = False) -> None:
-    if activation is not None and not isinstance(activation, str):
-        refuse_type("activation", activation, f"None, {either(ACTIVATIONS)}")
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        refuse_type("out_dtype", out_dtype, f"None, {either(FLOATS)}")
-    if not isinstance(fast_accum, bool):
-        refuse_type("fast_accum", fast_accum, "True or False")
+def as_list(name: str, value: object, may_hold_none: bool = False, accepted: str = "a list of tensors") -> list[Any]:
+    if not isinstance(value, (list, tuple, torch.nn.ParameterList)):
+        refuse_type(name, value, accepted)
+    for i, entry in enumerate(value):
+        if not isinstance(entry, torch.Tensor) and not (may_hold_none and entry is None):
+            refuse_type(f"{name}[{i}]", entry, "a tensor or None" if may_hold_none else "a tensor")
+    return list(value)
+
+
+def partner_dtypes(a: torch.Tensor) -> tuple[torch.dtype, ...]:
+    """Returns the dtypes that a weight may have beside this `a`."""
+    return FP8 if a.dtype in FP8 else (a.dtype,)
 
 
 def check_scaling(operands: torch.dtype, fast_accum: bool, **is_given: bool) -> None:
@@ -77,16 +81,22 @@ def checked_out_dtype(operands: torch.dtype, out_dtype: torch.dtype | None) -> t
     return out_dtype
 
 
-def checked_width(name: str, b: torch.Tensor, k: int) -> int:
-    """N, of a weight that must be `[K, N]`."""
-    shape = b.shape
-    if len(shape) != 2 or shape[0] != k:
-        refuse_shape(name, b, f"[K, N] with K = {k}, as in a")
-    return shape[1]
+def checked_width(name: str, b: torch.Tensor, k: int, a_name: str = "a") -> int:
+    """Returns N of a weight that must be `[K, N]`."""
+    if b.ndim != 2 or b.shape[0] != k:
+        refuse_shape(name, b, f"[K, N] with K = {k}, as in {a_name}")
+    return b.shape[1]
 
 
-def check_bias(name: str, bias: torch.Tensor, n: int, device: torch.device) -> None:
-    check_tensor(name, bias, FLOATS, device)
-    shape = bias.shape
-    if len(shape) > 2 or shape != ((n,) if len(shape) == 1 else (1, n)):
-        refuse_shape(name, bias, f"[N] or [1, N] with N = {n}")
+def check_bias(name: str, bias: torch.Tensor | None, n: int, device: torch.device) -> None:
+    if bias is not None:
+        check_tensor(name, bias, FLOATS, device)
+        if bias.ndim > 2 or bias.shape != ((n,) if bias.ndim == 1 else (1, n)):
+            refuse_shape(name, bias, f"[N] or [1, N] with N = {n}")
+
+
+def check_residual(residual: torch.Tensor | None, m: int, n: int, device: torch.device) -> None:
+    if residual is not None:
+        check_tensor("residual", residual, FLOATS, device)
+        if residual.shape != (m, n):
+            refuse_shape("residual", residual, f"[M, N] = [{m}, {n}]")

@@ -1,34 +1,31 @@
 """`dual_mm`: two matmuls of one `a`, one gating the other, with neither product written to memory."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.epilogue import affine, finish
-from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import gradients, library, limits, shortcut
+from cutlass_ops.kernels.gemm.epilogue.gate import Gate
+from cutlass_ops.kernels.gemm.request import Form, Request
+from cutlass_ops.ops import gradients, library, limits, scales
 from cutlass_ops.ops.batches import Sizes, Strided, fold
 from cutlass_ops.ops.checks import (
     FLOATS,
     FP8,
     HALF,
     check_activation,
-    check_are_tensors,
-    check_option_types,
     check_scaling,
     check_tensor,
     checked_out_dtype,
+    partner_dtypes,
     refuse_shape,
 )
-from cutlass_ops.ops.scales import block_count, blockwise_product, is_blockwise, of_columns, of_rows
-
-_OPERAND_DTYPES = (*FP8, *HALF)
-_SCALE_DTYPES = (torch.float32,)
-_TENSORS = ("out", "a", "b0", "b1", "scale_a", "scale_b0", "scale_b1", "bias0", "bias1")  # as a launcher takes them
+from cutlass_ops.ops.matmul import MatmulCall, bias_term, scaled
+from cutlass_ops.ops.operator import Operator, Output
+from cutlass_ops.ops.schema import ActivationName
 
 
 def dual_mm(
@@ -63,170 +60,85 @@ def dual_mm(
         out_dtype: bf16, fp16 or fp32. By default bf16 for FP8 operands, and else their dtype.
         fast_accum: for FP8 that is not in blocks, keep the running sum in the tensor cores, which lose small terms.
     """
-    check_are_tensors(
-        {"a": a, "b0": b0, "b1": b1},
-        {"scale_a": scale_a, "scale_b0": scale_b0, "scale_b1": scale_b1, "bias0": bias0, "bias1": bias1},
-    )
-    check_option_types(activation, out_dtype, fast_accum)
-    return OP(a, b0, b1, scale_a, scale_b0, scale_b1, bias0, bias1, activation, out_dtype, fast_accum)
+    return OPERATOR(a, b0, b1, scale_a, scale_b0, scale_b1, bias0, bias1, activation, out_dtype, fast_accum)
 
 
-def run_into(
-    out: Tensor,
-    a: Tensor,
-    b0: Tensor,
-    b1: Tensor,
-    scale_a: Tensor | None = None,
-    scale_b0: Tensor | None = None,
-    scale_b1: Tensor | None = None,
-    bias0: Tensor | None = None,
-    bias1: Tensor | None = None,
-    activation: str | None = "silu",
-    fast_accum: bool = False,
-) -> None:
-    """Writes the result to `out`, whose rows are contiguous. The arguments are already checked."""
-    _check_limits(a, b0, b1, out.shape)
-    kernel = dispatch.kernel_for("dual_mm", out.device)
-    if kernel is None:
-        out.copy_(reference(a, b0, b1, scale_a, scale_b0, scale_b1, bias0, bias1, activation, out.dtype, fast_accum))
-        return
-    if bias0 is not None and bias1 is not None and bias0.dtype != bias1.dtype:
-        bias0, bias1 = bias0.float(), bias1.float()
-    tensors: list[Any] = [out, a, b0, b1, scale_a, scale_b0, scale_b1, bias0, bias1]
-    blockwise, launches = _plan(fast_accum, *[None if x is None else (x.shape, x.stride()) for x in tensors])
-    for launch in launches:
-        views = tensors.copy()
-        for i, shape, strides, offset in launch:
-            tensor = tensors[i]
-            views[i] = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
-        kernel(*views, activation, fast_accum, blockwise=blockwise)
+@dataclass
+class DualMm(MatmulCall):
+    a: Tensor
+    b0: Tensor
+    b1: Tensor
+    scale_a: Tensor | None = None
+    scale_b0: Tensor | None = None
+    scale_b1: Tensor | None = None
+    bias0: Tensor | None = None
+    bias1: Tensor | None = None
+    activation: ActivationName = "silu"
+    out_dtype: torch.dtype | None = None
+    fast_accum: bool = False
 
+    name = "dual_mm"
 
-@functools.lru_cache(maxsize=1024)
-def _plan(fast_accum: bool, *layouts: Any) -> tuple[bool, list[list[tuple[int, Sizes, Sizes, int]]]]:
-    """From the shapes and strides of `_TENSORS`: whether the scales are blockwise, and the views of each launch.
+    def check(self) -> list[Output]:
+        a, b0, b1, device = self.a, self.b0, self.b1, self.a.device
+        check_tensor("a", a, (*FP8, *HALF), device)
+        check_tensor("b0", b0, partner_dtypes(a), device)
+        check_tensor("b1", b1, (b0.dtype,), device)
+        given = {name: getattr(self, name) for name in ("scale_a", "scale_b0", "scale_b1")}
+        check_scaling(a.dtype, self.fast_accum, **{name: scale is not None for name, scale in given.items()})
+        for name, scale in given.items():
+            if scale is not None:
+                check_tensor(name, scale, scales.DTYPES, device)
+        check_activation(self.activation)
+        shape = _checked_shape(a, b0, b1)
+        for name, operand in (("a", a), ("b0", b0), ("b1", b1)):
+            limits.check_dimensions(name, operand)
+        limits.check_count("a", math.prod(shape[:-1]), "rows in the whole batch")
+        for name, bias, b in (("bias0", self.bias0, b0), ("bias1", self.bias1, b1)):
+            if bias is not None:
+                check_tensor(name, bias, FLOATS, device)
+                _check_bias_shape(name, bias, b, shape)
+        scales.check(self._scales(), self.fast_accum)
+        return [Output(shape, checked_out_dtype(a.dtype, self.out_dtype))]
 
-    A view is the tensor's index, and its shape, strides and offset. A tensor that goes as it is has none.
-    """
-    given = {name: Strided(*layout) for name, layout in zip(_TENSORS, layouts, strict=True) if layout is not None}
-    blockwise = False
-    if "scale_a" in given:
-        a, b0, b1, scale_a, scale_b0, scale_b1 = (torch.empty(layout[0], device="meta") for layout in layouts[1:7])
-        blockwise = _is_blockwise(a, b0, b1, scale_a, scale_b0, scale_b1, fast_accum)
-    if 0 in given["out"].shape:
-        return blockwise, []
+    def requests(self, out: Tensor) -> Iterator[Request]:
+        """A launch takes one batch dimension, so there is a request for each index of any others."""
+        if out.numel() == 0:
+            return
+        (*batch, m, n), k, is_blockwise = out.shape, self.a.shape[-1], scales.is_blockwise(*self._scales())
+        k_blocks, n_blocks = scales.block_count(k), scales.block_count(n)
+        by_row = {"out": (m, n), "a": (m, k), "scale_a": (m, k_blocks if is_blockwise else 1)}
+        by_side = {"b": (k, n), "scale_b": (k_blocks, n_blocks) if is_blockwise else (1, n), "bias": (1, n)}
+        shapes = by_row | {f"{name}{side}": shape for name, shape in by_side.items() for side in (0, 1)}
+        tensors = {name: x for name in shapes if (x := (vars(self) | {"out": out})[name]) is not None}
+        whole = [Strided(x.shape, x.stride()).expand((*batch, *shapes[name])) for name, x in tensors.items()]
+        count = len(by_row.keys() & tensors.keys())
+        layouts, starts = fold(len(batch), whole[:count], whole[count:])
+        for offsets in starts:
+            views: Any = dict.fromkeys(shapes) | {
+                name: x.as_strided(*layout, x.storage_offset() + offset)
+                for (name, x), layout, offset in zip(tensors.items(), layouts, offsets, strict=True)
+            }
+            bs, scales_b, biases = ((views[f"{name}0"], views[f"{name}1"]) for name in by_side)
+            terms = bias_term(*biases), Gate(activation=self.activation)
+            yield scaled(
+                views["out"], views["a"], bs, views["scale_a"], scales_b, terms, is_blockwise=is_blockwise,
+                form=Form.BATCHED if views["out"].ndim == 3 else Form.DENSE, fast_accum=self.fast_accum,
+            )  # fmt: skip
 
-    *batch, m, n = given["out"].shape
-    k = given["a"].shape[-1]
-    matrices = {"out": (m, n), "a": (m, k), "b": (k, n)}
-    if blockwise:
-        matrices |= {"scale_a": (m, block_count(k)), "scale_b": (block_count(k), block_count(n))}
-    by_row: dict[str, Strided] = {}
-    by_column: dict[str, Strided] = {}
-    for name, layout in given.items():
-        if (role := name.rstrip("01")) in matrices:
-            full = layout.expand((*batch, *matrices[role]))
-        else:
-            full = (
-                layout.expand((*batch, m, 1)).drop(-1) if role == "scale_a" else layout.expand((*batch, 1, n)).drop(-2)
-            )
-        (by_column if role != name else by_row)[name] = full
+    def with_gradient(self, run: Callable[[], Tensor]) -> Tensor:
+        if self.a.dtype in FP8:
+            return library.without_gradient("dual_mm on FP8 operands", run, *vars(self).values())
+        return gradients.with_gradient(run, self.a, [self.b0, self.b1], [self.bias0, self.bias1], self.activation)
 
-    views, starts = fold(len(batch), list(by_row.values()), list(by_column.values()))
-    return blockwise, [
-        [
-            (_TENSORS.index(name), view.shape, view.strides, offset)
-            for name, view, offset in zip([*by_row, *by_column], views, offsets, strict=True)
-            if offset or view != given[name]
+    def _scales(self) -> list[scales.Scale]:
+        if self.scale_a is None or self.scale_b0 is None or self.scale_b1 is None:
+            return []
+        return [
+            scales.of_rows("scale_a", self.scale_a, self.a),
+            scales.of_columns("scale_b0", self.scale_b0, self.b0),
+            scales.of_columns("scale_b1", self.scale_b1, self.b1),
         ]
-        for offsets in starts
-    ]
-
-
-def reference(
-    a: Tensor,
-    b0: Tensor,
-    b1: Tensor,
-    scale_a: Tensor | None = None,
-    scale_b0: Tensor | None = None,
-    scale_b1: Tensor | None = None,
-    bias0: Tensor | None = None,
-    bias1: Tensor | None = None,
-    activation: str | None = "silu",
-    out_dtype: torch.dtype | None = None,
-    fast_accum: bool = False,
-) -> Tensor:
-    """The op in plain PyTorch, in fp32. It is what runs on a CPU."""
-    blockwise = _is_blockwise(a, b0, b1, scale_a, scale_b0, scale_b1, fast_accum)
-    sides = []
-    for b, scale_b, bias in ((b0, scale_b0, bias0), (b1, scale_b1, bias1)):
-        if blockwise and scale_a is not None and scale_b is not None:
-            sides.append(affine(blockwise_product(a, b, scale_a, scale_b), bias=bias))
-            continue
-        with torch.autocast(a.device.type, enabled=False):
-            product = a.float() @ b.float()
-        by_row, by_column = (x if x is None or x.numel() != 1 else x.reshape(()) for x in (scale_a, scale_b))
-        sides.append(affine(product, by_row, by_column, bias))
-    return finish(torch, sides, activation).to(checked_out_dtype(a.dtype, out_dtype))
-
-
-def _is_blockwise(
-    a: Tensor,
-    b0: Tensor,
-    b1: Tensor,
-    scale_a: Tensor | None,
-    scale_b0: Tensor | None,
-    scale_b1: Tensor | None,
-    fast_accum: bool,
-) -> bool:
-    """Also checks the shapes of the scales."""
-    if scale_a is None or scale_b0 is None or scale_b1 is None:
-        return False
-    by_column = of_columns("scale_b0", scale_b0, b0), of_columns("scale_b1", scale_b1, b1)
-    blockwise = is_blockwise(of_rows("scale_a", scale_a, a), *by_column)
-    if blockwise and fast_accum:
-        raise ValueError("fast_accum is True; it must be False with blockwise scales, which apply to sums in fp32")
-    return blockwise
-
-
-def _checked_output(
-    a: Tensor,
-    b0: Tensor,
-    b1: Tensor,
-    scale_a: Tensor | None,
-    scale_b0: Tensor | None,
-    scale_b1: Tensor | None,
-    bias0: Tensor | None,
-    bias1: Tensor | None,
-    activation: str | None,
-    out_dtype: torch.dtype | None,
-    fast_accum: bool,
-) -> Tensor:
-    """Checks all but the shapes of the scales, and returns the output, unwritten."""
-    device, dtype = a.device, a.dtype
-    check_tensor("a", a, _OPERAND_DTYPES, device)
-    check_tensor("b0", b0, FP8 if dtype in FP8 else (dtype,), device)
-    check_tensor("b1", b1, (b0.dtype,), device)
-    check_scaling(
-        dtype, fast_accum, scale_a=scale_a is not None, scale_b0=scale_b0 is not None, scale_b1=scale_b1 is not None
-    )
-    for name, scale in (("scale_a", scale_a), ("scale_b0", scale_b0), ("scale_b1", scale_b1)):
-        if scale is not None:
-            check_tensor(name, scale, _SCALE_DTYPES, device)
-    check_activation(activation)
-    shape = _checked_shape(a, b0, b1)
-    _check_limits(a, b0, b1, shape)
-    for name, bias, b in (("bias0", bias0, b0), ("bias1", bias1, b1)):
-        if bias is not None:
-            check_tensor(name, bias, FLOATS, device)
-            _check_bias_shape(name, bias, b, shape)
-    return torch.empty(*shape, dtype=checked_out_dtype(dtype, out_dtype), device=device)
-
-
-def _check_limits(a: Tensor, b0: Tensor, b1: Tensor, out: Sequence[int]) -> None:
-    for name, operand in (("a", a), ("b0", b0), ("b1", b1)):
-        limits.check_dimensions(name, operand)
-    limits.check_count("a", math.prod(out[:-1]), "rows in the whole batch")
 
 
 def _checked_shape(a: Tensor, b0: Tensor, b1: Tensor) -> Sizes:
@@ -249,7 +161,7 @@ def _checked_shape(a: Tensor, b0: Tensor, b1: Tensor) -> Sizes:
 
 
 def _broadcast(first: list[int], second: list[int]) -> list[int] | None:
-    """`torch.broadcast_shapes` takes longer than a launch."""
+    """Returns the broadcast of two shapes or None, with no needless guard on a symbolic size."""
     if len(first) < len(second):
         first, second = second, first
     spare = len(first) - len(second)
@@ -279,66 +191,5 @@ def _check_bias_shape(name: str, bias: Tensor, b: Tensor, out: Sequence[int]) ->
     refuse_shape(name, bias, f"[N] or [1, N] with N = {n}{batch}")
 
 
-def _fake(
-    a: Tensor,
-    b0: Tensor,
-    b1: Tensor,
-    scale_a: Tensor | None = None,
-    scale_b0: Tensor | None = None,
-    scale_b1: Tensor | None = None,
-    bias0: Tensor | None = None,
-    bias1: Tensor | None = None,
-    activation: str | None = "silu",
-    out_dtype: torch.dtype | None = None,
-    fast_accum: bool = False,
-) -> Tensor:
-    out = _checked_output(a, b0, b1, scale_a, scale_b0, scale_b1, bias0, bias1, activation, out_dtype, fast_accum)
-    _is_blockwise(a, b0, b1, scale_a, scale_b0, scale_b1, fast_accum)  # A real call does this once for each shape.
-    return out
-
-
-def _run(
-    a: Tensor,
-    b0: Tensor,
-    b1: Tensor,
-    scale_a: Tensor | None = None,
-    scale_b0: Tensor | None = None,
-    scale_b1: Tensor | None = None,
-    bias0: Tensor | None = None,
-    bias1: Tensor | None = None,
-    activation: str | None = "silu",
-    out_dtype: torch.dtype | None = None,
-    fast_accum: bool = False,
-) -> Tensor:
-    out = _checked_output(a, b0, b1, scale_a, scale_b0, scale_b1, bias0, bias1, activation, out_dtype, fast_accum)
-    run_into(out, a, b0, b1, scale_a, scale_b0, scale_b1, bias0, bias1, activation, fast_accum)
-    return out
-
-
-def _with_gradient(
-    run: Callable[[], Tensor],
-    a: Tensor,
-    b0: Tensor,
-    b1: Tensor,
-    scale_a: Tensor | None = None,
-    scale_b0: Tensor | None = None,
-    scale_b1: Tensor | None = None,
-    bias0: Tensor | None = None,
-    bias1: Tensor | None = None,
-    activation: str | None = "silu",
-    *_: object,
-) -> Tensor:
-    if a.dtype in FP8:
-        tensors = a, b0, b1, scale_a, scale_b0, scale_b1, bias0, bias1
-        return library.without_gradient("dual_mm on FP8 operands", run, *tensors)
-    return gradients.with_gradient(run, a, [b0, b1], [bias0, bias1], activation)
-
-
-OP = library.define(
-    "dual_mm(Tensor a, Tensor b0, Tensor b1, Tensor? scale_a=None, Tensor? scale_b0=None, Tensor? scale_b1=None,"
-    ' Tensor? bias0=None, Tensor? bias1=None, str? activation="silu", ScalarType? out_dtype=None,'
-    " bool fast_accum=False) -> Tensor",
-    shortcut.replayed("dual_mm", _run),
-    _fake,
-    _with_gradient,
-)
+OPERATOR = Operator(DualMm)
+OP = OPERATOR.overload

@@ -5,16 +5,18 @@ Only the inputs are saved: an activation's argument is computed again. Every ste
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.epilogue import finish
+from cutlass_ops.kernels.gemm.epilogue.activation import Activation
+from cutlass_ops.kernels.gemm.epilogue.gate import Gate
 
 
 def pull_back(grad: Tensor, function: Callable[..., Tensor], *sums: Tensor) -> tuple[Tensor, ...]:
-    """The gradients of `sums`, from that of `function(*sums)`, in fp32."""
+    """Returns the gradients of `sums`, from that of `function(*sums)`, in fp32."""
     is_differentiated_again = torch.is_grad_enabled()
     with torch.enable_grad():
         sums = tuple(each if each.requires_grad else each.detach().requires_grad_() for each in sums)
@@ -35,7 +37,7 @@ def with_gradient(
     activation: str | None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """The result of `run`, a matmul of one or two sides, with its gradient attached."""
+    """Returns the result of `run`, a matmul of one or two sides, with its gradient attached."""
     return _Sides.apply(run, activation, residual, a, *bs, *biases)
 
 
@@ -58,7 +60,8 @@ class _Sides(torch.autograd.Function):
             if (count == 2 or ctx.activation is not None) and (needs_a or any(needs)):
                 products = [_product(a, b) for b in bs]
                 sums = [x if bias is None else x + bias for x, bias in zip(products, biases, strict=True)]
-                grads = pull_back(grad, lambda *sides: finish(torch, sides, ctx.activation), *sums)
+                term = Gate(activation=ctx.activation) if count == 2 else Activation(ctx.activation)
+                grads = pull_back(grad, partial(term.apply, torch), *sums)
                 shapes = [product.shape for product in products]
             else:
                 grads, shapes = (grad,) * count, [grad.shape] * count
@@ -67,15 +70,15 @@ class _Sides(torch.autograd.Function):
             for side, (b, bias) in enumerate(zip(bs, biases, strict=True)):
                 rounded = grads[side].sum_to_size(shapes[side]).to(a.dtype)
                 if needs_a:
-                    term = (rounded @ b.mT).sum_to_size(a.shape)
-                    grad_a = term if grad_a is None else grad_a + term
+                    part = (rounded @ b.mT).sum_to_size(a.shape)
+                    grad_a = part if grad_a is None else grad_a + part
                 grad_bs.append(_weight_gradient(a, b, rounded) if needs[side] else None)
                 grad_biases.append(grads[side].float().sum_to_size(bias.shape) if needs[count + side] else None)
         return None, None, grad if needs_residual else None, grad_a, *grad_bs, *grad_biases
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` before it is rounded, as the forward had it: a rounding could move a sum across relu's corner."""
+    """Returns `a @ b` before it is rounded, as the forward had it: a rounding could move a sum across relu's corner."""
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if b.ndim == 2:
         operands = [a.flatten(0, -2).unsqueeze(0), b.unsqueeze(0)]

@@ -1,26 +1,36 @@
 """`grouped_mm`: one matmul for each expert, in one launch. This file has the op for stacked groups."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.epilogue import Gate
-from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import grouped_mm_list, library, limits, scales, shortcut
+from cutlass_ops.kernels.gemm.epilogue.gate import Gate
+from cutlass_ops.kernels.gemm.epilogue.row_weight import RowWeight
+from cutlass_ops.kernels.gemm.epilogue.term import Term
+from cutlass_ops.kernels.gemm.prologue.gather import Gather
+from cutlass_ops.kernels.gemm.request import Form, Request
+from cutlass_ops.ops import grouped_mm_list, library, limits, scales
 from cutlass_ops.ops.checks import (
     FLOATS,
+    FP8,
+    HALF,
     INDICES,
-    check_are_tensors,
-    check_option_types,
+    as_list,
+    check_activation,
+    check_scaling,
     check_tensor,
+    checked_out_dtype,
+    partner_dtypes,
     refuse_shape,
-    refuse_type,
 )
-from cutlass_ops.ops.grouped import backward, reference
-from cutlass_ops.ops.grouped.gate import check_gate_types, why_invalid
-from cutlass_ops.ops.grouped.options import OPERAND_DTYPES, SCALE_DTYPES, check_options, partner_dtypes
+from cutlass_ops.ops.grouped import backward
+from cutlass_ops.ops.grouped.gate import why_invalid
+from cutlass_ops.ops.matmul import MatmulCall, activation_term, bias_term, scaled
+from cutlass_ops.ops.operator import Operator, Output
+from cutlass_ops.ops.schema import ActivationName
 
 Tensors = Tensor | Sequence[Tensor]
 
@@ -81,70 +91,144 @@ def grouped_mm(
         gate_alpha: "silu" becomes `x * sigmoid(gate_alpha * x)`.
         up_offset: is added to the other factor, after its clamp.
     """
-    check_option_types(activation, out_dtype, fast_accum)
-    if not isinstance(gated, bool):
-        refuse_type("gated", gated, "True or False")
-    numbers = {"gate_limit": gate_limit, "gate_alpha": gate_alpha, "up_offset": up_offset}
-    check_gate_types(interleaved, **numbers)
-    per_group = {"scale_a": scale_a, "scale_b": scale_b, "bias": bias}
-    stacked_only = {"offs": offs, "gather": gather, "row_weight": row_weight}
     if not isinstance(a, (list, tuple)):
-        check_are_tensors({"a": a, "b": b}, {**per_group, **stacked_only})
-        arguments = (a, b, offs, scale_a, scale_b, bias, activation, gated, gather, row_weight)
-        return OP(*arguments, out_dtype, fast_accum, interleaved, gate_limit, gate_alpha, up_offset)
+        return OPERATOR(
+            a, b, offs, scale_a, scale_b, bias, activation, gated, gather, row_weight, out_dtype, fast_accum,
+            interleaved, gate_limit, gate_alpha, up_offset,
+        )  # fmt: skip
 
-    if interleaved:
-        raise ValueError("interleaved is True, but a is a list of groups; it must be False")
-    for name, value in {**stacked_only, **numbers}.items():
+    if interleaved is not False:
+        raise ValueError(f"interleaved is {interleaved}, but a is a list of groups; it must be False")
+    numbers = {"gate_limit": gate_limit, "gate_alpha": gate_alpha, "up_offset": up_offset}
+    for name, value in {"offs": offs, "gather": gather, "row_weight": row_weight, **numbers}.items():
         if value is not None:
             raise ValueError(f"{name} was given, but a is a list of groups; it must be None")
-    operands = _as_list("a", a, len(a)), _as_list("b", b, len(a))
-    vectors = [[] if value is None else _as_list(name, value, len(a)) for name, value in per_group.items()]
-    return grouped_mm_list.OP(*operands, *vectors, activation, gated, out_dtype, fast_accum) if a else []
+    lists = {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b, "bias": bias}
+    groups = [[] if x is None and name != "b" else _as_groups(name, x, len(a)) for name, x in lists.items()]
+    return grouped_mm_list.OPERATOR(*groups, activation, gated, out_dtype, fast_accum) if a else []
 
 
-def _as_list(name: str, value: object, groups: int) -> list[Tensor]:
-    if not isinstance(value, (list, tuple)):
-        refuse_type(name, value, "a list of tensors, as a")
-    grouped_mm_list.check_length(name, value, groups)
-    for i, entry in enumerate(value):
-        if not isinstance(entry, Tensor):
-            refuse_type(f"{name}[{i}]", entry, "a tensor")
-    return list(value)
+def _as_groups(name: str, value: object, groups: int) -> list[Tensor]:
+    tensors = as_list(name, value, accepted="a list of tensors, as a")
+    grouped_mm_list.check_length(name, tensors, groups)
+    return tensors
 
 
-def run_into(
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    gated: bool = False,
-    gather: Tensor | None = None,
-    row_weight: Tensor | None = None,
-    fast_accum: bool = False,
-    interleaved: bool = False,
-    gate_limit: float | None = None,
-    gate_alpha: float | None = None,
-    up_offset: float | None = None,
-) -> None:
-    """Writes the result to `out`, whose rows are contiguous. The arguments are already checked."""
-    _check_limits(a=a, b=b, offs=offs, gather=gather)
-    gate, blockwise = Gate(interleaved, gate_limit, gate_alpha, up_offset), is_blockwise(a, b, scale_a, scale_b)
-    if scale_a is not None and scale_b is not None and not blockwise:
-        shape_a, shape_b = _scale_shapes(a, b, offs)
-        scale_a, scale_b = _view_scale(scale_a, shape_a), _view_scale(scale_b, shape_b)
-    arguments = (a, b, offs, scale_a, scale_b, bias, activation, gated, gather, row_weight)
-    kernel = dispatch.kernel_for("grouped_mm", out.device)
-    if kernel is None:
-        out.copy_(reference.stacked(*arguments, gate))
-    elif blockwise:
-        kernel(out, *arguments, fast_accum, blockwise=True, gate=gate)
-    else:
-        kernel(out, *arguments, fast_accum, gate=gate)
+@dataclass
+class GroupedMm(MatmulCall):
+    a: Tensor
+    b: Tensor
+    offs: Tensor | None = None
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
+    bias: Tensor | None = None
+    activation: ActivationName = None
+    gated: bool = False
+    gather: Tensor | None = None
+    row_weight: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+    fast_accum: bool = False
+    interleaved: bool = False
+    gate_limit: float | None = None
+    gate_alpha: float | None = None
+    up_offset: float | None = None
+
+    name = "grouped_mm"
+
+    @property
+    def gate(self) -> Gate:
+        """The gate's options, without the activation."""
+        return Gate(self.interleaved, self.gate_limit, self.gate_alpha, self.up_offset)
+
+    @property
+    def nonlinearity(self) -> Term | None:
+        return replace(self.gate, activation=self.activation) if self.gated else activation_term(self.activation)
+
+    def check(self) -> list[Output]:
+        a, b, device = self.a, self.b, self.a.device
+        check_tensor("a", a, (*FP8, *HALF), device)
+        check_tensor("b", b, partner_dtypes(a), device)
+        check_scaling(a.dtype, self.fast_accum, scale_a=self.scale_a is not None, scale_b=self.scale_b is not None)
+        check_activation(self.activation)
+        dtype = checked_out_dtype(a.dtype, self.out_dtype)
+        groups = _checked_groups(a, b, self.offs)
+        self._check_scales()
+        n, m = self._checked_width(groups), self._checked_rows()
+        for name in ("a", "b", "offs", "gather"):
+            if (tensor := getattr(self, name)) is not None:
+                limits.check_dimensions(name, tensor)
+        return [Output((groups, m, n) if a.ndim == b.ndim else (m, n), dtype)]
+
+    def requests(self, out: Tensor) -> Iterator[Request]:
+        a, b, scale_a, scale_b = self.a, self.b, self.scale_a, self.scale_b
+        in_blocks, is_ragged_n = is_blockwise(a, b, scale_a, scale_b), a.ndim > b.ndim
+        if scale_a is not None and scale_b is not None and not in_blocks:
+            columns = list(map(_as_column, (scale_a, scale_b), _scale_shapes(a, b, self.offs)))
+            scale_a, scale_b = columns[is_ragged_n], columns[not is_ragged_n].mT
+        if is_ragged_n:  # Groups of columns are groups of rows of the transpose.
+            out, a, b = out.mT, b.mT, a.mT
+        terms = (
+            bias_term(None if self.bias is None else self.bias.unsqueeze(1)),
+            self.nonlinearity,
+            None if self.row_weight is None else RowWeight(self.row_weight.unsqueeze(1)),
+        )
+        yield scaled(
+            out, a, [b], scale_a, [scale_b], terms, is_blockwise=in_blocks, fast_accum=self.fast_accum,
+            form=Form.BATCHED if a.ndim == 3 else Form.RAGGED_M if b.ndim == 3 else Form.RAGGED_K,
+            offsets=self.offs, gather=None if self.gather is None else Gather(self.gather),
+        )  # fmt: skip
+
+    def with_gradient(self, run: Callable[[], Tensor]) -> Tensor:
+        if self.a.dtype in FP8:
+            return library.without_gradient(backward.REFUSED, run, *vars(self).values())
+        tensors = self.a, self.b, self.bias, self.row_weight, self.offs, self.gather
+        return backward.Stacked.apply(*tensors, self.nonlinearity, run)
+
+    def _check_scales(self) -> None:
+        a, b, scale_a, scale_b = self.a, self.b, self.scale_a, self.scale_b
+        if scale_a is not None and scale_b is not None:
+            check_tensor("scale_a", scale_a, scales.DTYPES, a.device)
+            check_tensor("scale_b", scale_b, scales.DTYPES, a.device)
+            shape_a, shape_b = _scale_shapes(a, b, self.offs)
+            given = _described("scale_a", scale_a, shape_a, a, b), _described("scale_b", scale_b, shape_b, a, b)
+            scales.check(given, self.fast_accum)
+
+    def _checked_width(self, groups: int) -> int:
+        """Checks the bias and the gate, and returns the output's N."""
+        b, bias, n = self.b, self.bias, self.b.shape[-1]
+        if bias is not None:
+            if b.ndim == 2:
+                raise ValueError("bias was given, but b is 2D; it must be None unless b is [G, K, N] or a list")
+            check_tensor("bias", bias, FLOATS, b.device)
+            if bias.ndim != 2 or bias.shape != (groups, n):
+                refuse_shape("bias", bias, f"[G, N] = [{groups}, {n}]")
+        if self.gated and b.ndim == 2:
+            raise ValueError("gated is True, but b is 2D; it must be False unless b is [G, K, N] or a list")
+        if self.gated and n % 2 != 0:
+            refuse_shape("b", b, "[G, K, N] with N even, as gated is True")
+        in_blocks = self.interleaved and is_blockwise(self.a, b, self.scale_a, self.scale_b)
+        if reason := why_invalid(self.gate, self.gated, self.activation, in_blocks):
+            raise ValueError(reason)
+        return n // 2 if self.gated else n
+
+    def _checked_rows(self) -> int:
+        """Checks the gather and the rows' weights, and returns the output's M."""
+        a, b, gather, row_weight, m = self.a, self.b, self.gather, self.row_weight, self.a.shape[-2]
+        for name, by_row in (("gather", gather), ("row_weight", row_weight)):
+            if by_row is not None and a.ndim >= b.ndim:
+                raise ValueError(
+                    f"{name} was given with a {a.ndim}D a and a {b.ndim}D b; it must be None except in 2D×3D"
+                )
+        if gather is not None:
+            check_tensor("gather", gather, INDICES, a.device)
+            if gather.ndim != 1:
+                refuse_shape("gather", gather, "[M]")
+            m = gather.shape[0]
+        if row_weight is not None:
+            check_tensor("row_weight", row_weight, FLOATS, a.device)
+            if row_weight.ndim != 1 or row_weight.shape[0] != m:
+                refuse_shape("row_weight", row_weight, f"[M] = [{m}], by row of the output")
+        return m
 
 
 def is_blockwise(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> bool:
@@ -161,80 +245,8 @@ def _scale_shapes(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[tuple[int,
     return (m,) if a.ndim < b.ndim else (groups, m), (n,) if b.ndim < a.ndim else (groups, n)
 
 
-def _view_scale(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if scale.shape == shape:
-        return scale
-    return scale.view(()).expand(shape) if scale.numel() == 1 else scale.view(shape)
-
-
-def _checked_output(
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    gated: bool = False,
-    gather: Tensor | None = None,
-    row_weight: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    fast_accum: bool = False,
-    interleaved: bool = False,
-    gate_limit: float | None = None,
-    gate_alpha: float | None = None,
-    up_offset: float | None = None,
-) -> Tensor:
-    """Checks the arguments and returns the output, unwritten. This is also the op's fake."""
-    device = a.device
-    check_tensor("a", a, OPERAND_DTYPES, device)
-    check_tensor("b", b, partner_dtypes(a), device)
-    dtype = check_options(a.dtype, scale_a is not None, scale_b is not None, activation, out_dtype, fast_accum)
-    groups = _checked_groups(a, b, offs)
-    m, n = a.shape[-2], b.shape[-1]
-    if scale_a is not None and scale_b is not None:
-        check_tensor("scale_a", scale_a, SCALE_DTYPES, device)
-        check_tensor("scale_b", scale_b, SCALE_DTYPES, device)
-        shape_a, shape_b = _scale_shapes(a, b, offs)
-        if not (scales.is_plainly(scale_a, shape_a) and scales.is_plainly(scale_b, shape_b)):
-            given = _described("scale_a", scale_a, shape_a, a, b), _described("scale_b", scale_b, shape_b, a, b)
-            scales.check(given, fast_accum)
-    if bias is not None:
-        if b.ndim == 2:
-            raise ValueError("bias was given, but b is 2D; it must be None unless b is [G, K, N] or a list")
-        check_tensor("bias", bias, FLOATS, device)
-        if bias.ndim != 2 or bias.shape != (groups, n):
-            refuse_shape("bias", bias, f"[G, N] = [{groups}, {n}]")
-    if gated:
-        if b.ndim == 2:
-            raise ValueError("gated is True, but b is 2D; it must be False unless b is [G, K, N] or a list")
-        if n % 2 != 0:
-            refuse_shape("b", b, "[G, K, N] with N even, as gated is True")
-        n = n // 2
-    gate = Gate(interleaved, gate_limit, gate_alpha, up_offset)
-    if reason := why_invalid(gate, gated, activation, interleaved and is_blockwise(a, b, scale_a, scale_b)):
-        raise ValueError(reason)
-    for name, by_row in (("gather", gather), ("row_weight", row_weight)):
-        if by_row is not None and a.ndim >= b.ndim:
-            raise ValueError(f"{name} was given with a {a.ndim}D a and a {b.ndim}D b; it must be None except in 2D×3D")
-    if gather is not None:
-        check_tensor("gather", gather, INDICES, device)
-        if gather.ndim != 1:
-            refuse_shape("gather", gather, "[M]")
-        m = gather.shape[0]
-    if row_weight is not None:
-        check_tensor("row_weight", row_weight, FLOATS, device)
-        if row_weight.ndim != 1 or row_weight.shape[0] != m:
-            refuse_shape("row_weight", row_weight, f"[M] = [{m}], by row of the output")
-    _check_limits(a=a, b=b, offs=offs, gather=gather)
-    shape = (groups, m, n) if a.ndim == b.ndim else (m, n)
-    return torch.empty(shape, dtype=dtype, device=device)
-
-
-def _check_limits(**tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            limits.check_dimensions(name, tensor)
+def _as_column(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return scale.view(1, 1) if scale.numel() == 1 else scale.view(*shape, 1)
 
 
 def _checked_groups(a: Tensor, b: Tensor, offs: Tensor | None) -> int:
@@ -261,7 +273,7 @@ def _checked_groups(a: Tensor, b: Tensor, offs: Tensor | None) -> int:
 
 
 def _described(name: str, scale: Tensor, shape: tuple[int, ...], a: Tensor, b: Tensor) -> scales.Scale:
-    """Every shape that the scale may have in this form. `shape` is its plain one."""
+    """Returns every shape that the scale may have in this form. `shape` is its plain one."""
     along, stacked = "M" if name == "scale_a" else "N", "G, " if len(shape) == 2 else ""
     rowwise = {f"[{stacked}{along}]": shape}
     if a.ndim == b.ndim == 2:
@@ -274,37 +286,5 @@ def _described(name: str, scale: Tensor, shape: tuple[int, ...], a: Tensor, b: T
     return scales.Scale(name, scale, rowwise, {"[G, K/128, N/128]": (shape[0], k_blocks, n_blocks)})
 
 
-def _run(
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    gated: bool = False,
-    gather: Tensor | None = None,
-    row_weight: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    fast_accum: bool = False,
-    interleaved: bool = False,
-    gate_limit: float | None = None,
-    gate_alpha: float | None = None,
-    up_offset: float | None = None,
-) -> Tensor:
-    arguments = (a, b, offs, scale_a, scale_b, bias, activation, gated, gather, row_weight)
-    gate = (interleaved, gate_limit, gate_alpha, up_offset)
-    out = _checked_output(*arguments, out_dtype, fast_accum, *gate)
-    run_into(out, *arguments, fast_accum, *gate)
-    return out
-
-
-OP = library.define(
-    "grouped_mm(Tensor a, Tensor b, Tensor? offs=None, Tensor? scale_a=None, Tensor? scale_b=None,"
-    " Tensor? bias=None, str? activation=None, bool gated=False, Tensor? gather=None, Tensor? row_weight=None,"
-    " ScalarType? out_dtype=None, bool fast_accum=False, bool interleaved=False, float? gate_limit=None,"
-    " float? gate_alpha=None, float? up_offset=None) -> Tensor",
-    shortcut.replayed("grouped_mm", _run),
-    _checked_output,
-    backward.stacked,
-)
+OPERATOR = Operator(GroupedMm)
+OP = OPERATOR.overload

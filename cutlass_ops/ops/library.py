@@ -1,10 +1,11 @@
-"""Registers an op with torch.library, with as little host time a call as the dispatcher allows."""
+"""Registers an op with torch.library, and decides what autograd does with it."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("cutlass_ops", "DEF")
 
@@ -26,13 +27,18 @@ def define(
             return op.redispatch(keyset, *args)
 
     def autograd(keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
+        if is_forward_mode_on() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors_in(*args)):
+            raise NotImplementedError(
+                f"cutlass_ops.{name.removeprefix('_fusable_')} has no forward-mode gradient, which jvp, jacfwd and "
+                "hessian need; use PyTorch's own ops for that part"
+            )
         keyset, is_next = _keys_below_autograd(keyset.raw_repr())
         if torch.is_grad_enabled() and any_requires_grad(*args):
             if with_gradient is not None:
                 return with_gradient(lambda: below_autograd(keyset, *args), *args)
             return without_gradient(name, lambda: below_autograd(keyset, *args), *args)
         if is_next:
-            return run(*args)  # Nothing stands between: a second trip through the dispatcher would cost 4 µs.
+            return run(*args)  # Nothing stands between. A plan made here serves calls that skip the dispatcher.
         return below_autograd(keyset, *args)
 
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
@@ -41,11 +47,15 @@ def define(
     return op
 
 
+def is_forward_mode_on() -> bool:
+    return forward_ad._current_level >= 0
+
+
 @functools.cache
 def _keys_below_autograd(raw: int) -> tuple[torch._C.DispatchKeySet, bool]:
-    """The keys, and whether the GPU's own kernel comes next."""
+    """Returns the keys, and whether the op's own kernel comes next."""
     keyset = torch._C.DispatchKeySet.from_raw_repr(raw) & torch._C._after_autograd_keyset
-    return keyset, keyset.highestPriorityTypeId() == torch._C.DispatchKey.CUDA
+    return keyset, keyset.highestPriorityTypeId() in (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 
 
 def without_gradient(what: str, forward: Callable[[], Any], *args: Any) -> Any:
@@ -58,7 +68,7 @@ def _any_requires_grad(*args: Any) -> bool:
 
 
 def tensors_in(*args: Any) -> list[torch.Tensor]:
-    """The arguments that are tensors, and the tensors of those that are lists."""
+    """Returns the arguments that are tensors, and the tensors of those that are lists."""
     entries = [entry for arg in args for entry in (arg if isinstance(arg, (list, tuple)) else (arg,))]
     return [entry for entry in entries if isinstance(entry, torch.Tensor)]
 

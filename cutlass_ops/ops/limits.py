@@ -8,13 +8,23 @@ import math
 from torch import Tensor
 
 from cutlass_ops.kernels.runtime.limits import MAX_COUNT, MAX_KEYS, MAX_SIZE, MAX_TOKENS
-from cutlass_ops.ops.checks import refuse_shape
+from cutlass_ops.ops.checks import checked_width, refuse_shape
 
 
 def check_dimensions(name: str, tensor: Tensor) -> None:
     for size in tensor.shape:
         if type(size) is int and size > MAX_SIZE:
             refuse_shape(name, tensor, f"at most {MAX_SIZE} in each dimension")
+
+
+def checked_sizes(a: Tensor, b: Tensor, a_name: str = "a", b_name: str = "b") -> tuple[int, int]:
+    """Returns M and N of `[M, K]` by `[K, N]`."""
+    if a.ndim != 2:
+        refuse_shape(a_name, a, "[M, K]")
+    n = checked_width(b_name, b, a.shape[1], a_name)
+    check_dimensions(a_name, a)
+    check_dimensions(b_name, b)
+    return a.shape[0], n
 
 
 def check_count(name: str, count: int, what: str, limit: int = MAX_SIZE) -> None:

@@ -1,13 +1,16 @@
 """`rms_norm`: each row over its root mean square, times a weight."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.ops import library, limits, shortcut
-from cutlass_ops.ops.checks import FLOATS, check_are_tensors, check_tensor, refuse_shape, refuse_type
+from cutlass_ops.kernels.common.rows import RowRequest
+from cutlass_ops.kernels.runtime.plan import Plan
+from cutlass_ops.ops import limits
+from cutlass_ops.ops.checks import FLOATS, check_tensor, refuse_shape
+from cutlass_ops.ops.operator import Call, Launch, Operator, Output
 
 EPS = 1e-6
 
@@ -20,42 +23,42 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float = EPS) -> Tensor:
         weight: `[K]`; bf16, fp16 or fp32, whatever the dtype of `x`.
         eps: a finite number, 0 or more.
     """
-    check_are_tensors({"x": x, "weight": weight}, {})
-    check_eps_type(eps)
-    return OP(x, weight, eps)
+    return OPERATOR(x, weight, eps)
 
 
-def run_into(out: Tensor, x: Tensor, weight: Tensor, eps: float = EPS) -> None:
-    """Writes the result to `out`, which is contiguous. The arguments are already checked."""
-    kernel = dispatch.kernel_for("rms_norm", out.device)
-    if kernel is None:
-        out.copy_(reference(x, weight, eps))
-    else:
-        kernel(as_rows(out), as_rows(x), weight, eps)
+@dataclass
+class RmsNorm(Call):
+    x: Tensor
+    weight: Tensor
+    eps: float = EPS
 
+    name = "rms_norm"
 
-def reference(x: Tensor, weight: Tensor, eps: float = EPS) -> Tensor:
-    """The op in plain PyTorch. It is what runs on a CPU."""
-    return normalized(x, weight, eps).to(x.dtype)
+    def check(self) -> list[Output]:
+        check_rows(self.x)
+        check_norm(self.x, "weight", self.weight, self.eps)
+        return [Output(self.x.shape, self.x.dtype)]
+
+    def reference(self, out: Tensor) -> None:
+        out.copy_(normalized(self.x, self.weight, self.eps))
+
+    def launch(self, kernel: Launch, plan: Plan, out: Tensor) -> None:
+        if out.numel():
+            kernel(plan, RowRequest(as_rows(plan, out), as_rows(plan, self.x), self.weight, self.eps))
 
 
 def normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The result before it is rounded."""
+    """Returns the norm in plain PyTorch, before it is rounded."""
     x = x.contiguous().float()
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
 
 
-def as_rows(x: Tensor) -> Tensor:
-    """`[..., K]` as `[M, K]`: a view where the strides allow one."""
-    ndim = x.ndim
-    if ndim == 2:
-        return x
-    return x.flatten(0, -2) if ndim > 2 else x.unsqueeze(0)
-
-
-def check_eps_type(eps: object) -> None:
-    if isinstance(eps, bool) or not isinstance(eps, (float, int)):
-        refuse_type("eps", eps, "a float")
+def as_rows(plan: Plan, x: Tensor) -> Tensor:
+    """Returns `[..., K]` as `[M, K]`, which is a view where the strides allow one."""
+    try:
+        return x.view(-1, x.shape[-1])
+    except RuntimeError:
+        return plan.copy(x).view(-1, x.shape[-1])
 
 
 def check_rows(x: Tensor) -> None:
@@ -74,21 +77,5 @@ def check_norm(x: Tensor, name: str, weight: Tensor, eps: float) -> None:
         raise ValueError(f"eps is {eps}; it must be finite, and 0 or more")
 
 
-def _checked_output(x: Tensor, weight: Tensor, eps: float = EPS) -> Tensor:
-    """Checks the arguments and returns the output, unwritten. This is also the op's fake."""
-    check_rows(x)
-    check_norm(x, "weight", weight, eps)
-    return torch.empty(x.shape, dtype=x.dtype, device=x.device)
-
-
-def _run(x: Tensor, weight: Tensor, eps: float = EPS) -> Tensor:
-    out = _checked_output(x, weight, eps)
-    run_into(out, x, weight, eps)
-    return out
-
-
-OP = library.define(
-    f"rms_norm(Tensor x, Tensor weight, float eps={EPS}) -> Tensor",
-    shortcut.replayed("rms_norm", _run),
-    _checked_output,
-)
+OPERATOR = Operator(RmsNorm)
+OP = OPERATOR.overload

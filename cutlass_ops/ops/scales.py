@@ -1,4 +1,4 @@
-"""Tells per-tensor, rowwise and blockwise scales apart by their shapes, and applies blockwise ones in plain PyTorch.
+"""Tells per-tensor, rowwise and blockwise scales apart by their shapes.
 
     blockwise = is_blockwise(of_rows("scale_a", scale_a, a), of_columns("scale_b", scale_b, b))
 
@@ -11,9 +11,10 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.ops.checks import either, refuse_shape
 
-BLOCK = 128
+DTYPES = (torch.float32,)
 
 Shapes = dict[str, tuple[int, ...]]  # by the name that an error gives each
 
@@ -37,14 +38,14 @@ def block_count(size: int) -> int:
 
 
 def of_rows(name: str, scale: Tensor, a: Tensor) -> Scale:
-    """The scale of `a`, which is `[..., M, K]`."""
+    """Describes the scale of `a`, which is `[..., M, K]`."""
     *batch, m, k = a.shape
     rowwise: Shapes = {"[M, 1]": (m, 1), **_one_for_each(batch)}
     return Scale(name, scale, rowwise, {"[M, K/128]": (m, block_count(k))}, tuple(batch))
 
 
 def of_columns(name: str, scale: Tensor, b: Tensor) -> Scale:
-    """The scale of `b`, which is `[..., K, N]`."""
+    """Describes the scale of `b`, which is `[..., K, N]`."""
     *batch, k, n = b.shape
     rowwise: Shapes = {"[1, N]": (1, n), **_one_for_each(batch)}
     return Scale(name, scale, rowwise, {"[K/128, N/128]": (block_count(k), block_count(n))}, tuple(batch))
@@ -55,7 +56,7 @@ def _one_for_each(batch: Sequence[int]) -> Shapes:
 
 
 def is_blockwise(*scales: Scale) -> bool:
-    """Whether the scales of one call are blockwise. They all are or none is; anything else raises by name."""
+    """Returns whether the scales of one call are blockwise. They all are or none is; anything else raises by name."""
     if all(map(_is_rowwise, scales)):
         return False
     if all(map(_is_in_blocks, scales)):
@@ -69,16 +70,10 @@ def check(scales: Sequence[Scale], fast_accum: bool) -> None:
 
 
 def is_plainly(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    """Whether it has this shape or is one value: the common cases, told in little host time."""
+    """Returns whether a tensor has this shape or is one value."""
     count = tensor.numel()
     # A symbolic count is never asked whether it is 1: that would be a guard, or an error if it has no hint.
     return (type(count) is int and count == 1) or (len(given := tensor.shape) == len(shape) and given == shape)
-
-
-def has_blocks(scale_b: Tensor, b: Tensor) -> bool:
-    """`is_blockwise` in little host time, for the checked scale of a 2D `b`."""
-    shape = scale_b.shape
-    return len(shape) == 2 and (shape[0] != 1 or (shape[1] != 1 and shape[1] != b.shape[1]))
 
 
 def _is_rowwise(scale: Scale) -> bool:
@@ -131,19 +126,3 @@ def _accepted(scale: Scale) -> str:
 
 def _named(shapes: Shapes) -> list[str]:
     return [f"{name} = {list(shape)}" for name, shape in shapes.items()]
-
-
-def blockwise_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
-    """`[..., M, K]` by `[..., K, N]` in fp32, with scales `[..., M, K/128]` and `[..., K/128, N/128]`.
-
-    As in the kernels, each block of K is summed and then scaled.
-    """
-    by_column = scale_b.repeat_interleave(BLOCK, dim=-1)[..., : b.shape[-1]]
-    a, b = a.float(), b.float()
-    with torch.autocast(a.device.type, enabled=False):
-        total = a[..., :0] @ b[..., :0, :]
-        for block in range(scale_a.shape[-1]):
-            span = slice(block * BLOCK, (block + 1) * BLOCK)
-            scale = scale_a[..., :, block, None] * by_column[..., block, None, :]
-            total = total + (a[..., span] @ b[..., span, :]) * scale
-    return total

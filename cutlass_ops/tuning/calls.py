@@ -1,10 +1,8 @@
 """A call of an op without its data. It is tuned on made-up tensors of the same layout, never on the user's."""
 
-import importlib
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from typing import Any
 
 import torch
@@ -12,12 +10,14 @@ from torch import Tensor
 
 from cutlass_ops.kernels.runtime.layout import ALIGNMENT, ceil_div
 from cutlass_ops.kernels.runtime.tuned import plain
+from cutlass_ops.ops.operator import OPERATORS
 from cutlass_ops.tuning.accuracy import Draw
 
 Operands = dict[str, Any]
 
 _STREAMED = ("b", "b0", "b1", "bs", "data", "k", "v")  # In a model, these come from memory and not from the L2.
 _STEERING = ("offs", "gather", "seqlens", "mask", "page_table")  # Their values decide how much work there is.
+_IMPLIED = ("out_dtype", "return_lse")  # by the outputs, of which a trial has only the first
 _VARIATIONS = 6  # of those values
 _PERIOD = 1_000_003  # A tensor repeats its values after so many: a prime, so that no two rows are alike.
 
@@ -52,10 +52,13 @@ class Call:
 
     @staticmethod
     def of(op: str, device: torch.device, given: Mapping[str, Any]) -> "Call":
-        """The tensors may be fake. What `run_into` does not take is left out."""
-        parameters = inspect.signature(run_into(op)).parameters
-        arguments = [(name, _described(given.get(name, each.default))) for name, each in parameters.items()]
-        return Call(op, device, tuple((name, None if x is inspect.Parameter.empty else x) for name, x in arguments))
+        """Describes a call by the op's arguments and `out`, which may be fake."""
+        defaults = {
+            name: None if x is MISSING else x for name, x in OPERATORS[op].defaults.items() if name not in _IMPLIED
+        }
+        return Call(
+            op, device, tuple((name, _described(given.get(name, x))) for name, x in ({"out": None} | defaults).items())
+        )
 
     @property
     def named(self) -> dict[str, Any]:
@@ -96,10 +99,6 @@ class Call:
         ]
         count = len(variations) * ceil_div(copies, len(variations))
         return [sets[turn % copies] | variations[turn % len(variations)] for turn in range(count)]
-
-
-def run_into(op: str) -> Callable[..., None]:
-    return importlib.import_module(f"cutlass_ops.ops.{op}").run_into
 
 
 class _Maker:

@@ -132,7 +132,7 @@ def _merged_mm(m: int, ns: tuple[int, ...], k: int, dtype: torch.dtype = _BF16, 
         return [_product(x, b, scale) for b, scale in zip(x["bs"], x["scales_b"] or [None] * len(ns), strict=True)]
 
     scales = [scale for n in ns if (scale := _scale(dtype, 1, n))]
-    weights = {"bs": [_weight(dtype, k, n) for n in ns], "scales_b": scales}
+    weights = {"bs": [_weight(dtype, k, n) for n in ns], "scales_b": scales, "biases": []}
     return Posed(_matmul(m, sum(ns), k, dtype, fast_accum) | weights, stock, stock)
 
 

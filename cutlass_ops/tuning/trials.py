@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -15,17 +16,18 @@ from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.kernels.runtime.tuned import Offer, Request
+from cutlass_ops.kernels.runtime.tuned import Offer, Steering
+from cutlass_ops.ops.operator import OPERATORS
 from cutlass_ops.tuning import timing
 from cutlass_ops.tuning.accuracy import WrongResultError, compare
-from cutlass_ops.tuning.calls import Call, Operands, run_into
+from cutlass_ops.tuning.calls import Call, Operands
 from cutlass_ops.utils.errors import first_line
 
 Contender = Callable[[Operands], Any]
 
 
 class Way(enum.Enum):
-    """Other ways to run a call are a config, and a Request."""
+    """Other ways to run a call are a config, and a Steering."""
 
     USUAL = "as any caller would, with the tuning results"
     REFERENCE = "on the op's reference"
@@ -68,7 +70,7 @@ def is_running() -> bool:
 
 
 def contender(op: str, way: Any) -> Contender:
-    function = run_into(op)
+    function = OPERATORS[op].run_into
 
     def run(operands: Operands) -> list[Tensor]:
         token = _way.set(way)
@@ -85,7 +87,7 @@ def offer_for(call: Call, operands: Operands) -> Offer | None:
     """None if the call runs on no kernel of ours."""
     try:
         if dispatch.kernel_for(call.op, call.device):
-            contender(call.op, Request.OFFER)(operands)
+            contender(call.op, Steering.OFFER)(operands)
     except Offer as offer:
         return offer.with_traceback(None)
     return None
@@ -128,6 +130,6 @@ def _steered(kernel_for: Callable[..., Any], op: str, device: torch.device) -> C
         return launch
     if way is Way.REFERENCE:
         return None
-    if op == "decode_attention":  # Its last argument is the number of splits.
-        return lambda *arguments: launch(*arguments[:-1], way)
+    if op == "decode_attention":  # Its config is the number of splits.
+        return lambda plan, request: launch(plan, replace(request, num_splits=way))
     return partial(launch, config=way)

@@ -10,9 +10,8 @@ import torch
 
 from cutlass_ops.kernels.runtime import dispatch, tuned
 from cutlass_ops.kernels.runtime.target import Target
-from cutlass_ops.kernels.runtime.tuned import Request
+from cutlass_ops.kernels.runtime.tuned import Steering
 from cutlass_ops.kernels.runtime.tuning_file import CONFIGS, OURS, ROUTES, STOCK, Entry, key
-from cutlass_ops.ops import shortcut
 from cutlass_ops.tuning import compiling, trials
 from cutlass_ops.tuning.calls import Call
 from cutlass_ops.tuning.problems import Problem
@@ -65,7 +64,7 @@ class Tuner:
             self.known += 1
             return
         compiling.in_parallel(offer.specs.values())
-        default, ways = offer.default, {offer.default: Request.DEFAULT, **offer.others}
+        default, ways = offer.default, {offer.default: Steering.DEFAULT, **offer.others}
         contenders = {name: trials.contender(call.op, way) for name, way in ways.items()}
         faults = trials.faults(call.op, exact, contenders)
         for name, fault in faults.items():
@@ -132,7 +131,6 @@ class Tuner:
             self.timed += 1
         else:
             self.failures += 1
-        shortcut.forget()
 
     def _is_new(self, thing: object) -> bool:
         is_new = thing not in self._seen

@@ -1,11 +1,17 @@
-"""Elementwise fp32 functions inside a kernel: the namespace that `activations` and `epilogue` take."""
+"""Elementwise fp32 functions inside a kernel: the namespace that the epilogue's terms take."""
 
 import math
 
 import cutlass.cute as cute
-from cutlass import Float32
+from cutlass import Float32, Int64
 
 LOG2_E = math.log2(math.e)
+
+to_float32, to_int64 = Float32, Int64
+
+
+def reciprocal(x: Float32) -> Float32:
+    return Float32(1) / x
 
 
 def relu(x: Float32) -> Float32:

@@ -45,9 +45,9 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 
 def pick(index: Int32, options: Sequence[Any]) -> Any:
-    """`options[index]` with no branch. The options are values, or named tuples of them."""
+    """`options[index]` with no branch. The options are values, or tuples of them."""
     if isinstance(options[0], tuple):
-        return type(options[0])(*(pick(index, fields) for fields in zip(*options, strict=True)))
+        return tuple.__new__(type(options[0]), [pick(index, fields) for fields in zip(*options, strict=True)])
     chosen = options[0]
     for place, option in enumerate(options[1:], 1):
         chosen = select(index == place, option, chosen)
@@ -123,6 +123,18 @@ def store_peer(address: Int32, rank: Int32, word: Int32, when: Boolean) -> None:
     """Stores to the shared memory of another CTA of the cluster."""
     mapped = _asm("mapa.shared::cluster.u32 {$w0}, {$r0}, {$r1};", [Int32], address, rank)
     _asm("st.shared::cluster.b32 [{$r0}], {$r1};", [], mapped, word, when=when)
+
+
+def arrive_at_peer(barrier: cute.Pointer, rank: int) -> None:
+    """Arrives on the barrier of a CTA of the cluster, and releases this thread's writes to the whole cluster."""
+    mapped = _asm("mapa.shared::cluster.u32 {$w0}, {$r0}, {$r1};", [Int32], Int32(barrier.toint()), Int32(rank))
+    _asm("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [{$r0}];", [], mapped)
+
+
+def wait_for_peer(barrier: cute.Pointer, parity: Int32) -> None:
+    """Waits for a phase of a barrier, and acquires what `arrive_at_peer` released."""
+    wait = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [{$r0}], {$r1};"
+    _asm(f"{{ .reg .pred p; retry: {wait} @!p bra retry; }}", [], Int32(barrier.toint()), parity)
 
 
 def store_rounded(

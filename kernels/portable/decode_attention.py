@@ -1,19 +1,19 @@
 """Launches `decode_attention` in Triton, on any card."""
 
-import math
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
+from cutlass_ops.kernels.common.attention.request import AttentionRequest
 from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.attend import config as rules
 from cutlass_ops.kernels.portable.attend import decode
 from cutlass_ops.kernels.portable.attend.config import Config, Form
-from cutlass_ops.kernels.portable.attend.plan import PlanForm, make_plan, no_plan
-from cutlass_ops.kernels.portable.attend.problem import Results, broadcast, capacity_of, per_head, problem_of
-from cutlass_ops.kernels.portable.program import strided
-from cutlass_ops.kernels.runtime import layout, tuned
-from cutlass_ops.kernels.runtime.layout import ceil_div
+from cutlass_ops.kernels.portable.attend.plan import PlanForm, list_keys, no_lists
+from cutlass_ops.kernels.portable.attend.problem import broadcast, outputs_of, per_head, problem_of
+from cutlass_ops.kernels.runtime import tuned
+from cutlass_ops.kernels.runtime.layout import ceil_div, has_aligned_rows
+from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.kernels.runtime.target import Target, capability
 
 _PLAN = PlanForm(granule=1, rows=1, keys=4096)
@@ -41,69 +41,44 @@ def loses_to_stock(
     return "with no copy of the cache to save and no mask to skip by, the Triton kernel gains nothing on PyTorch's"
 
 
-def launch(
-    out: Tensor,
-    lse: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    seqlens: Tensor | None,
-    mask: Tensor | None,
-    page_table: Tensor | None,
-    scale: float,
-    window: int | None,
-    causal: bool,
-    softcap: float | None,
-    sinks: Tensor | None,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    num_splits: int | None,
-    nan_if_masked: bool = False,
-    config: Config | None = None,
-) -> None:
-    batch, heads, queries, head_size = q.shape
-    kv_heads, capacity, device = k.shape[1], capacity_of(k, page_table), out.device
-    if out.numel() == 0:
+def launch(plan: Plan, request: AttentionRequest, config: Config | None = None) -> None:
+    if request.out.numel() == 0:
         return
-    if capacity == 0:  # There is nothing to plan.
-        mask = None
-    result = out if layout.has_aligned_rows(out) else torch.empty_like(out, memory_format=torch.contiguous_format)
-    alignment = 16
-    if k.itemsize == 1 and not (head_size % 16 == 0 and layout.has_aligned_rows(k) and layout.has_aligned_rows(v)):
-        alignment = 8
-    q, k, v = layout.with_aligned_rows(q), *(layout.with_aligned_rows(cache, alignment) for cache in (k, v))
+    if request.capacity == 0:  # There is nothing to list.
+        request = replace(request, mask=None)
+    k, v = request.k, request.v
+    is_in_runs = k.itemsize > 1 or (k.shape[3] % 16 == 0 and has_aligned_rows(k) and has_aligned_rows(v))
+    alignment = 16 if is_in_runs else 8
+    with request.aligned(plan, out=16, q=16, cache=alignment) as request:
+        _launch_aligned(
+            plan, request, config or rules.for_decode(plan.target, request.rows, k.shape[3], k.itemsize), alignment
+        )
 
-    target, rows = program.target_for(device), heads // kv_heads * queries
-    config = config or rules.for_decode(target, rows, head_size, k.itemsize)
-    row_blocks = ceil_div(rows, config.rows)
-    problem = problem_of(q, k, v, seqlens, mask, page_table, scale, window, causal, row_blocks)
-    results = Results(
-        strided(result), strided(lse), strided(sinks), per_head(v_scale), math.nan if nan_if_masked else 0.0
-    )
-    plan, listed, paged = no_plan(), mask is not None, page_table is not None
+
+def _launch_aligned(plan: Plan, request: AttentionRequest, config: Config, alignment: int) -> None:
+    q, k, mask, target = request.q, request.k, request.mask, plan.target
+    (batch, heads, queries, head_size), kv_heads = q.shape, k.shape[1]
+    row_blocks = ceil_div(request.rows, config.rows)
+    problem, outputs = problem_of(request, row_blocks), outputs_of(request)
+    lists, listed, paged = no_lists(), mask is not None, request.page_table is not None
     if mask is not None:
-        plan = make_plan(problem, _PLAN, heads // kv_heads, queries)
+        lists = list_keys(plan, problem, _PLAN, heads // kv_heads, queries)
         if mask.dtype == torch.bool and not (problem.mask.stride1 or problem.mask.stride2):
-            mask, problem = None, problem._replace(mask=broadcast(None))  # The plan says all there is to it.
+            mask, problem = None, problem._replace(mask=broadcast(None))  # The lists say all there is to it.
     form = Form(
         config.rows, config.keys, rules.padded(head_size), config.warps, rules.stages(config, listed + paged),
         fp8=_FP8.get(k.dtype, ""), native_fp8=capability(target.arch) >= 89, cache_alignment=alignment, paged=paged,
-        listed=listed, masked=mask is not None, softcap=softcap is not None,
+        listed=listed, masked=mask is not None, softcap=request.softcap is not None,
     )  # fmt: skip
 
-    units, reach = batch * kv_heads * row_blocks, min(capacity, problem.sizes.window + queries - 1)
-    if tuned.steers(num_splits):
-        num_splits = tuned.pick_splits(
-            target, num_splits, units, reach,
-            kernel="triton_decode", q=q.shape, kv_heads=kv_heads, cache=k.dtype, seqlens=seqlens is not None,
-            paged=paged, masked=listed,
-        )  # fmt: skip
-    splits = num_splits or rules.splits(target, config, units, reach)
-    pieces = decode.pieces_for(q, splits)
-    arguments = problem, results, plan, pieces, per_head(k_scale), float(softcap or 0)
-    program.run(decode.cutlass_ops_portable_decode, device, units * splits, form, *arguments)
+    units, reach = batch * kv_heads * row_blocks, min(request.capacity, problem.sizes.window + queries - 1)
+    splits = tuned.pick_splits(
+        target, request.num_splits, units, reach, kernel="triton_decode", q=q.shape, kv_heads=kv_heads, cache=k.dtype,
+        seqlens=request.seqlens is not None, paged=paged, masked=listed,
+    ) or rules.splits(target, config, units, reach)  # fmt: skip
+    pieces = decode.pieces_for(plan, q, splits)
+    arguments = problem, outputs, lists, pieces, per_head(request.k_scale), float(request.softcap or 0)
+    program.launch(plan, decode.cutlass_ops_portable_decode, units * splits, form, *arguments)
     if splits > 1:
         combine, combine_form = decode.cutlass_ops_portable_combine, decode.CombineForm(form.dims)
-        program.run(combine, device, batch * heads * queries, combine_form, problem.sizes, head_size, results, pieces)
-    if result is not out:
-        out.copy_(result)
+        program.launch(plan, combine, batch * heads * queries, combine_form, problem.sizes, head_size, outputs, pieces)

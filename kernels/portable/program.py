@@ -18,7 +18,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from cutlass_ops.kernels.common.attention.arguments import Strided
-from cutlass_ops.kernels.runtime.target import Target, capability, gpu_target, named_target
+from cutlass_ops.kernels.runtime.plan import Plan
+from cutlass_ops.kernels.runtime.target import capability, gpu_target
 
 _POINTERS = {
     torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64",
@@ -37,22 +38,21 @@ class Form(Hashable, Protocol):
     def stages(self) -> int: ...
 
 
-def target_for(device: torch.device) -> Target:
-    """The interpreter stands in for the card that lacks the most."""
-    return gpu_target(device.index) if device.type == "cuda" else named_target("sm80")
-
-
 @functools.cache
 def null(dtype: torch.dtype) -> Tensor:
-    """Stands for an absent tensor, with address 0."""
+    """Returns what stands for an absent tensor, with address 0."""
     return torch.empty(0, dtype=dtype, device="cpu")
 
 
 def strided(tensor: Tensor | None, absent: torch.dtype = torch.float32) -> Strided:
-    """With stride 0 in dimensions of one entry."""
+    """Returns a view with stride 0 in dimensions of one entry."""
     if tensor is None:
         return Strided(null(absent))
     return Strided(tensor, *[(size > 1 and stride) or 0 for size, stride in zip(tensor.shape, tensor.stride())])  # noqa: B905
+
+
+def launch(plan: Plan, kernel: Any, programs: int, form: Form, *arguments: Any) -> None:
+    plan.call(run, kernel, plan.device, programs, form, *arguments)
 
 
 def run(kernel: Any, device: torch.device, programs: int, form: Form, *arguments: Any) -> None:
@@ -60,8 +60,7 @@ def run(kernel: Any, device: torch.device, programs: int, form: Form, *arguments
     if not isinstance(kernel, triton.JITFunction):
         _interpret(kernel, programs, form, arguments)
         return
-    with torch.cuda.device(device):
-        _on_device(kernel, device.index, form, signature(arguments))[programs, 1, 1](*arguments, form)
+    _on_device(kernel, device.index, form, signature(arguments))[programs, 1, 1](*arguments, form)
 
 
 def signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -69,7 +68,7 @@ def signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def build(kernel: Any, arch: str, form: Form, types: tuple[Any, ...]) -> CompiledKernel:
-    """Needs no GPU."""
+    """Compiles a kernel, which needs no GPU."""
     constants = type(form)(**{name: tl.constexpr(value) for name, value in vars(form).items()})
     source = ASTSource(kernel, dict(zip(kernel.arg_names, (*types, "constexpr"), strict=True)), {"form": constants})
     options = {"num_warps": form.warps, "num_stages": form.stages}

@@ -1,6 +1,6 @@
 """Turns the description of a kernel into a function that launches it. Compiling needs no GPU.
 
-A launch passes plain numbers, nested in tuples: addresses, sizes and strides. All of them are run-time
+A launch passes plain numbers: addresses, sizes and strides. All of them are run-time
 values, so whatever a kernel assumes about them must be a field of its description, and thus part of its key.
 """
 
@@ -9,17 +9,13 @@ import os
 import platform
 import threading
 from collections.abc import Callable
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
-
-import torch
 
 from cutlass_ops.kernels.runtime import cache
 
 _SYMBOL = "launch"
 _DSL_LOCK = threading.RLock()  # The DSL traces through global state.
-observer: ContextVar[Callable[..., None] | None] = ContextVar("observer", default=None)  # is told of each launch
 
 
 class KernelSpec(Protocol):
@@ -34,27 +30,12 @@ class KernelSpec(Protocol):
     def arch(self) -> str: ...
 
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
-        """The DSL function that launches the kernel, given `(arguments, stream)`, and an example of `arguments`."""
-
-
-def launch(spec: KernelSpec, device: int, arguments: tuple[Any, ...]) -> None:
-    """Runs a kernel on the current stream of a device."""
-    run(load(spec), device, arguments)
-
-
-def run(function: Callable[..., None], device: int, arguments: tuple[Any, ...]) -> None:
-    """Like `launch`, for a caller that keeps the loaded function."""
-    if note := observer.get():
-        note(function, device, arguments)
-    if device == torch._C._cuda_getDevice():
-        function(arguments, torch._C._cuda_getCurrentRawStream(device))
-    else:
-        with torch.cuda.device(device):
-            function(arguments, torch._C._cuda_getCurrentRawStream(device))
+        """Returns the DSL function of `(arguments, stream)` that launches the kernel, and an example of `arguments`."""
 
 
 @functools.cache
-def load(spec: KernelSpec) -> Callable[..., None]:
+def load(spec: KernelSpec) -> Callable[[int, int], None]:
+    """Returns the function that launches a kernel, given the address of its arguments and a stream."""
     path = build(spec)
     with _DSL_LOCK:
         return _loaded_once(path)
@@ -69,7 +50,7 @@ def _loaded_once(path: Path) -> Callable[..., None]:
 
 
 def build(spec: KernelSpec) -> Path:
-    """The kernel's object file, compiled unless the disk cache has it."""
+    """Returns the kernel's object file, compiled unless the disk cache has it."""
     return cache.entry(spec.name, _identity(spec), functools.partial(_compile, spec))
 
 
@@ -89,22 +70,16 @@ def _identity(spec: KernelSpec) -> str:
 
 
 def _compile(spec: KernelSpec, path: Path) -> None:
+    import cutlass
     import cutlass.cute as cute
 
+    from cutlass_ops.kernels.runtime.entry import Entry
+
     with _DSL_LOCK:
-        program, example = spec.program()
+        entry, stream = Entry(*spec.program()), cute.runtime.make_fake_stream()
         options = f"--enable-tvm-ffi --gpu-arch {spec.arch}"
-        compiled = cute.compile(program, _typed(example), cute.runtime.make_fake_stream(), options=options)
+        compiled = cute.compile(entry, cutlass.Int64(0), stream, options=options)
         compiled.export_to_c(str(path), function_name=_SYMBOL)
-
-
-def _typed(example: Any) -> Any:
-    import cutlass
-
-    if isinstance(example, tuple):
-        fields = [_typed(field) for field in example]
-        return type(example)(*fields) if hasattr(example, "_fields") else tuple(fields)
-    return cutlass.Float32(0) if isinstance(example, float) else cutlass.Int64(0)
 
 
 def _toolchain() -> str:

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from cutlass_ops import settings
-from cutlass_ops.kernels.runtime import machine, table, verified
+from cutlass_ops.kernels.runtime import machine, plan, table, verified
 from cutlass_ops.kernels.runtime.table import OPS, Kernels
-from cutlass_ops.kernels.runtime.target import Target, target_of
+from cutlass_ops.kernels.runtime.target import INTERPRETER, Target, target_of
 from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 
 log = logging.getLogger("cutlass_ops")
-
-on_forget: list[Callable[[], None]] = []  # Each drops something that was made from the choices.
 
 
 class Choice(NamedTuple):
@@ -68,8 +66,8 @@ def kernel_module(op: str, target: Target) -> ModuleType:
     return choice.kernels.module(op)
 
 
-def fallback_module(op: str, target: Target) -> ModuleType | None:
-    """What takes the forms that `kernel_module` lacks."""
+def _fallback_module(op: str, target: Target) -> ModuleType | None:
+    """Returns the module that takes the forms that `kernel_module` lacks."""
     kernels = choose(op, target, "triton").kernels if settings.kernels() == "auto" else None
     return kernels.module(op) if kernels else None
 
@@ -81,24 +79,33 @@ def best_family(target: Target) -> str:
     return "auto" if len(families) > 1 and all(chosen) else min(families, default="triton")
 
 
+def ask(op: str, target: Target, question: str, problem: dict[str, Any]) -> Any:
+    """Returns what `describe` or `loses_to_stock` says in the module that would run the problem."""
+    if op in table.MATMULS:
+        problem = {"op": op, **problem}
+    try:
+        return getattr(kernel_module(op, target), question)(target, **problem)
+    except UnsupportedError:
+        if (fallback := _fallback_module(op, target)) is None:
+            raise
+    return getattr(fallback, question)(target, **problem)
+
+
+def new_plan(device: torch.device) -> plan.Plan:
+    return plan.Plan(device, target_of(device) or INTERPRETER)
+
+
 def kernel_for(op: str, device: torch.device) -> Callable[..., None] | None:
-    """The function that launches the op on this device, or None where the reference runs."""
+    """Returns the `launch` of the op on this device, or None where the reference runs."""
     family = settings.kernels()
     return _kernel_for(op, device, family, family == "triton" and machine.interprets_triton())
-
-
-def runs_on_cute_alone(op: str, device: torch.device) -> bool:
-    """Whether every launch of the op passes through `compiler.run`."""
-    kernels = choose(op, target_of(device)).kernels
-    return kernels is not None and kernels.family == "cute" and not kernels.lacks_forms
 
 
 def forget() -> None:
     """Makes the next calls choose again."""
     for remembered in (_kernel_for, _warn_once, verified.passed):
         remembered.cache_clear()
-    for drop in on_forget:
-        drop()
+    plan.forget()
 
 
 @functools.cache
@@ -114,7 +121,7 @@ def _kernel_for(op: str, device: torch.device, family: str, _is_interpreted: boo
     if reason:
         _warn_once(f"cutlass_ops uses its Triton kernels, because {reason}")
     launch = kernels.module(op).launch
-    fallback = fallback_module(op, target) if kernels.lacks_forms and target else None
+    fallback = _fallback_module(op, target) if kernels.lacks_forms and target else None
     return _handing_off(launch, fallback.launch) if fallback else launch
 
 

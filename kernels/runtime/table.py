@@ -1,31 +1,31 @@
 """The table from an op and an architecture to the module of its kernel.
 
-A kernel module loads no CuTe compiler on import, and has these functions:
+A family's folder has one module for all matmuls, one for the row ops, and one for each attention op. Such a module
+loads no CuTe compiler on import, and has these functions:
 
-- `launch(out, ...)` runs the kernel on torch tensors;
-- `describe(target, **problem)` names the config that it would choose;
-- `loses_to_stock(target, **problem)` gives the reason where PyTorch's own kernel is faster, else None;
-- for CuTe, `specs(arch)` lists every config for the common dtypes, unless the folder's `catalog` does.
+- `launch(plan, request)` adds the kernel's launches to a plan, and may take a `config` in place of its own choice;
+- `describe(target, ...)` names the config that it would choose;
+- `loses_to_stock(target, ...)` gives the reason where PyTorch's own kernel is faster, else None.
+
+A CuTe family's `catalog.specs(op, arch)` lists every config for the common dtypes.
 """
 
 import importlib
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 
 from cutlass_ops.kernels.runtime.compiler import KernelSpec
 from cutlass_ops.kernels.runtime.target import capability
 
-OPS = (
-    "scaled_mm", "mm", "dual_mm", "merged_mm", "mixed_mm", "grouped_mm", "grouped_mm_list", "quantize", "rms_norm",
-    "decode_attention", "attention",
-)  # fmt: skip
+MATMULS = ("scaled_mm", "mm", "dual_mm", "merged_mm", "mixed_mm", "grouped_mm", "grouped_mm_list")
+OPS = (*MATMULS, "quantize", "rms_norm", "decode_attention", "attention")
 OLDEST_ARCH = "sm80"
+_MODULES = dict.fromkeys(MATMULS, "gemm.launch") | dict.fromkeys(("quantize", "rms_norm"), "rows.launch")
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """A folder with a module for each of its ops."""
+    """A family of kernels, and the cards and ops that it serves."""
 
     folder: str
     family: str  # as in CUTLASS_OPS_KERNELS
@@ -38,16 +38,17 @@ class Kernels:
         return capability(arch) >= capability(OLDEST_ARCH) if self.archs is None else arch in self.archs
 
     def has(self, op: str) -> bool:
-        return op in self.ops and (Path(__file__).parent.parent / self.folder / f"{op}.py").exists()
+        return op in self.ops
 
     def module(self, op: str) -> ModuleType:
-        return importlib.import_module(f"cutlass_ops.kernels.{self.folder}.{op}")
+        return self._import(_MODULES.get(op, op))
 
     def specs(self, op: str, arch: str) -> list[KernelSpec]:
-        """Of a CuTe family: every config for the common dtypes."""
-        if hasattr(module := self.module(op), "specs"):
-            return module.specs(arch)
-        return importlib.import_module(f"cutlass_ops.kernels.{self.folder}.catalog").specs(op)
+        """Returns every config of a CuTe family for the common dtypes."""
+        return list(dict.fromkeys(self._import("catalog").specs(op, arch)))
+
+    def _import(self, name: str) -> ModuleType:
+        return importlib.import_module(f"cutlass_ops.kernels.{self.folder}.{name}")
 
 
 HOPPER = Kernels("sm90", "cute", ("sm90",))

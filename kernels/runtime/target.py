@@ -28,6 +28,7 @@ _NAMED = {
     )
 }
 NAMED_ARCHS = tuple(_NAMED)
+INTERPRETER = Target("sm0", 16, "Triton's interpreter")
 
 
 def capability(arch: str) -> int:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from cutlass_ops.kernels.runtime import tuning_file
+from cutlass_ops.kernels.runtime import plan, tuning_file
 from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.kernels.runtime.tuning_file import CONFIGS, Entry, Results, TuningFileError
 
@@ -26,10 +26,9 @@ S = TypeVar("S")
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _FEWEST_KEYS_A_SPLIT = 128
 _MOST_SPLITS_AN_SM = 8
-_REMEMBERED: list[Any] = []
 
 
-class Request(enum.Enum):
+class Steering(enum.Enum):
     """What the tuner may give a launcher in place of a config."""
 
     OFFER = "raise the Offer, and launch nothing"
@@ -51,17 +50,6 @@ class Offer(Exception):
                     self.specs[name], self.others[name] = spec_of(config), config
 
 
-def remembered(function: Callable[..., T]) -> Callable[..., T]:
-    """Like `lru_cache`, for a function whose answers depend on the results."""
-    _REMEMBERED.append(functools.lru_cache(maxsize=4096)(function))
-    return _REMEMBERED[-1]
-
-
-def steers(given: object) -> bool:
-    """Whether `pick` could give anything but the caller's own config or the default."""
-    return bool(_all()) if given is None else type(given) is Request
-
-
 def pick(
     card: Target,
     given: Any,
@@ -70,11 +58,11 @@ def pick(
     spec_of: Callable[[T], S],
     **subject: Any,
 ) -> S:
-    """The spec of the caller's config, or else of the one that was kept, or else of the default."""
-    if given is Request.OFFER:
+    """Returns the spec of the caller's config, or else of the one that was kept, or else of the default."""
+    if given is Steering.OFFER:
         raise Offer(card, subject, default, candidates(), spec_of)
     if given is not None:
-        return spec_of(default if given is Request.DEFAULT else given)
+        return spec_of(default if given is Steering.DEFAULT else given)
     entry = find(card, CONFIGS, plain(subject)) if card in _all() else None
     if entry is None or entry["choice"] is None:
         return spec_of(default)
@@ -87,16 +75,15 @@ def pick(
     return offer.specs.get(entry["choice"], offer.specs[offer.default])
 
 
-@remembered
 def pick_splits(card: Target, given: Any, units: int, keys: int, **subject: Any) -> int | None:
-    """For decode, whose default is None. Each of `units` reads at most `keys` keys."""
+    """Picks decode's number of splits, whose default is None. Each of `units` reads at most `keys` keys."""
     most = max(1, min(keys // _FEWEST_KEYS_A_SPLIT, _MOST_SPLITS_AN_SM * card.sm_count // units))
     tried: list[int | None] = [splits for splits in _SPLITS if splits <= most]
     return pick(card, given, None, lambda: tried, lambda splits: splits, keys=keys, **subject)
 
 
 def plain(value: Any) -> Any:
-    """As JSON. A field at its default is left out, as are a dict's None and False, so that new ones spoil no result."""
+    """Returns a value as JSON. Defaults, and a dict's None and False, are left out so new fields spoil no result."""
     if isinstance(value, (torch.dtype, enum.Enum)):
         return value.name.lower() if isinstance(value, enum.Enum) else str(value).removeprefix("torch.")
     if isinstance(value, dict):
@@ -105,13 +92,15 @@ def plain(value: Any) -> Any:
         fields = [(each.name, getattr(value, each.name), each.default) for each in dataclasses.fields(value)]
     elif hasattr(value, "_fields"):
         fields = [(name, each, value._field_defaults.get(name)) for name, each in value._asdict().items()]
+    elif isinstance(value, (list, tuple)):  # An epilogue's terms are told apart by their types.
+        return [{type(each).__name__: plain(each)} if dataclasses.is_dataclass(each) else plain(each) for each in value]
     else:
-        return [plain(each) for each in value] if isinstance(value, (list, tuple)) else value
+        return value
     return {name: plain(each) for name, each, default in fields if each != default}
 
 
 def cards() -> list[Target]:
-    """Those that have results."""
+    """Returns the cards that have results."""
     return list(_all())
 
 
@@ -129,7 +118,7 @@ def keep(card: Target, section: str | None = None, entry: Entry | None = None) -
     results = _all().setdefault(card, Results())
     if section and entry:
         results.sections[section] = results.sections[section] | {tuning_file.key(entry["for"]): entry}
-        _forget_answers()
+        plan.forget()
     try:
         results.created = tuning_file.write(card, section, entry)
     except TuningFileError as error:
@@ -139,7 +128,7 @@ def keep(card: Target, section: str | None = None, entry: Entry | None = None) -
 
 
 def digest() -> str:
-    """Changes with any decision. It also does when a file is started anew, since all must then be timed again."""
+    """Returns a hash that changes with any decision, and when a file is started anew, since all is then timed again."""
     decisions = [
         (repr(card), results.created, sorted((key, entry["choice"]) for key, entry in section.items()))
         for card, results in sorted(_all().items(), key=lambda item: repr(item[0]))
@@ -152,16 +141,11 @@ def forget() -> None:
     """Makes the next calls read the results again."""
     for cached in (_all, _warn_once):
         cached.cache_clear()
-    _forget_answers()
+    plan.forget()
 
 
 def _name_of(config: Any) -> str:
     return "default" if config is None else f"split{config}" if isinstance(config, int) else config.name
-
-
-def _forget_answers() -> None:
-    for cached in _REMEMBERED:
-        cached.cache_clear()
 
 
 @functools.cache

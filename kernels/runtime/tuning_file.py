@@ -20,10 +20,11 @@ from filelock import FileLock
 
 from cutlass_ops import settings
 from cutlass_ops.kernels.runtime.target import Target
+from cutlass_ops.kernels.runtime.tuning_migration import from_format_1
 
 log = logging.getLogger("cutlass_ops")
 
-FORMAT = 1
+FORMAT = 2
 CONFIGS, ROUTES = SECTIONS = "configs", "routes"
 OURS, STOCK = "ours", "stock"
 _LOCK_SECONDS = 30  # A process that holds the lock for longer has been stopped.
@@ -126,9 +127,9 @@ def _read(path: Path) -> dict[str, Any]:
         raise damaged(f"not JSON: {error}") from None
     if not isinstance(document, dict) or "format" not in document:
         raise damaged("it names no format")
-    if document["format"] != FORMAT:
+    if document["format"] not in (1, FORMAT):
         raise TuningFileError(
-            f"{path} is in format {document['format']!r}, and this cutlass-ops knows only format {FORMAT}; "
+            f"{path} is in format {document['format']!r}, and this cutlass-ops knows those up to {FORMAT}; "
             "upgrade, or set CUTLASS_OPS_CACHE_DIR"
         )
     card = document.get("card")
@@ -139,7 +140,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise damaged(f"it needs the lists {' and '.join(SECTIONS)}")
     if (name := path_of(Target(**document["card"])).name) != path.name:
         raise TuningFileError(f"{path} has the results of another card; it must be named {name}")
-    return document
+    return from_format_1(document) if document["format"] == 1 else document
 
 
 def _results(document: dict[str, Any], path: Path) -> Results:

@@ -1,2 +1,2 @@
 class UnsupportedError(RuntimeError):
-    """A launcher has no kernel for this form of a valid call, and has written nothing. Another family may have one."""
+    """A launcher has no kernel for this form of a valid call, and has added no step. Another family may have one."""

@@ -1,19 +1,14 @@
 """Launches `attention` on Hopper."""
 
-import functools
-from typing import Any
-
 import torch
-from torch import Tensor
 
-from cutlass_ops.kernels.common.attention import prefill_host
-from cutlass_ops.kernels.common.attention.arguments import Features
-from cutlass_ops.kernels.common.attention.views import ABSENT, broadcast_view, view
-from cutlass_ops.kernels.runtime import compiler, layout
-from cutlass_ops.kernels.runtime.layout import ceil_div
-from cutlass_ops.kernels.runtime.target import Target, gpu_target
+from cutlass_ops.kernels.common.attention.arguments import Dropping, Features, PrefillArguments, Work
+from cutlass_ops.kernels.common.attention.request import AttentionRequest, broadcast_view, view
+from cutlass_ops.kernels.runtime.layout import ceil_div, has_aligned_rows
+from cutlass_ops.kernels.runtime.plan import Plan
+from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.kernels.sm90.prefill import config
-from cutlass_ops.kernels.sm90.prefill.config import TILE_ROWS, PrefillSpec
+from cutlass_ops.kernels.sm90.prefill.config import TILE_ROWS
 
 _GROUP_BYTES = 16 * 2**20  # of K and V in use at once; each half of the L2 may hold a copy
 
@@ -46,59 +41,25 @@ def loses_to_stock(
     return None
 
 
-def launch(
-    out: Tensor,
-    lse: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    seqlens: Tensor | None,
-    page_table: Tensor | None,
-    scale: float,
-    window: int | None,
-    causal: bool,
-    dropout_p: float,
-    seed: Tensor | None,
-) -> None:
-    batch, heads, queries, head_size = q.shape
-    pool_pages, kv_heads, page_size, _ = k.shape
-    capacity = page_size if page_table is None else page_size * page_table.shape[1]
-    if out.numel() == 0 or capacity == 0:
-        prefill_host.write_no_keys(out, lse)
+def launch(plan: Plan, request: AttentionRequest) -> None:
+    (batch, heads, queries, head_size), bias, capacity = request.q.shape, request.mask, request.capacity
+    if request.out.numel() == 0 or capacity == 0:
+        request.write_no_keys(plan)
         return
-    result = out if layout.has_aligned_rows(out, 8) else torch.empty_like(out, memory_format=torch.contiguous_format)
-    q, k, v = map(layout.with_aligned_rows, (q, k, v))
-    dtypes = [None if tensor is None else tensor.dtype for tensor in (seqlens, bias, page_table)]
-    bias_view = ABSENT if bias is None else broadcast_view(bias)
-    staged = bias is not None and bias_view[4] == 1 and layout.has_aligned_rows(bias)
-    planned = bias is not None and prefill_host.is_worth_planning(bias.dtype, bias_view[2], bias_view[3])
-    spec = _spec((q.dtype, q.dtype, head_size, *dtypes), staged, planned, seed is not None, not scale > 1e-30)
+    bias_view, planned = broadcast_view(bias), request.is_mask_worth_planning
+    staged = bias is not None and bias_view.stride3 == 1 and has_aligned_rows(bias)
+    spec = config.choose(request.features, staged, planned, request.seed is not None, not request.scale > 1e-30)
 
-    ratio, blocks, device = heads // kv_heads, ceil_div(queries, TILE_ROWS), out.device
+    blocks = ceil_div(queries, TILE_ROWS)
     items = batch * heads * blocks
-    ctas = min(items, gpu_target(device.index).sm_count)
-    counter = torch.zeros(1, dtype=torch.int32, device=device) if items > ctas else None
+    ctas = min(items, plan.target.sm_count)
+    counter = plan.zeros([1], torch.int32) if items > ctas else None
     states = None
     if planned:
         extents = (size if stride else 1 for size, stride in zip((batch, heads, blocks), bias_view[1:4], strict=True))
-        states = torch.empty(*extents, ceil_div(capacity, spec.tile_keys), dtype=torch.uint8, device=device)
-    window = capacity + queries if window is None else min(window, capacity + queries)
-    lookahead, page_shift = 0 if causal else queries, page_size.bit_length() - 1
-    attention = (  # as in AttentionArguments
-        (batch, kv_heads, ratio, queries, blocks, capacity, window, lookahead, page_shift, pool_pages),
-        (ctas, 0, 0, 0, 0, 0, 0, 0, 0), float(scale), 0.0,
-        view(q), view(k), view(v), view(result), view(lse), view(seqlens), bias_view, view(page_table),
-        ABSENT, ABSENT, ABSENT, 0,
-    )  # fmt: skip
-    group = min(max(_GROUP_BYTES // (4 * capacity * head_size), 1) * ratio, batch * heads)
-    scratch = view(counter)[0], ABSENT if states is None else broadcast_view(states)
-    dropping = view(seed)[0], *prefill_host.dropout_terms(dropout_p)
-    compiler.launch(spec, out.get_device(), (attention, group, *scratch, dropping))
-    if result is not out:
-        out.copy_(result)
-
-
-@functools.cache
-def _spec(features: tuple[Any, ...], *options: bool) -> PrefillSpec:
-    return config.choose(Features(*features), *options)
+        states = plan.empty((*extents, ceil_div(capacity, spec.tile_keys)), torch.uint8)
+    group = min(max(_GROUP_BYTES // (4 * capacity * head_size), 1) * (heads // request.k.shape[1]), batch * heads)
+    dropping = Dropping(view(request.seed).address, *request.dropout_terms)
+    with request.aligned(plan, out=8, q=16, cache=16) as request:
+        attention = request.arguments(blocks, Work(ctas))
+        plan.launch(spec, PrefillArguments(attention, group, view(counter).address, broadcast_view(states), dropping))

@@ -1,20 +1,17 @@
 """Launches `decode_attention` on Hopper."""
 
-import functools
-from typing import Any
-
 import torch
-from torch import Tensor
 
 from cutlass_ops.kernels.common.attention import decode_host
 from cutlass_ops.kernels.common.attention.arguments import Features
+from cutlass_ops.kernels.common.attention.request import AttentionRequest
+from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.kernels.sm90.decode import config
-from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 
 
 def describe(target: Target, heads: int, kv_heads: int, queries: int, head_size: int) -> str:
-    return _spec((torch.bfloat16, torch.bfloat16, head_size), heads // kv_heads * queries, 16).name
+    return config.choose(Features(torch.bfloat16, torch.bfloat16, head_size), heads // kv_heads * queries, 16).name
 
 
 def loses_to_stock(
@@ -37,31 +34,5 @@ def loses_to_stock(
     return None
 
 
-def launch(
-    out: Tensor,
-    lse: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    seqlens: Tensor | None,
-    mask: Tensor | None,
-    page_table: Tensor | None,
-    scale: float,
-    window: int | None,
-    causal: bool,
-    softcap: float | None,
-    sinks: Tensor | None,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    num_splits: int | None,
-    nan_if_masked: bool = False,
-) -> None:
-    decode_host.launch(
-        _spec, out, lse, q, k, v, seqlens, mask, page_table, scale, window, causal, softcap, sinks, k_scale, v_scale,
-        num_splits, nan_if_masked,
-    )  # fmt: skip
-
-
-@functools.cache
-def _spec(features: tuple[Any, ...], rows: int, copy_bytes: int) -> DecodeSpec:
-    return config.choose(Features(*features), rows, copy_bytes)
+def launch(plan: Plan, request: AttentionRequest) -> None:
+    decode_host.launch(plan, request, config.choose)

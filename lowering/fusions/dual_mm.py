@@ -10,6 +10,7 @@ from itertools import permutations
 from torch._inductor import config
 from torch.fx import Node
 
+from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
@@ -31,7 +32,6 @@ from cutlass_ops.lowering.patterns.activation import match_activation
 from cutlass_ops.lowering.patterns.matmul import Matmul, biases_agree, folded_in
 from cutlass_ops.lowering.patterns.steps import is_float_cast
 from cutlass_ops.ops import dual_mm
-from cutlass_ops.ops.scales import BLOCK
 
 _MAX_STEPS = 32
 

@@ -9,6 +9,7 @@ from functools import partial
 from torch._inductor import config
 from torch.fx import Node
 
+from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
@@ -27,7 +28,6 @@ from cutlass_ops.lowering.patterns.memory import has_plain_rows, is_extern, is_i
 from cutlass_ops.lowering.patterns.norm import Norm, match_norm
 from cutlass_ops.lowering.patterns.quantization import Quantization, forms_of, match_quantization
 from cutlass_ops.ops import quantize
-from cutlass_ops.ops.scales import BLOCK
 
 
 def fuse(node: Node) -> Fusion | Skip | None:

@@ -50,7 +50,7 @@ def run_anywhere(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         a, b, scale_a, scale_b, bias = (given[name] for name in ("self", "mat2", "scale_a", "scale_b", "bias"))
         is_rowwise = scale_a.shape == (len(a), 1) and scale_b.shape == (1, b.shape[1])
         if is_rowwise or are_in_blocks(a, b, scale_a, scale_b):
-            return scaled_mm.reference(a, b, scale_a, scale_b, bias, None, None, given["out_dtype"] or a.dtype, None)
+            return scaled_mm.OPERATOR.reference(a, b, scale_a, scale_b, bias, out_dtype=given["out_dtype"] or a.dtype)
     return op(*args, **kwargs)
 
 

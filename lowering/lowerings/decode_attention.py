@@ -14,7 +14,7 @@ from cutlass_ops.ops import decode_attention
 def _lower(given: dict[str, Any]) -> Any:
     if REPLACES in V.graph.current_node.meta:
         patches.apply("small_kernels")
-    return lower_attention("decode_attention", given)
+    return lower_attention(decode_attention.OPERATOR, given)
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:
@@ -22,4 +22,4 @@ def _problem(given: dict[str, Any]) -> dict[str, object]:
     return {"heads": heads, "kv_heads": hints(given["k"].shape)[1], "queries": queries, "head_size": head_size}
 
 
-LOWERING = Lowering(decode_attention.OP, decode_attention.run_into, _lower, _problem)
+LOWERING = Lowering(decode_attention.OPERATOR, _lower, _problem)

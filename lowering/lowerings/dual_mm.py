@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, in_fast_layout, result_layout
+from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, in_fast_layout
 from cutlass_ops.lowering.nodes import hints
 from cutlass_ops.ops import dual_mm
 
 
 def _lower(given: dict[str, Any]) -> Any:
     operands = {name: in_fast_layout(given[name], -1 if name == "a" else -2) for name in ("a", "b0", "b1")}
-    options = {name: argument for name, argument in given.items() if name != "out_dtype"}
-    return call_kernel("dual_mm", result_layout(), **options | operands)
+    return call_kernel(dual_mm.OPERATOR, given | operands)
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:
@@ -19,4 +18,4 @@ def _problem(given: dict[str, Any]) -> dict[str, object]:
     return {"m": m, "n": n, "k": k, "dtype": given["a"].dtype, "fast_accum": given["fast_accum"]}
 
 
-LOWERING = Lowering(dual_mm.OP, dual_mm.run_into, _lower, _problem)
+LOWERING = Lowering(dual_mm.OPERATOR, _lower, _problem)

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.lowering import empty_strided, fallback_handler, register_lowering
 from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
 
 from cutlass_ops.lowering import patches
-from cutlass_ops.lowering.nodes import name_arguments, value
-from cutlass_ops.ops.shortcut import replayed
+from cutlass_ops.lowering.nodes import name_arguments
+from cutlass_ops.ops.operator import Operator
 
 # Keys of a node's meta, set by the pass.
 PLANNED = "cutlass_ops_planned"
@@ -23,45 +24,48 @@ OUTPUT_ORDER = "cutlass_ops_output_order"  # the output's dimensions from the ou
 
 @dataclass(frozen=True)
 class Lowering:
-    op: torch._ops.OpOverload
-    run_into: Callable[..., None]
-    # From the op's arguments by name to its result in Inductor's IR, or to None for a plain call of the op.
-    lower: Callable[[dict[str, Any]], Any]
+    operator: Operator
+    lower: Callable[[dict[str, Any]], Any]  # from the op's arguments by name to its results, in Inductor's IR
     # From the same as fake tensors to the arguments of the kernel module's `describe`.
     problem: Callable[[dict[str, Any]], dict[str, object]]
 
     @property
+    def op(self) -> torch._ops.OpOverload:
+        return self.operator.overload
+
+    @property
     def name(self) -> str:
-        return self.op._opname
+        return self.operator.name
 
     def register(self) -> None:
         # Code from the graph cache is not lowered again, so the name must exist before any is loaded.
-        setattr(extern_kernels, f"cutlass_ops_{self.name}", replayed(self.name, self.run_into))
+        setattr(extern_kernels, f"cutlass_ops_{self.name}", self.operator.run_into)
         call_op = fallback_handler(self.op, add_to_fallback_set=False)
 
         @register_lowering(self.op, type_promotion_kind=None)
         def lower(*args: Any, **kwargs: Any) -> Any:
             # Without our pass, the cache key says nothing of us: another process, with other code or none of
             # these names, may load this wrapper. It gets a plain call of the op.
-            is_planned = V.graph.current_node.meta.get(PLANNED)
-            if is_planned:
-                patches.apply("read_back")
-            result = self.lower(name_arguments(self.op, args, kwargs)) if is_planned else None
-            return call_op(*args, **kwargs) if result is None else result
+            if not V.graph.current_node.meta.get(PLANNED):
+                return call_op(*args, **kwargs)
+            patches.apply("read_back")
+            return self.lower(name_arguments(self.op, args, kwargs))
 
 
 class _KernelCall(ir.ExternKernelOut):
     """Passes every argument by keyword. The base class has no place for a list, or a tensor that may be None."""
 
-    def __init__(self, name: str, layout: ir.Layout, arguments: dict[str, Any]) -> None:
-        tensors = {key: argument for key, argument in arguments.items() if _tensors_in(argument)}
+    def __init__(self, name: str, layout: ir.Layout, arguments: dict[str, Any], written: Sequence[str]) -> None:
+        realized = {key: list(map(self.realize_input, _tensors_in(argument))) for key, argument in arguments.items()}
         super().__init__(
             layout,
-            [ir.ExternKernel.realize_input(x) for argument in tensors.values() for x in _tensors_in(argument)],
-            kwargs={key: argument for key, argument in arguments.items() if key not in tensors},
+            [tensor for tensors in realized.values() for tensor in tensors],
+            kwargs={key: argument for key, argument in arguments.items() if not realized[key]},
             python_kernel_name=f"extern_kernels.cutlass_ops_{name}",
         )
-        self.templates = [f"{key}={_template(argument)}" for key, argument in tensors.items()]
+        self.templates = [f"{key}={_template(argument)}" for key, argument in arguments.items() if realized[key]]
+        for tensor in (tensor for key in written for tensor in realized.get(key, ())):
+            self.mutation_outputs.append(ir.MutationOutput(ir.NoneLayout(device=layout.device), tensor, self))
 
     def codegen_args(self) -> list[str]:
         codes = iter(super().codegen_args())
@@ -73,32 +77,40 @@ def _tensors_in(argument: Any) -> list[Any]:
 
 
 def _template(argument: Any) -> str:
-    """The argument's source, with a blank for each tensor."""
+    """Returns the argument's source, with a blank for each tensor."""
     if isinstance(argument, (list, tuple)):
         return f"[{', '.join(map(_template, argument))}]"
     return "{}" if isinstance(argument, ir.IRNode) else repr(argument)
 
 
-def call_kernel(name: str, layout: ir.Layout, **arguments: Any) -> Any:
-    """The buffer that `run_into(**arguments, out=buffer)` fills."""
+def call_kernel(operator: Operator, arguments: dict[str, Any], layouts: Sequence[ir.Layout] = ()) -> Any:
+    """Returns the buffer, or the buffers, that the op's `run_into` fills. By default they are dense.
+
+    Inductor plans them all, and orders the call after the earlier readers of any argument that it writes to.
+    """
     patches.apply("peak_memory")
-    return ir.TensorBox.create(_KernelCall(name, layout, arguments))
+    first, *others = layouts or result_layouts()
+    more = [empty_strided(each.size, each.stride, dtype=each.dtype, device=each.device) for each in others]
+    given = {name: x for name, x in arguments.items() if x is not operator.defaults[name]}
+    given |= {"more_outs": more} if more else {}
+    out = ir.TensorBox.create(_KernelCall(operator.name, first, given, ("more_outs", *operator.mutated)))
+    return (out, *more) if more else out
 
 
-def dense_layout(device: torch.device, dtype: torch.dtype, sizes: Sequence[Any]) -> ir.Layout:
-    """Contiguous, unless the pass asked for another order of the dimensions."""
-    order = V.graph.current_node.meta.get(OUTPUT_ORDER, range(len(sizes)))
-    return ir.FixedLayout(device, dtype, sizes, ir.FlexibleLayout.fill_ordered(sizes, order[::-1]))
-
-
-def result_layout() -> ir.Layout:
-    """The dense layout with the shape and dtype that the op's fake gave."""
-    result = value(V.graph.current_node)
-    return dense_layout(result.device, result.dtype, convert_shape_to_inductor(result.shape))
+def result_layouts() -> list[ir.Layout]:
+    """Returns the layouts of what the op's fake gave: contiguous, unless the pass reordered the first."""
+    node, layouts = V.graph.current_node, list[ir.Layout]()
+    for result in tree_leaves(node.meta["val"]):
+        sizes = convert_shape_to_inductor(result.shape)
+        order = range(len(sizes)) if layouts else node.meta.get(OUTPUT_ORDER, range(len(sizes)))
+        layouts.append(
+            ir.FixedLayout(result.device, result.dtype, sizes, ir.FlexibleLayout.fill_ordered(sizes, order[::-1]))
+        )
+    return layouts
 
 
 def with_innermost(tensor: Any, dim: int) -> Any:
-    """The operand with stride 1 along `dim`. One that is already in memory so, such as a weight, is not copied."""
+    """Returns the operand with stride 1 along `dim`. One that already lies so, such as a weight, is not copied."""
     tensor = ir.ExternKernel.realize_input(tensor)
     is_equal = V.graph.sizevars.statically_known_equals
     is_decided = not isinstance(tensor.get_layout(), ir.FlexibleLayout)
@@ -114,7 +126,7 @@ def with_innermost(tensor: Any, dim: int) -> Any:
 
 
 def in_fast_layout(operand: Any, k_dim: int) -> Any:
-    """A matmul's operand with stride 1 along K, its dimension -1 or -2. One of 16 bits may also stay transposed."""
+    """Returns a matmul's operand with stride 1 along K, its dimension -1 or -2. One of 16 bits may stay transposed."""
     operand = ir.ExternKernel.realize_input(operand)
     is_decided = not isinstance(operand.get_layout(), ir.FlexibleLayout)
     is_transposed = is_decided and V.graph.sizevars.statically_known_equals(operand.get_stride()[-3 - k_dim], 1)
@@ -125,5 +137,5 @@ def in_fast_layout(operand: Any, k_dim: int) -> Any:
 
 
 def require_order(tensor: Any, order: Sequence[int]) -> Any:
-    """The tensor with its dimensions in this order from the outermost, copied only if they lie in another."""
+    """Returns the tensor with its dimensions in this order from the outermost, copied only if they lie in another."""
     return ir.ExternKernel.require_stride_order(tensor, [order[::-1].index(dim) for dim in range(len(order))])

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch._inductor.virtualized import V
 
-from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, in_fast_layout, result_layout, with_innermost
+from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, in_fast_layout, result_layouts, with_innermost
 from cutlass_ops.lowering.lowerings.grouped_padding import PADS_ROWS, padded_layout
 from cutlass_ops.lowering.nodes import hint
 from cutlass_ops.ops import grouped_mm
@@ -12,15 +12,14 @@ from cutlass_ops.ops import grouped_mm
 
 def _lower(given: dict[str, Any]) -> Any:
     a = in_fast_layout(given["a"], -1) if given["gather"] is None else with_innermost(given["a"], 1)
-    layout = result_layout()
+    (layout,) = result_layouts()
     if V.graph.current_node.meta.get(PADS_ROWS):
         layout = padded_layout(layout.device, layout.dtype, layout.size)
-    options = {name: x for name, x in given.items() if x is not None and name not in ("a", "b", "out_dtype")}
-    return call_kernel("grouped_mm", layout, a=a, b=in_fast_layout(given["b"], -2), **options)
+    return call_kernel(grouped_mm.OPERATOR, given | {"a": a, "b": in_fast_layout(given["b"], -2)}, [layout])
 
 
 def problem(given: dict[str, Any]) -> dict[str, object]:
-    """The sizes of the whole call. As in the kernel, groups of columns count as groups of rows of the transpose."""
+    """Returns the sizes of the whole call. As in the kernel, groups of columns are groups of rows of the transpose."""
     a, b, offs, gather = (given.get(name) for name in ("a", "b", "offs", "gather"))
     assert a is not None and b is not None
     groups = hint((a if offs is None else offs).shape[0])
@@ -34,4 +33,4 @@ def problem(given: dict[str, Any]) -> dict[str, object]:
     return {"m": m, "n": n, "k": k, "groups": groups, "dtype": a.dtype, "fast_accum": given["fast_accum"], **fused}
 
 
-LOWERING = Lowering(grouped_mm.OP, grouped_mm.run_into, _lower, problem)
+LOWERING = Lowering(grouped_mm.OPERATOR, _lower, problem)

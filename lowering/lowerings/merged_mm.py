@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, in_fast_layout, result_layout
+from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, in_fast_layout
 from cutlass_ops.lowering.nodes import hints
 from cutlass_ops.ops import merged_mm
-
-_PASSED_ON = ("scale_a", "scales_b", "biases", "fast_accum")
 
 
 def _lower(given: dict[str, Any]) -> Any:
     a, bs = in_fast_layout(given["a"], -1), [in_fast_layout(b, -2) for b in given["bs"]]
-    return call_kernel("merged_mm", result_layout(), a=a, bs=bs, **{name: given[name] for name in _PASSED_ON})
+    return call_kernel(merged_mm.OPERATOR, given | {"a": a, "bs": bs})
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:
@@ -19,4 +17,4 @@ def _problem(given: dict[str, Any]) -> dict[str, object]:
     return {"m": m, "ns": ns, "k": k, "dtype": given["a"].dtype, "fast_accum": given["fast_accum"]}
 
 
-LOWERING = Lowering(merged_mm.OP, merged_mm.run_into, _lower, _problem)
+LOWERING = Lowering(merged_mm.OPERATOR, _lower, _problem)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch._inductor.virtualized import V
 
-from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, result_layout, with_innermost
+from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, with_innermost
 from cutlass_ops.lowering.nodes import hints
 from cutlass_ops.ops import mixed_mm
 
@@ -15,7 +15,7 @@ def _lower(given: dict[str, Any]) -> Any:
     if not V.graph.sizevars.statically_known_equals(given["scales"].get_size()[0], 1):
         names.append("scales")
     operands = {name: with_innermost(given[name], len(given[name].get_size()) - 1) for name in names}
-    return call_kernel("mixed_mm", result_layout(), **given | operands)
+    return call_kernel(mixed_mm.OPERATOR, given | operands)
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:
@@ -23,4 +23,4 @@ def _problem(given: dict[str, Any]) -> dict[str, object]:
     return {"m": m, "n": n, "k": k, "bits": given["bits"]}
 
 
-LOWERING = Lowering(mixed_mm.OP, mixed_mm.run_into, _lower, _problem)
+LOWERING = Lowering(mixed_mm.OPERATOR, _lower, _problem)

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, in_fast_layout, result_layout
+from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, in_fast_layout
 from cutlass_ops.lowering.nodes import hints
 from cutlass_ops.ops import mm
 
 
 def _lower(given: dict[str, Any]) -> Any:
-    a, b = in_fast_layout(given["a"], -1), in_fast_layout(given["b"], -2)
-    return call_kernel("mm", result_layout(), **given | {"a": a, "b": b})
+    return call_kernel(mm.OPERATOR, given | {"a": in_fast_layout(given["a"], -1), "b": in_fast_layout(given["b"], -2)})
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:
@@ -17,4 +16,4 @@ def _problem(given: dict[str, Any]) -> dict[str, object]:
     return {"m": m, "n": n, "k": k, "dtype": given["a"].dtype}
 
 
-LOWERING = Lowering(mm.OP, mm.run_into, _lower, _problem)
+LOWERING = Lowering(mm.OPERATOR, _lower, _problem)

@@ -1,17 +1,14 @@
-"""`quantize` in Inductor's IR: a plain call of the op, since a planned call has one output."""
+"""`quantize` in Inductor's IR."""
 
 from typing import Any
 
-from torch._inductor.lowering import fallback_handler
-
-from cutlass_ops.lowering.lowerings.extern import Lowering, with_innermost
+from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel, with_innermost
 from cutlass_ops.lowering.nodes import as_matrix
 from cutlass_ops.ops import quantize
 
 
 def _lower(given: dict[str, Any]) -> Any:
-    x, *options = given.values()
-    return fallback_handler(quantize.OP, add_to_fallback_set=False)(with_innermost(x, len(x.get_size()) - 1), *options)
+    return call_kernel(quantize.OPERATOR, given | {"x": with_innermost(given["x"], len(given["x"].get_size()) - 1)})
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:
@@ -19,4 +16,4 @@ def _problem(given: dict[str, Any]) -> dict[str, object]:
     return {"m": m, "k": k, "granularity": given["granularity"], "norm": given["norm_weight"] is not None}
 
 
-LOWERING = Lowering(quantize.OP, quantize.run_into, _lower, _problem)
+LOWERING = Lowering(quantize.OPERATOR, _lower, _problem)

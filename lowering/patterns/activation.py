@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 from torch.fx import Node
 
-from cutlass_ops.kernels.common.activations import ACTIVATIONS, swish
+from cutlass_ops.kernels.gemm.epilogue.activation import ACTIVATIONS, swish
 from cutlass_ops.lowering.nodes import CAST, aten, is_tensor, value
 from cutlass_ops.ops.checks import FLOATS
 

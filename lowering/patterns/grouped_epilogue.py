@@ -8,7 +8,7 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
-from cutlass_ops.kernels.common.epilogue import PLAIN_GATE, Gate
+from cutlass_ops.kernels.gemm.epilogue.gate import PLAIN_GATE, Gate
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import (
     CAST,

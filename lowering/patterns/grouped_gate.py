@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node, map_arg
 
-from cutlass_ops.kernels.common.epilogue import Gate
+from cutlass_ops.kernels.gemm.epilogue.gate import Gate
 from cutlass_ops.lowering.nodes import (
     CAST,
     RESHAPE_LIKE,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
+from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.lowering.nodes import (
     CAST,
     RESHAPE_LIKE,
@@ -21,7 +22,6 @@ from cutlass_ops.lowering.nodes import (
 )
 from cutlass_ops.lowering.patterns.steps import MatchedNodes, is_float_cast
 from cutlass_ops.ops.checks import FP8
-from cutlass_ops.ops.scales import BLOCK
 
 _CLAMPS = (aten.clamp_min.default, aten.clamp_max.default, aten.clamp.default)
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch.fx import Node
 
+from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import arguments, aten, hint, hints, op_name, value
@@ -12,7 +13,7 @@ from cutlass_ops.lowering.outcome import Rewrite, Skip
 from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_epilogue
 from cutlass_ops.lowering.rewrites.scaled_mm import build_scaled_mm
 from cutlass_ops.ops.checks import FP8
-from cutlass_ops.ops.scales import BLOCK, block_count
+from cutlass_ops.ops.scales import block_count
 
 
 def is_candidate(node: Node) -> bool:

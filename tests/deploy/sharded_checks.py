@@ -16,9 +16,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_map_only
 
 import cutlass_ops
-from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.gemm.cute.spec import Problem, Variant
 from cutlass_ops.kernels.runtime import compiler
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose, specify
+from cutlass_ops.kernels.sm90.gemm.heuristics import choose, specify
 from tests.deploy.calls import CALLS, FP32, S0, S1, S2, P, R, op_of, tensors_in
 from tests.helpers import BF16, E4M3
 from tests.lowering.helpers import half, routed, run_pass, worst_row_error
@@ -190,7 +190,7 @@ def check_local_calls_are_rewritten(mesh, cache):
     # With no GPU nothing is launched, so each rank asks for the kernel that its last matmul would take.
     os.environ["CUTLASS_OPS_CACHE_DIR"] = str(cache)
     (m, k), n = last.shapes["a"], last.shapes["b"][1]
-    spec = specify(choose(132, Problem(m, n, 2 * k, False)), BF16, BF16, Epilogue(BF16), False, True)
+    spec = specify(Variant.usual(BF16), choose(132, Problem(m, n, 2 * k, False)))
     compile_kernel = mock.Mock(side_effect=lambda spec, path: path.write_text(repr(spec)))
     with mock.patch.multiple(compiler, _compile=compile_kernel, _toolchain=lambda: "a stand-in"):
         own = compiler.build(spec), compile_kernel.call_count

@@ -2,20 +2,18 @@
 
 import contextlib
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from cutlass_ops import settings
 from cutlass_ops.cli.doctor import attention_checks, matmul_checks, row_checks, verify
-from cutlass_ops.kernels.runtime import compiler, dispatch, table
-from cutlass_ops.kernels.runtime.target import gpu_target, named_target
+from cutlass_ops.kernels.runtime import dispatch, table
+from cutlass_ops.kernels.runtime.target import Target, named_target
 from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
-from cutlass_ops.kernels.sm90.gemm import dense
-from cutlass_ops.kernels.sm90.rows import config as rows
 from cutlass_ops.ops import mm, packed_layout
 from cutlass_ops.tuning.accuracy import Draw, WrongResultError
+from tests.kernels.dry_run import launches_on
 
 CUTE = [(kernels.archs[0], op) for kernels in (table.HOPPER, table.BLACKWELL) for op in kernels.ops]
 
@@ -30,39 +28,18 @@ class Blank(Draw):
         return torch.empty(shape, dtype=dtype)
 
 
-@pytest.fixture
-def asked(host, monkeypatch):
-    """CPU tensors count as on the host's card, and the specs of their launches come here instead of running."""
-    specs = []
-
-    def properties(index):
-        major, minor = divmod(int(host.cards[0].arch[2:]), 10)
-        return SimpleNamespace(major=major, minor=minor, multi_processor_count=2, name="small")
-
-    monkeypatch.setenv("CUTLASS_OPS_KERNELS", "cute")
-    monkeypatch.setattr(dispatch, "target_of", lambda device: host.cards[0])
-    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
-    monkeypatch.setattr(compiler, "load", specs.append)
-    monkeypatch.setattr(compiler, "run", lambda *_: None)
-    monkeypatch.setattr(packed_layout, "check_integers", lambda *_, **__: None)
-    for cached in (caches := (gpu_target, dense.prepare, rows._prepare)):
-        cached.cache_clear()
-    yield specs
-    for cached in caches:
-        cached.cache_clear()
-
-
 @pytest.mark.parametrize("arch, op", CUTE)
-def test_the_checks_make_the_launchers_ask_for_every_listed_kernel(host, asked, arch, op):
-    host.plug(arch)
+def test_the_checks_make_the_launchers_ask_for_every_listed_kernel(monkeypatch, arch, op):
+    monkeypatch.setattr(packed_layout, "check_integers", lambda *_, **__: None)
     specs = table.cute_kernels(arch).specs(op, arch)
 
-    for check in verify._MAKERS.get(op, matmul_checks.checks)(op, specs, 2):
-        with check.with_config(), contextlib.suppress(*[UnsupportedError] * check.is_optional):
-            check.call(Blank("cpu"))()
+    with launches_on(Target(arch, 2, "small")) as launches:
+        for check in verify._MAKERS.get(op, matmul_checks.checks)(op, specs, 2):
+            with check.with_config(), contextlib.suppress(*[UnsupportedError] * check.is_optional):
+                check.call(Blank("cpu"))()
 
     assert specs
-    assert not set(specs) - set(asked)
+    assert not set(specs) - {launch.spec for launch in launches}
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm100", "sm110"])
@@ -109,9 +86,13 @@ def a_race(out, run):
 def test_a_faulty_kernel_fails(host, fault, message, monkeypatch):
     check, runs = next(check for check in verify.checks_for("mm", named_target("sm100")) if check.is_optional), []
 
-    def launch(out, *arguments):
-        fault(out.copy_(mm.reference(*arguments)), len(runs))
+    def run(out, a, b, bias, residual):
+        fault(out.copy_(mm.OPERATOR.reference(a, b, bias, "gelu", residual)), len(runs))
         runs.append(out)
+
+    def launch(plan, request):
+        (bias,), residual = (operand.content for operand in request.epilogue.operands)
+        plan.call(run, request.out, request.a, request.weights[0].data, bias, residual)
 
     monkeypatch.setattr(dispatch, "kernel_for", lambda op, device: launch if settings.kernels() == "cute" else None)
     with pytest.raises(WrongResultError, match=message):

@@ -33,8 +33,8 @@ def verify(card, *ops):
 
 def test_every_module_of_the_table_exists_and_none_is_left_out():
     for kernels in table.TABLE:
-        folder = Path(table.__file__).parent.parent / kernels.folder
-        assert {path.stem for path in folder.glob("*.py")} & set(OPS) == set(kernels.ops)
+        for module in map(kernels.module, kernels.ops):
+            assert all(callable(getattr(module, name)) for name in ("launch", "describe", "loses_to_stock"))
 
 
 def test_each_tensor_gets_the_kernels_of_its_own_card(host, caplog):
@@ -43,7 +43,6 @@ def test_each_tensor_gets_the_kernels_of_its_own_card(host, caplog):
     assert chosen() == launches(HOPPER)
     assert all(chosen(torch.device("cuda", index)) == launches(PORTABLE) for index in (1, 2, 3))
     assert chosen(CPU) == [None] * len(OPS)
-    assert dispatch.runs_on_cute_alone("scaled_mm", GPU)
     assert not caplog.records
 
 
@@ -147,7 +146,6 @@ def test_a_missing_form_goes_to_triton_unless_the_family_is_forced(host, family,
     if family == "auto":
         launch("out", blockwise=True)
         second.assert_called_once_with("out", blockwise=True)
-        assert not dispatch.runs_on_cute_alone("scaled_mm", GPU)
     else:
         with pytest.raises(UnsupportedError, match="blockwise"):
             launch("out", blockwise=True)
@@ -238,7 +236,7 @@ def test_explain_names_triton_for_a_form_that_blackwell_lacks(host):
 
     with routing.assume_target(card):
         assert routing.kernel_name("scaled_mm", CPU, **problem) == PORTABLE.module("scaled_mm").describe(
-            card, **problem
+            card, op="scaled_mm", **problem
         )
 
 
@@ -248,7 +246,7 @@ def test_explain_answers_for_a_triton_card(host, arch):
 
     (call,) = cutlass_ops.explain(cutlass_ops.mm, a, b, target=arch).rewrites
 
-    assert call.kernel == PORTABLE.module("mm").describe(named_target(arch), 8, 32, 64, torch.bfloat16)
+    assert call.kernel == PORTABLE.module("mm").describe(named_target(arch), op="mm", m=8, n=32, k=64)
 
 
 def test_the_graph_cache_key_follows_verification_and_the_family(host, monkeypatch):

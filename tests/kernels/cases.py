@@ -4,7 +4,7 @@ import torch
 
 from cutlass_ops.kernels.common.attention.arguments import Features
 from cutlass_ops.kernels.sm90.decode.config import all_specs
-from cutlass_ops.kernels.sm90.gemm.choice import all_configs, all_grouped_configs, all_packed_configs
+from cutlass_ops.kernels.sm90.gemm.heuristics import all_configs, all_grouped_configs, all_packed_configs
 from cutlass_ops.kernels.sm90.prefill import config as prefill
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn

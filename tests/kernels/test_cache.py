@@ -15,12 +15,14 @@ import pytest
 import torch
 from filelock import FileLock
 
-from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.gemm.cute.spec import Variant
+from cutlass_ops.kernels.gemm.epilogue.bias import Bias
 from cutlass_ops.kernels.runtime import cache, compiler
-from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
-from tests.kernels.cases import BF16, E4M3
+from cutlass_ops.kernels.sm90.gemm.config import GemmConfig
+from cutlass_ops.kernels.sm90.gemm.heuristics import specify
+from tests.kernels.cases import E4M3
 
-SPEC = GemmSpec(GemmConfig(8, 64, 4, consumers=1, swap=True), E4M3, E4M3, Epilogue(BF16, scaled=True), False, False)
+SPEC = specify(Variant.usual(E4M3), GemmConfig(8, 64, 4, consumers=1, swap=True))
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +59,7 @@ def test_a_kernel_is_compiled_once(compiled):
         {"b": torch.float8_e5m2},
         {"aligned_out": True},
         {"promote": True},
-        {"epilogue": Epilogue(BF16, scaled=True, bias=torch.float16)},
+        {"epilogue": Variant.usual(E4M3, Bias(torch.float16)).epilogue},
         {"config": dataclasses.replace(SPEC.config, read_once=True)},
     ],
     ids=lambda change: next(iter(change)),

@@ -1,15 +1,14 @@
 from dataclasses import replace
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cutlass_ops.kernels.common.attention.arguments import Features
-from cutlass_ops.kernels.common.epilogue import Epilogue
+from cutlass_ops.kernels.gemm.cute.spec import Problem, Variant
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec, unit_rows
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, all_configs, all_packed_configs, choose, choose_packed
-from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
+from cutlass_ops.kernels.sm90.gemm.config import GemmConfig
+from cutlass_ops.kernels.sm90.gemm.heuristics import all_configs, all_packed_configs, choose, choose_packed, specify
 from tests.kernels.cases import BF16, E4M3
 
 SIZES = st.integers(1, 300) | st.integers(1, 100_000)
@@ -48,7 +47,7 @@ def test_a_config_that_exceeds_the_registers_is_refused():
     with pytest.raises(ValueError, match="accumulators exceed the registers"):
         GemmConfig(256, 256, stages=2)
     with pytest.raises(ValueError, match="with promotion"):
-        GemmSpec(GemmConfig(128, 256, stages=4), E4M3, E4M3, Epilogue(torch.float16, True), True, True)
+        specify(Variant.usual(E4M3, promote=True), GemmConfig(128, 256, stages=4))
 
 
 @pytest.mark.parametrize(("rows", "head_size", "unit"), [(1, 128, 8), (9, 64, 16), (112, 128, 128), (112, 256, 64)])

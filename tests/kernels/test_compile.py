@@ -6,15 +6,26 @@ import pytest
 import torch
 
 from cutlass_ops.kernels.common.attention.arguments import Features
-from cutlass_ops.kernels.common.epilogue import Epilogue
-from cutlass_ops.kernels.common.gemm_arguments import Form
+from cutlass_ops.kernels.common.rows import Scales
+from cutlass_ops.kernels.gemm.cute.records import TableSpec
+from cutlass_ops.kernels.gemm.cute.spec import Problem, Variant
+from cutlass_ops.kernels.gemm.epilogue import Epilogue
+from cutlass_ops.kernels.gemm.epilogue.bias import Bias
+from cutlass_ops.kernels.gemm.epilogue.gate import Gate
+from cutlass_ops.kernels.gemm.epilogue.row_weight import RowWeight
+from cutlass_ops.kernels.gemm.epilogue.scale import ColumnScale, RowScale
+from cutlass_ops.kernels.gemm.epilogue.zero_point import ZeroPoint
+from cutlass_ops.kernels.gemm.formats.blockwise import Blockwise
+from cutlass_ops.kernels.gemm.formats.packed import Packed
+from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.sm90.decode import config as decode
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose, deepest, specify
-from cutlass_ops.kernels.sm90.gemm.config import Blockwise, GemmSpec, Packed, TableSpec
+from cutlass_ops.kernels.sm90.gemm.heuristics import choose, deepest, specify
 from cutlass_ops.kernels.sm90.prefill import config as prefill
-from cutlass_ops.kernels.sm90.rows.config import RowSpec, Scales
+from cutlass_ops.kernels.sm90.rows.config import RowSpec
 from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED, PREFILL
 from tests.kernels.disassembly import machine_code
+
+FP32, INT32 = torch.float32, torch.int32
 
 
 def assert_registers_suffice(code, name, at_launch):
@@ -35,7 +46,7 @@ def assert_is_a_hopper_matmul(code, spec):
 @pytest.mark.parametrize("name", DENSE)
 def test_every_dense_config(name):
     config, promote = DENSE[name]
-    spec = GemmSpec(config, E4M3, E4M3, Epilogue(BF16, scaled=True), promote, aligned_out=config.store_buffers > 0)
+    spec = specify(Variant.usual(E4M3, promote=promote), config)
 
     code = machine_code(spec)
 
@@ -46,10 +57,9 @@ def test_every_dense_config(name):
 @pytest.mark.parametrize("name", GROUPED)
 def test_every_grouped_config(name):
     config, dtype, promote, fusion = GROUPED[name]
-    up, down = fusion == "up", fusion == "down"
-    epilogue = Epilogue(BF16, dtype == E4M3, None, "silu" if up else None, up, None, BF16 if down else None)
-    gather = torch.int64 if up else None
-    spec = specify(config, dtype, dtype, epilogue, promote, True, form=Form.RAGGED_M, gather=gather)
+    terms = {"up": [Gate(activation="silu")], "down": [RowWeight(BF16)]}.get(fusion, [])
+    gather = torch.int64 if fusion == "up" else None
+    spec = specify(Variant.usual(dtype, *terms, promote=promote, form=Form.RAGGED_M, gather=gather), config)
 
     code = machine_code(spec)
 
@@ -60,19 +70,18 @@ def test_every_grouped_config(name):
 
 @pytest.mark.parametrize("m", [1, 4096])
 @pytest.mark.parametrize(
-    ("dtype", "epilogue", "variant"),
+    "variant",
     [
-        (torch.int8, Epilogue(BF16, scaled=True, zero_point=True), {}),
-        (E4M3, Epilogue(BF16), {"blockwise": Blockwise()}),
-        (BF16, Epilogue(BF16, bias=BF16), {"form": Form.MERGED, "members": 3}),
-        (BF16, Epilogue(BF16, activation="silu", gated=True), {"k_major": (True, True, False)}),
+        Variant(torch.int8, torch.int8, Epilogue(BF16, (ZeroPoint(INT32, INT32), RowScale(FP32), ColumnScale(FP32)))),
+        Variant.usual(E4M3, promote=True, format=Blockwise()),
+        Variant.usual(BF16, Bias(BF16), form=Form.MERGED, members=3),
+        Variant.usual(BF16, Gate(activation="silu"), k_major=(True, True, False)),
     ],
     ids=["int8", "blockwise", "merged", "dual"],
 )
-def test_the_variants(dtype, epilogue, variant, m):
-    promote = "blockwise" in variant
-    problem = Problem(m, 4096, 4096, promote, sides=epilogue.sides, k_major=variant.get("k_major", (True, True)))
-    spec = specify(choose(132, problem), dtype, dtype, epilogue, promote, True, **variant)
+def test_the_variants(variant, m):
+    problem = Problem(m, 4096, 4096, variant.promote, sides=variant.epilogue.sides, k_major=variant.k_major)
+    spec = specify(variant, choose(132, problem))
 
     assert_is_a_hopper_matmul(machine_code(spec), spec)
 
@@ -80,7 +89,7 @@ def test_the_variants(dtype, epilogue, variant, m):
 @pytest.mark.parametrize("name", [name for name, (config, bits) in PACKED.items() if bits == 4 or config.tile_m == 8])
 def test_every_packed_config(name):
     config, bits = PACKED[name]
-    spec = specify(config, BF16, BF16, Epilogue(BF16), False, True, packed=Packed(bits, True, 128, BF16, torch.int16))
+    spec = specify(Variant.usual(BF16, format=Packed(bits, True, 128, BF16, torch.int16)), config)
 
     code = machine_code(spec)
 
@@ -99,9 +108,7 @@ def test_the_row_kernels(scales):
 @pytest.mark.parametrize("form", [Form.BATCHED, Form.RAGGED_K, Form.LIST], ids=lambda form: form.name)
 @pytest.mark.parametrize("k_major", [(True, False), (False, True)], ids=["n-major", "m-major"])
 def test_the_other_forms_and_layouts(form, k_major):
-    spec = GemmSpec(
-        deepest(128, 256, cluster_n=2, store_buffers=2), BF16, BF16, Epilogue(BF16), False, True, form, k_major
-    )
+    spec = specify(Variant.usual(BF16, form=form, k_major=k_major), deepest(128, 256, cluster_n=2, store_buffers=2))
 
     assert_is_a_hopper_matmul(machine_code(spec), spec)
     if form == Form.LIST:

@@ -5,15 +5,20 @@ from functools import partial
 import pytest
 import torch
 
-from cutlass_ops.kernels.sm90 import dual_mm, grouped_mm, merged_mm, mixed_mm, scaled_mm
+from cutlass_ops.kernels.sm90.gemm.launch import launch
+from cutlass_ops.ops.operator import OPERATORS
 from tests.grouped import check_grouped, grouped_inputs
 from tests.helpers import attention_inputs, check_attention, check_scaled_mm, scaled_mm_inputs
 from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED, PREFILL, VARIANTS
-from tests.layer import check_dual, check_merged, dual_inputs, dual_into, launching, merged_inputs, merged_into
+from tests.layer import check_dual, check_merged, dual_inputs, launching, merged_inputs
 from tests.mixed import check_mixed, mixed_inputs
 from tests.prefill import check_prefill, prefill_inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+
+
+def in_config(op, config):
+    return launching(OPERATORS[op].run_into, partial(launch, config=config))
 
 
 @pytest.mark.parametrize("name", DENSE)
@@ -23,7 +28,7 @@ def test_dense(cuda, name):
     k = 128 * (config.stages + 1) + 48
     inputs = scaled_mm_inputs(m, n, k, cuda, integers=True, fast_accum=not promote)
 
-    check_scaled_mm(inputs, run=partial(scaled_mm.launch, config=config))
+    check_scaled_mm(inputs, run=in_config("scaled_mm", config))
 
 
 @pytest.mark.parametrize("name", [name for name in DENSE if "once" not in name and "cluster2" not in name])
@@ -38,7 +43,7 @@ def test_dense_with_the_whole_epilogue(cuda, name):
     }
     inputs = scaled_mm_inputs(2 * config.tile_m + 9, 3 * config.tile_n + 24, 272, cuda, integers=True, **options)
 
-    check_scaled_mm(inputs, run=partial(scaled_mm.launch, config=config))
+    check_scaled_mm(inputs, run=in_config("scaled_mm", config))
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -47,17 +52,17 @@ def test_variants(cuda, name):
     m, n, k = 3 * config.tile_m - 3, 51 * config.tile_n - 8, 128 * (config.stages + 1) + 48
     if variant == "merged":
         inputs = merged_inputs(m, (n, 8, 200), k, cuda, biases=(BF16, None), integers=True)
-        check_merged(inputs, run=launching(merged_into, partial(merged_mm.launch, config=config)))
+        check_merged(inputs, run=in_config("merged_mm", config))
     elif "dual" in variant:
         options = {"a": E4M3, "scales": "block"} if "blockwise" in variant else {}
         inputs = dual_inputs(m, n // 16 * 8, k, cuda, integers=True, **options)
-        check_dual(inputs, run=launching(dual_into, partial(dual_mm.launch, config=config)))
+        check_dual(inputs, run=in_config("dual_mm", config))
     elif variant == "int8":
         inputs = scaled_mm_inputs(m, n, k, cuda, a=torch.int8, b=torch.int8, azp="row", bias=BF16)
-        check_scaled_mm(inputs, run=partial(scaled_mm.launch, config=config))
+        check_scaled_mm(inputs, run=in_config("scaled_mm", config))
     else:
         inputs = scaled_mm_inputs(m, n, k, cuda, scale_a="block", scale_b="block", integers=True)
-        check_scaled_mm(inputs, run=partial(scaled_mm.launch, config=config, blockwise=True))
+        check_scaled_mm(inputs, run=in_config("scaled_mm", config))
 
 
 @pytest.mark.parametrize("name", PACKED)
@@ -66,7 +71,7 @@ def test_packed(cuda, name):
     m, n, k = 3 * config.tile_m - 3, 51 * config.tile_n - 8, 128 * (config.stages + 1) + 64
     inputs = mixed_inputs(m, n, k, cuda, bits=bits, group=64, zeros=torch.int8, bias=BF16, integers=True)
 
-    check_mixed(inputs, run=partial(mixed_mm.launch, config=config))
+    check_mixed(inputs, run=in_config("mixed_mm", config))
 
 
 @pytest.mark.parametrize("name", GROUPED)
@@ -80,11 +85,7 @@ def test_grouped(cuda, name):
         fast_accum=dtype == E4M3 and not promote, **options.get(fusion, {}),
     )  # fmt: skip
 
-    def run(out, **given):
-        names = ("a", "b", "offs", "scale_a", "scale_b", "bias", "activation", "gated", "gather", "row_weight")
-        grouped_mm.launch(out, *map(({"gated": False} | given).get, names), given["fast_accum"], config)
-
-    check_grouped(inputs, run=run)
+    check_grouped(inputs, run=in_config("grouped_mm", config))
 
 
 @pytest.mark.parametrize("name", DECODE)
@@ -130,8 +131,8 @@ def test_prefill_skips_the_tiles_that_a_mask_drops(cuda, dtype, capacity):
     assert torch.equal(torch.ops.cutlass_ops.attention(**inputs)[0], expected)
 
 
-def test_prefill_with_peaks_that_rise_from_tile_to_tile(cuda):
-    """In steps below and above the slack that a row's peak is given."""
+def test_prefill_with_row_maxima_that_rise_from_tile_to_tile(cuda):
+    """In steps below and above the slack that a row's maximum is given."""
     inputs = prefill_inputs(cuda, capacity=1024, bias=torch.float32, bias_shape=(1, 1, 150, 1024))
     slopes = torch.linspace(0, 0.1, 150, device=cuda)[:, None]
     inputs["bias"].copy_(slopes * torch.arange(1024, device=cuda))

@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from cutlass_ops.kernels.common.epilogue import Epilogue
-from cutlass_ops.kernels.common.gemm_arguments import Form
-from cutlass_ops.kernels.sm90 import grouped_mm, grouped_mm_list
+from cutlass_ops.kernels.gemm.cute.spec import Problem, Variant
+from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.sm90.gemm import candidates
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose_grouped, specify
+from cutlass_ops.kernels.sm90.gemm.heuristics import choose_grouped, specify
+from cutlass_ops.kernels.sm90.gemm.launch import launch
 from tests.grouped import check_grouped, check_list, ends, grouped_inputs, list_inputs, list_into, stacked_into
 from tests.helpers import BF16, E4M3, E5M2, FP16, FP32, poison
 from tests.layer import launching
@@ -19,7 +19,7 @@ LEVEL = choose_grouped(EXPERTS)
 # Each height, whole and one row into its last run; groups of several tiles; and one of more than a band.
 SIZES = [*range(1, 193, 32), 0, *range(32, 193, 32), 193, 0, 0, 384, 385, 609, 2500]
 
-run = launching(stacked_into, partial(grouped_mm.launch, config=LEVEL))
+run = launching(stacked_into, partial(launch, config=LEVEL))
 
 
 def on_hopper(test):
@@ -47,7 +47,7 @@ def test_a_tuning_result_may_name_either_kind():
 
 def test_a_ragged_k_is_refused():
     with pytest.raises(ValueError, match="level tiles need groups of K-major rows"):
-        specify(LEVEL, BF16, BF16, Epilogue(BF16), False, True, form=Form.RAGGED_K)
+        specify(Variant.usual(BF16, form=Form.RAGGED_K), LEVEL)
 
 
 @on_hopper
@@ -87,4 +87,4 @@ def test_lists(cuda):
     shapes = [(m, 72 + 136 * (i % 5), 16 + 208 * (i % 4)) for i, m in enumerate(SIZES)]
     inputs = list_inputs(shapes, cuda, a=E4M3, fast_accum=True, integers=True, bias=BF16)
 
-    check_list(inputs, run=launching(list_into, partial(grouped_mm_list.launch, config=LEVEL)), out_padding=8)
+    check_list(inputs, run=launching(list_into, partial(launch, config=LEVEL)), out_padding=8)

@@ -10,9 +10,9 @@ import pytest
 import torch
 from cutlass import BFloat16
 
-from cutlass_ops.kernels.common.attention import decode_host
-from cutlass_ops.kernels.common.attention.arguments import AttentionArguments, Features, Sizes, Work
-from cutlass_ops.kernels.runtime import compiler
+import cutlass_ops
+from cutlass_ops.kernels.common.attention.arguments import Features
+from cutlass_ops.kernels.runtime import table
 from cutlass_ops.kernels.runtime.target import named_target
 from cutlass_ops.kernels.sm90 import decode_attention as hopper
 from cutlass_ops.kernels.sm100 import decode_attention, hardware
@@ -22,6 +22,7 @@ from cutlass_ops.kernels.sm100.decode.products import tiled_mma
 from cutlass_ops.kernels.sm100.decode.shared import matrix_layout
 from tests.helpers import BF16, E4M3, E5M2, FP16, FP32
 from tests.kernels.disassembly import machine_code
+from tests.kernels.dry_run import launches_on
 from tests.kernels.sm100_decode import on_hopper
 
 B200 = named_target("sm100")
@@ -38,7 +39,7 @@ def spec_name(spec):
 @pytest.mark.parametrize(
     "spec",
     [
-        *decode_attention.specs("sm100"),
+        *table.BLACKWELL.specs("decode_attention", "sm100"),
         config.choose(Features(FP16, E5M2, 72, torch.int64, FP32, torch.int64, BF16, softcap=True), 4, 8, "sm103"),
         config.choose(
             Features(BF16, E4M3, 128, torch.int32, torch.bool, torch.int32, mask_by_key=True), 4, 16, "sm110"
@@ -70,8 +71,8 @@ def test_specs_has_every_config():
     def shape(spec):
         return spec.rows, spec.width, spec.widens, spec.stages
 
-    assert set(map(shape, decode_attention.specs("sm100"))) == set(map(shape, EVERY_SPEC))
-    assert {spec.arch for spec in decode_attention.specs("sm101")} == {"sm_110a"}
+    assert set(map(shape, table.BLACKWELL.specs("decode_attention", "sm100"))) == set(map(shape, EVERY_SPEC))
+    assert {spec.arch for spec in table.BLACKWELL.specs("decode_attention", "sm101")} == {"sm_110a"}
 
 
 def test_memory_fits_and_is_aligned():
@@ -83,7 +84,7 @@ def test_memory_fits_and_is_aligned():
         assert spec.tmem_columns in (32, 64) and spec.tmem_columns >= spec.rows * spec.width // LANES
         assert all(offset % 1024 == 0 for offset in (*plan[:4], spec.stage_bytes))  # the period of the swizzle
         assert all(offset % 16 == 0 for offset in (plan.exchange, spec.exchange_stride, plan.decays, plan.entries))
-        assert plan.ring % 8 == plan.done % 8 == plan.tmem_slot % 4 == 0
+        assert plan.pipeline % 8 == plan.done % 8 == plan.tmem_slot % 4 == 0
         # What is multiplied has been filled, and what is filled has room.
         assert spec.features.head_size <= spec.depth <= spec.side_bytes // spec.features.cache.itemsize <= spec.width
 
@@ -149,17 +150,13 @@ def test_threads_and_tensor_cores_agree_on_the_layouts(rows, head_size):
 
 
 @pytest.fixture
-def dry_run(monkeypatch):
+def dry_run():
     def run(target=B200, heads=8, **options):
-        launches = []
-        monkeypatch.setattr(compiler, "launch", lambda spec, device, arguments: launches.append((spec, arguments)))
-        for module in (decode_attention, decode_host):
-            monkeypatch.setattr(module, "gpu_target", lambda index: target)
         q, k = torch.zeros(3, heads, 2, 128, dtype=BF16), torch.zeros(3, 2, 4096, 128, dtype=BF16)
-        given = dict.fromkeys(inspect.signature(decode_attention.launch).parameters)
-        decode_attention.launch(**given | dict(out=q.clone(), q=q, k=k, v=k, scale=1.0, causal=True) | options)
-        ((spec, arguments),) = launches
-        return spec, AttentionArguments(Sizes(*arguments[0]), Work(*arguments[1]), *arguments[2:])
+        with launches_on(target) as launches:
+            cutlass_ops.decode_attention(q, k, k, causal=True, **options)
+        (launch,) = launches
+        return launch
 
     return run
 

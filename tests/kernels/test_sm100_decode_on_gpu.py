@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from cutlass_ops.kernels.common.attention import decode_host
-from cutlass_ops.kernels.common.attention.arguments import Features
 from cutlass_ops.kernels.runtime import dispatch, table
 from cutlass_ops.kernels.sm100 import decode_attention
 from cutlass_ops.kernels.sm100.decode import config
@@ -21,7 +20,7 @@ needs_blackwell = pytest.mark.skipif(not (CARD and table.BLACKWELL.serves(CARD.a
 
 
 def _hopper_spec(features, rows, copy_bytes):
-    return on_hopper(config.choose(Features(*features), rows, copy_bytes, "sm100"))
+    return on_hopper(config.choose(features, rows, copy_bytes, "sm100"))
 
 
 @pytest.fixture(
@@ -29,7 +28,7 @@ def _hopper_spec(features, rows, copy_bytes):
 )
 def device(request, cuda, monkeypatch):
     is_real = request.param == "tcgen05"
-    launch = decode_attention.launch if is_real else functools.partial(decode_host.launch, _hopper_spec)
+    launch = decode_attention.launch if is_real else functools.partial(decode_host.launch, choose=_hopper_spec)
     monkeypatch.setattr(dispatch, "kernel_for", lambda op, device: launch)
     return cuda
 
@@ -37,7 +36,7 @@ def device(request, cuda, monkeypatch):
 @pytest.mark.parametrize("spec", decode_attention.specs("sm100"), ids=lambda s: f"{s.name}-{s.features.cache}")
 def test_every_config(device, spec):
     features = spec.features
-    for num_splits in (None, 1, 3):  # With one split, a CTA goes round its ring several times.
+    for num_splits in (None, 1, 3):  # With one split, a CTA goes round its pipeline several times.
         inputs = attention_inputs(
             device, heads=6, queries=spec.rows // 3, head_size=features.head_size, dtype=features.q,
             cache=features.cache, capacity=1100, lengths=LENGTHS, num_splits=num_splits,

@@ -10,35 +10,41 @@ from cutlass.cute.nvgpu import tcgen05
 from cutlass.utils import blackwell_helpers
 
 from cutlass_ops.kernels.common.dtypes import dsl_type
-from cutlass_ops.kernels.common.epilogue import Epilogue, Gate
-from cutlass_ops.kernels.common.gemm_arguments import Form
-from cutlass_ops.kernels.sm90.gemm.operands import operand_layouts
-from cutlass_ops.kernels.sm100 import grouped_mm, grouped_mm_list, hardware, mm, scaled_mm, tensor_memory
-from cutlass_ops.kernels.sm100.gemm.choice import dense_configs, grouped_configs, specify
+from cutlass_ops.kernels.gemm.cute.operands import operand_layouts
+from cutlass_ops.kernels.gemm.cute.records import TableSpec
+from cutlass_ops.kernels.gemm.cute.spec import Variant
+from cutlass_ops.kernels.gemm.epilogue import Epilogue
+from cutlass_ops.kernels.gemm.epilogue.activation import Activation
+from cutlass_ops.kernels.gemm.epilogue.bias import Bias
+from cutlass_ops.kernels.gemm.epilogue.gate import Gate
+from cutlass_ops.kernels.gemm.epilogue.out_scale import OutScale
+from cutlass_ops.kernels.gemm.epilogue.residual import Residual
+from cutlass_ops.kernels.gemm.epilogue.row_weight import RowWeight
+from cutlass_ops.kernels.gemm.epilogue.scale import ColumnScale, RowScale
+from cutlass_ops.kernels.gemm.request import Form
+from cutlass_ops.kernels.runtime.table import BLACKWELL
+from cutlass_ops.kernels.sm100 import hardware, tensor_memory
+from cutlass_ops.kernels.sm100.gemm.heuristics import dense_configs, grouped_configs, specify
 from cutlass_ops.kernels.sm100.gemm.mainloop import by_instruction, make_mma
 from tests.helpers import BF16, E4M3, E5M2, FP16
 from tests.kernels.disassembly import machine_code
 
 FP32 = torch.float32
 _, SKINNY, LONE, PAIR = grouped_configs()
-UP = Epilogue(BF16, scaled=True, bias=BF16, activation="silu", gated=True, row_weight=BF16)
 GATHERED = {"form": Form.RAGGED_M, "gather": torch.int64}
-GPT_OSS = Epilogue(BF16, bias=BF16, activation="silu", gated=True, gate=Gate(True, 7.0, 1.702, 1.0))
+UP = Variant.usual(E4M3, Bias(BF16), Gate(activation="silu"), RowWeight(BF16), **GATHERED)
+GPT_OSS = Variant.usual(BF16, Bias(BF16), Gate(True, 7.0, 1.702, 1.0, "silu"), k_major=(True, False), **GATHERED)
+WHOLE = RowScale(FP32), ColumnScale(FP32), Bias(FP32), Activation("gelu"), Residual(FP16), OutScale(FP32)
+BATCHED = Variant(FP16, FP16, Epilogue(FP16), form=Form.BATCHED, k_major=(True, False))
 
 VARIANTS = {  # Each of the family's other members gets a swapped, a one-SM and a two-SM kernel.
-    "sm103-fused-experts-pair": specify("sm103", PAIR, E4M3, E4M3, UP, True, **GATHERED),
-    "sm103-fused-experts-swap": specify("sm103", grouped_configs(2)[1], E4M3, E4M3, UP, True, **GATHERED),
-    "sm103-interleaved-pair": specify("sm103", PAIR, BF16, BF16, GPT_OSS, True, k_major=(True, False), **GATHERED),
-    "sm103-whole-epilogue": specify(
-        "sm103", LONE, E4M3, E5M2, Epilogue(E4M3, True, FP32, "gelu", residual=FP16, out_scale=True), False
-    ),
-    "sm110-ragged-k": specify(
-        "sm110", PAIR, BF16, BF16, Epilogue(BF16), True, form=Form.RAGGED_K, k_major=(False, False)
-    ),
-    "sm110-batched-split": specify(
-        "sm110", dense_configs()[1], FP16, FP16, Epilogue(FP16), True, form=Form.BATCHED, k_major=(True, False)
-    ),
-    "sm110-staged-residual": specify("sm110", LONE, BF16, BF16, Epilogue(BF16, bias=BF16, residual=BF16), True),
+    "sm103-fused-experts-pair": specify("sm103", UP, PAIR),
+    "sm103-fused-experts-swap": specify("sm103", UP, grouped_configs(2)[1]),
+    "sm103-interleaved-pair": specify("sm103", GPT_OSS, PAIR),
+    "sm103-whole-epilogue": specify("sm103", Variant(E4M3, E5M2, Epilogue(E4M3, WHOLE), aligned_out=False), LONE),
+    "sm110-ragged-k": specify("sm110", Variant.usual(BF16, form=Form.RAGGED_K, k_major=(False, False)), PAIR),
+    "sm110-batched-split": specify("sm110", BATCHED, dense_configs()[1]),
+    "sm110-staged-residual": specify("sm110", Variant.usual(BF16, Bias(BF16), Residual(BF16)), LONE),
 }
 
 
@@ -61,23 +67,25 @@ def assert_is_a_blackwell_matmul(code, spec):
     assert config.tmem_columns <= hardware.TMEM_COLUMNS
 
 
-@pytest.mark.parametrize("spec", scaled_mm.specs("sm100"), ids=name_of)
+@pytest.mark.parametrize("spec", BLACKWELL.specs("scaled_mm", "sm100"), ids=name_of)
 def test_every_dense_config(spec):
     assert_is_a_blackwell_matmul(machine_code(spec), spec)
 
 
-@pytest.mark.parametrize("spec", [spec for spec in grouped_mm.specs("sm100") if spec.a == BF16], ids=name_of)
+@pytest.mark.parametrize(
+    "spec", [spec for spec in BLACKWELL.specs("grouped_mm", "sm100") if spec.a == BF16], ids=name_of
+)
 def test_every_grouped_config(spec):
     assert_is_a_blackwell_matmul(machine_code(spec), spec)
 
 
 @pytest.mark.parametrize(("config", "dtype"), [(SKINNY, BF16), (PAIR, E4M3)], ids=["swap", "pair"])
 def test_lists(config, dtype):
-    spec = specify("sm100", config, dtype, dtype, Epilogue(BF16, scaled=dtype == E4M3), True, form=Form.LIST)
+    spec = specify("sm100", Variant.usual(dtype, form=Form.LIST), config)
 
-    assert {spec, spec.table(8)} <= set(grouped_mm_list.specs("sm100"))
+    assert {spec, TableSpec(spec, 8)} <= set(BLACKWELL.specs("grouped_mm_list", "sm100"))
     assert_is_a_blackwell_matmul(machine_code(spec), spec)
-    assert "cutlass_ops_list_table" in machine_code(spec.table(8))
+    assert "cutlass_ops_list_table" in machine_code(TableSpec(spec, 8))
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -85,12 +93,12 @@ def test_the_variants_and_the_rest_of_the_family(name):
     assert_is_a_blackwell_matmul(machine_code(VARIANTS[name]), VARIANTS[name])
 
 
-@pytest.mark.parametrize("module", [scaled_mm, mm, grouped_mm, grouped_mm_list], ids=lambda module: module.__name__)
-def test_specs_are_for_the_arch_that_is_asked_for(module):
+@pytest.mark.parametrize("op", BLACKWELL.ops)
+def test_specs_are_for_the_arch_that_is_asked_for(op):
     for arch, wanted in {"sm100": "sm_100a", "sm103": "sm_103a", "sm110": "sm_110a", "sm101": "sm_110a"}.items():
-        assert {spec.arch for spec in module.specs(arch)} == {wanted}
+        assert {spec.arch for spec in BLACKWELL.specs(op, arch)} == {wanted}
     with pytest.raises(ValueError, match="sm120"):
-        module.specs("sm120")
+        BLACKWELL.specs(op, "sm120")
 
 
 def check_layouts(spec):
@@ -119,7 +127,7 @@ def check_layouts(spec):
 
 def test_the_stages_and_the_sums_lie_as_the_dsl_has_them():
     specs = [
-        specify("sm100", config, dtype, dtype, Epilogue(BF16), True, k_major=(k_major or config.swap, k_major))
+        specify("sm100", Variant.usual(dtype, k_major=(k_major or config.swap, k_major)), config)
         for config in dense_configs()
         for dtype, k_major in ((E4M3, True), (BF16, True), (BF16, False))
     ]

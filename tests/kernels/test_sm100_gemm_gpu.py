@@ -5,9 +5,11 @@ from functools import partial
 import pytest
 import torch
 
+import cutlass_ops
 from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.kernels.sm100 import grouped_mm, grouped_mm_list, hardware, mm, scaled_mm
-from cutlass_ops.kernels.sm100.gemm.choice import dense_configs, grouped_configs
+from cutlass_ops.kernels.sm100 import hardware
+from cutlass_ops.kernels.sm100.gemm.heuristics import dense_configs, grouped_configs
+from cutlass_ops.kernels.sm100.gemm.launch import launch
 from tests.card import CARD
 from tests.grouped import FUSED, INTERLEAVED, LAYOUTS, check_grouped, check_list, grouped_inputs, list_inputs
 from tests.helpers import BF16, E4M3, E5M2, FP16, case_name, check_scaled_mm, scaled_mm_inputs
@@ -23,8 +25,8 @@ every_grouped_config = pytest.mark.parametrize("index", range(4), ids=["swap16",
 
 @pytest.fixture
 def force(monkeypatch):
-    def use(module, config):
-        monkeypatch.setattr(dispatch, "kernel_for", lambda op, device: partial(module.launch, config=config))
+    def use(config):
+        monkeypatch.setattr(dispatch, "kernel_for", lambda op, device: partial(launch, config=config))
 
     return use
 
@@ -34,11 +36,12 @@ def rows_of(config):
 
 
 @every_dense_config
-def test_dense(cuda, config):
+def test_dense(cuda, force, config):
     """More tiles than slots of tensor memory in each CTA, and more steps than stages."""
     m, n, k = 5 * rows_of(config) - 3, 97 * config.tile_n - 8, 128 * (config.stages + 1) + 48
+    force(config)
 
-    check_scaled_mm(scaled_mm_inputs(m, n, k, cuda, integers=True), run=partial(scaled_mm.launch, config=config))
+    check_scaled_mm(scaled_mm_inputs(m, n, k, cuda, integers=True))
 
 
 @every_dense_config
@@ -50,19 +53,21 @@ def test_dense(cuda, config):
     ],
     ids=case_name,
 )
-def test_the_epilogue_after_one_step(cuda, config, options):
+def test_the_epilogue_after_one_step(cuda, force, config, options):
     """One CTA of a split then has no step at all."""
     inputs = scaled_mm_inputs(2 * rows_of(config) + 9, 3 * config.tile_n + 24, 80, cuda, integers=True, **options)
+    force(config)
 
-    check_scaled_mm(inputs, run=partial(scaled_mm.launch, config=config))
+    check_scaled_mm(inputs)
 
 
 @every_dense_config
-def test_small_terms_survive_a_long_sum(cuda, config):
-    a, out, one = torch.ones(16, 16384, device=cuda), torch.empty(16, 16, device=cuda), torch.ones((), device=cuda)
+def test_small_terms_survive_a_long_sum(cuda, force, config):
+    a, one = torch.ones(16, 16384, device=cuda), torch.ones((), device=cuda)
     a[:, 0] = 256
+    force(config)
 
-    scaled_mm.launch(out, a.to(E4M3), a.to(E4M3).T, one, one, None, None, None, None, False, config)
+    out = cutlass_ops.scaled_mm(a.to(E4M3), a.to(E4M3).T, one, one, out_dtype=torch.float32)
 
     assert (out - 81919).abs().max() <= 128
 
@@ -71,7 +76,7 @@ def test_small_terms_survive_a_long_sum(cuda, config):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_mm(cuda, force, config, transposed):
     layout = LAYOUTS[0] if not transposed else "row-row" if config.swap else "column-row"
-    force(mm, config)
+    force(config)
 
     check_mm(mm_inputs(3 * rows_of(config) - 8, 5 * config.tile_n - 8, 456, cuda, layout=layout, integers=True))
 
@@ -96,7 +101,7 @@ def test_grouped(cuda, force, index, form, options):
     config = grouped_configs(1 + ("gated" in options))[index]
     tile = rows_of(config)
     sizes = [1, tile + 2, 0, tile // 2 + 1, 2 * tile, 0, 0, tile - 1] * (5 if form == "2Dx3D" else 1)
-    force(grouped_mm, config)
+    force(config)
 
     check_grouped(grouped_inputs(form, sizes, cuda, n=7 * config.tile_n - 16, k=336, integers=True, **options))
 
@@ -104,7 +109,7 @@ def test_grouped(cuda, force, index, form, options):
 @every_grouped_config
 @pytest.mark.parametrize("options", [dict(a=E4M3), dict(bias=BF16, gated=True, activation="silu")], ids=case_name)
 def test_lists(cuda, force, index, options):
-    force(grouped_mm_list, grouped_configs(1 + ("gated" in options))[index])
+    force(grouped_configs(1 + ("gated" in options))[index])
     shapes = [(7, 96, 512), (0, 32, 32), (300, 544, 1040), (513, 16, 16), (1, 1040, 0)] * 7
 
     check_list(list_inputs(shapes, cuda, integers=True, **options))

@@ -6,13 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cutlass_ops.kernels.common.epilogue import Epilogue
-from cutlass_ops.kernels.common.gemm_arguments import Form
-from cutlass_ops.kernels.sm90.gemm.choice import Problem
-from cutlass_ops.kernels.sm90.gemm.operands import operand_layouts
+from cutlass_ops.kernels.gemm.cute.operands import operand_layouts
+from cutlass_ops.kernels.gemm.cute.spec import Problem, Variant
+from cutlass_ops.kernels.gemm.epilogue import Epilogue
+from cutlass_ops.kernels.gemm.epilogue.bias import Bias
+from cutlass_ops.kernels.gemm.epilogue.gate import Gate
+from cutlass_ops.kernels.gemm.epilogue.row_weight import RowWeight
+from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.sm100 import hardware
-from cutlass_ops.kernels.sm100.gemm.choice import choose, choose_grouped, dense_configs, grouped_configs, specify
 from cutlass_ops.kernels.sm100.gemm.config import ACCUMULATOR_SLOTS, OCTETS_A_LOAD, GemmConfig
+from cutlass_ops.kernels.sm100.gemm.heuristics import choose, choose_grouped, dense_configs, grouped_configs, specify
 from tests.helpers import BF16, E4M3
 
 CONFIGS = {config.name: config for sides in (1, 2) for config in dense_configs(sides)}
@@ -22,7 +25,7 @@ every_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 
 def spec_of(config, gated=False, dtype=BF16, **variant):
     gated = config.blocks == 2 if config.swap else gated
-    return specify("sm100", config, dtype, dtype, Epilogue(BF16, gated=gated), True, **variant)
+    return specify("sm100", Variant(dtype, dtype, Epilogue(BF16, (Gate(),) * gated), **variant), config)
 
 
 @pytest.mark.parametrize(("used", "allocated"), [(1, 32), (32, 32), (33, 64), (256, 256), (384, 512), (512, 512)])
@@ -55,7 +58,7 @@ def test_shared_memory_fits_and_holds_what_tma_writes(config):
 
     assert (shared.b - shared.a, shared.store - shared.b) == (a.stages * a.stage_bytes, b.stages * b.stage_bytes)
     assert all(size % 1024 == 0 for size in (a.stage_bytes, b.stage_bytes, shared.store))
-    assert shared.inbox % 16 == shared.vectors % 16 == shared.barriers % 8 == 0
+    assert shared.split_k % 16 == shared.vectors % 16 == shared.barriers % 8 == 0
     assert (barriers.stages, barriers.end) == (shared.barriers, shared.end)
     sizes = [(end - begin) // 8 for begin, end in itertools.pairwise(barriers)]
     assert sizes == [2 * config.stages, 4, 4, 2 * (config.split_k == 2), 1]
@@ -90,7 +93,7 @@ def test_a_sum_is_read_from_the_column_that_its_weight_was_loaded_to(config, gat
     loaded = [(side, rank * spec.side_run + i) for rank in range(config.cluster) for side in sides for i in range(rows)]
 
     assert sorted(loaded) == list(itertools.product(sides, range(spec.out_tile_n)))
-    assert [spec.sum_column(*column) for column in loaded] == list(range(config.tile_n))
+    assert [spec.accumulator_column(*column) for column in loaded] == list(range(config.tile_n))
     assert spec.store_row_bytes // 2 % (8 * OCTETS_A_LOAD) == 0
 
 
@@ -133,9 +136,9 @@ def test_every_choice_is_listed_and_can_run(sides):
     sizes = (1, 16, 17, 64, 65, 128, 256, 600, 8192), (16, 1024, 4096, 16384), (32, 8192)
     for sm_count, k_major, m, n, k in itertools.product((20, 148), layouts, *sizes):
         problem = Problem(m, n, k, False, sides=sides, k_major=k_major)
-        epilogue = Epilogue(BF16, bias=BF16, gated=sides == 2, row_weight=BF16, scaled=True)
+        epilogue = Variant.usual(E4M3, Bias(BF16), *[Gate()] * (sides - 1), RowWeight(BF16)).epilogue
         for seen, config in ((dense, choose(sm_count, problem)), (grouped, choose_grouped(problem))):
-            specify("sm100", config, BF16, BF16, epilogue, True, k_major=k_major)
+            specify("sm100", Variant(BF16, BF16, epilogue, k_major=k_major), config)
             seen.add(config)
 
     assert (dense, grouped) == (set(dense_configs(sides)), set(grouped_configs(sides)))

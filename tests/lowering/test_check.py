@@ -1,5 +1,6 @@
 """The check mode: right rewrites pass, whatever roundings they drop, and the first wrong kernel is named."""
 
+import dataclasses
 import logging
 
 import pytest
@@ -50,8 +51,8 @@ def agreed(report):
 
 def plant(monkeypatch, module, fault):
     """On a CPU an op's reference is its kernel."""
-    right = module.reference
-    monkeypatch.setattr(module, "reference", lambda *args, **kwargs: fault(right(*args, **kwargs)))
+    right = module.OPERATOR.call.reference
+    monkeypatch.setattr(module.OPERATOR.call, "reference", lambda call, out: (right(call, out), out.copy_(fault(out))))
 
 
 def plant_in_wrapper(monkeypatch, op, fault, calls=(0,)):
@@ -160,10 +161,10 @@ def test_attention_passes_with_a_masked_row_and_fails_without_its_last_key(check
     mask = torch.tensor([True, False]).view(2, 1, 1, 1).repeat(1, 1, 1, 200)
     assert agreed(run_pass(F.scaled_dot_product_attention, q, k, v, mask)[1]) == ["decode_attention"]
 
-    right = decode_attention.reference
-    monkeypatch.setattr(
-        decode_attention, "reference", lambda q, k, v, *args: right(q, k[:, :, :-1], v[:, :, :-1], *args)
-    )
+    def without_the_last_key(call, *outs, right=decode_attention.DecodeAttention.reference):
+        right(dataclasses.replace(call, k=call.k[:, :, :-1], v=call.v[:, :, :-1]), *outs)
+
+    monkeypatch.setattr(decode_attention.DecodeAttention, "reference", without_the_last_key)
     with pytest.raises(MismatchError, match="decode_attention"):
         run_pass(F.scaled_dot_product_attention, q, k, v)
 

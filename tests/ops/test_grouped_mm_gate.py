@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import cutlass_ops
-from cutlass_ops.kernels.sm90 import grouped_mm as hopper
-from cutlass_ops.kernels.sm90.gemm.choice import Problem, choose, choose_grouped
+from cutlass_ops.kernels.gemm.cute.spec import Problem
+from cutlass_ops.kernels.sm90.gemm import launch as hopper
+from cutlass_ops.kernels.sm90.gemm.heuristics import choose, choose_grouped
 from tests.grouped import (
     BLOCKWISE,
     CLAMPED,

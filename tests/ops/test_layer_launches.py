@@ -1,13 +1,16 @@
-"""What `run_into` hands to a launcher, on the CPU. The stand-ins insist on the launchers' own forms."""
+"""What the ops of a dense layer ask of a launcher, on the CPU."""
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cutlass_ops.ops import dual_mm, merged_mm, mm, quantize, rms_norm
+import cutlass_ops
+from cutlass_ops.kernels.gemm.epilogue.bias import Bias
+from cutlass_ops.ops.dual_mm import DualMm
 from tests import layer
 from tests.helpers import BF16, E4M3, FP16, case_name, restride
+from tests.kernels.dry_run import launches_on
 
 M, N, K = 5, 136, 144
 KINDS = [{}, *(dict(a=E4M3, scales=scales) for scales in ("tensor", "matrix", "row", "block"))]
@@ -18,35 +21,17 @@ def memory(tensor):
 
 
 def dual_launches(inputs, **where):
-    """Checks the result, and returns the shape of each launch's output."""
-    shapes = []
-
-    def launch(out, a, b0, b1, scale_a, scale_b0, scale_b1, bias0, bias1, activation, fast_accum, blockwise=False):
-        *groups, m, n = out.shape
-        k = a.shape[-1]
-        assert len(groups) <= 1
-        assert out.stride(-1) == 1
-        assert (a.shape, b0.shape, b1.shape) == ((*groups, m, k), (*groups, k, n), (*groups, k, n))
-        assert [memory(x) for x in (a, b0, b1)] == [memory(inputs[name]) for name in ("a", "b0", "b1")]
-        assert len({bias.dtype for bias in (bias0, bias1) if bias is not None}) <= 1
-        assert fast_accum == inputs.get("fast_accum", False)
-
-        def matrix(vector, size, dim):
-            assert vector is None or vector.shape == (*groups, size)
-            return None if vector is None else vector.unsqueeze(dim)
-
-        if blockwise:
-            assert scale_a.shape == (*groups, m, -(-k // 128))
-            assert scale_b0.shape == scale_b1.shape == (*groups, -(-k // 128), -(-n // 128))
-            scales = scale_a, scale_b0, scale_b1
-        else:
-            scales = matrix(scale_a, m, -1), matrix(scale_b0, n, -2), matrix(scale_b1, n, -2)
-        biases = matrix(bias0, n, -2), matrix(bias1, n, -2)
-        out.copy_(dual_mm.reference(a, b0, b1, *scales, *biases, activation, out.dtype))
-        shapes.append(tuple(out.shape))
-
-    layer.check_dual(inputs, layer.launching(dual_mm.run_into, launch), **where)
-    return shapes
+    """Checks the result, which the reference computes from the requests, and returns the shape of each one's output."""
+    out = layer.check_dual(inputs, **where)
+    requests = list(DualMm(**inputs).requests(out))
+    for request in requests:
+        *groups, m, n = request.out.shape
+        k, operands = request.a.shape[-1], [request.a, *(weight.data for weight in request.weights)]
+        assert len(groups) <= 1 and (request.out.stride(-1) == 1 or n == 1)
+        assert [x.shape for x in operands] == [(*groups, m, k), (*groups, k, n), (*groups, k, n)]
+        assert list(map(memory, operands)) == [memory(inputs[name]) for name in ("a", "b0", "b1")]
+        assert request.fast_accum == inputs.get("fast_accum", False)
+    return [tuple(request.out.shape) for request in requests]
 
 
 @pytest.mark.parametrize(
@@ -95,59 +80,32 @@ def test_dual_mm_with_any_broadcast(data):
     assert dual_launches(one_of(dict, *layer.VIEWS)(inputs), out_padding=one_of(0, 3), out_offset=one_of(0, 1))
 
 
-def test_mm_has_a_bias_of_one_dimension():
-    def launch(out, a, b, bias, activation, residual):
-        assert bias.shape == (N,)
-        out.copy_(mm.reference(a, b, bias, activation, residual))
-
-    inputs = layer.mm_inputs(M, N, K, "cpu", bias=BF16, activation="relu", residual=BF16)
-    for bias in (inputs["bias"], inputs["bias"][None]):
-        layer.check_mm(inputs | dict(bias=bias), layer.launching(mm.run_into, launch))
-
-
 @pytest.mark.parametrize("view", [dict, *layer.VIEWS])
-@pytest.mark.parametrize(
-    "options",
-    [
-        dict(biases=()),
-        dict(a=E4M3, scales_b=("row", "tensor"), biases=(BF16, None, FP16)),
-        dict(a=E4M3, scale_a="tensor", fast_accum=True),
-    ],
-    ids=case_name,
-)
-def test_merged_mm_has_whole_vectors_for_each_member(options, view):
-    ns = (N, 3, 1, 0)
-    inputs = view(layer.merged_inputs(M, ns, K, "cpu", **options))
-    inputs["biases"] = [bias if bias is None else bias[None] for bias in inputs.get("biases", [])]
+def test_merged_mm_takes_four_weights_a_launch_and_one_dtype_of_bias(view):
+    ns = (N, 8, 0, 16, 24, 32)
+    inputs = view(layer.merged_inputs(M, ns, K, "cpu", a=E4M3, scales_b=("row", "tensor"), biases=(BF16, None, FP16)))
 
-    def launch(out, a, bs, scale_a, scales_b, biases, fast_accum):
-        assert bs is inputs["bs"]
-        assert fast_accum == options.get("fast_accum", False)
-        assert scale_a is None or scale_a.shape == (M,)
-        for vectors in (scales_b, biases):
-            assert all(vector is None or vector.shape == (n,) for vector, n in zip(vectors, ns, strict=True))
-        assert len({bias.dtype for bias in biases if bias is not None}) <= 1
-        out.copy_(merged_mm.reference(a, bs, scale_a, [] if scale_a is None else scales_b, biases))
+    with launches_on() as launches:
+        out = cutlass_ops.merged_mm(**inputs)
 
-    layer.check_merged(inputs, layer.launching(merged_mm.run_into, launch))
+    first, second = (launch.arguments[0] for launch in launches)
+    assert (first.widths, second.widths) == ((N, 8, 16, 24), (32,))
+    assert (first.out.address, second.out.address) == (out.data_ptr(), out[:, -32:].data_ptr())
+    assert launches[0].spec.epilogue.terms[-1] == Bias(torch.float32)
+    assert [bool(weight.operands[-1].address) for weight in first.weights] == [True, False, True, False]
 
 
-@pytest.mark.parametrize("shape", [(K,), (M, K), (2, 3, K), (2, 3, 0)], ids=case_name)
+@pytest.mark.parametrize("shape", [(K,), (M, K), (2, 3, K)], ids=case_name)
 @pytest.mark.parametrize("view", [dict, layer.sliced])
-def test_quantize_and_rms_norm_have_matrices(view, shape):
-    def launch_quantize(q, scale, x, granularity, norm_weight, eps, zero_scale):
-        assert q.ndim == scale.ndim == x.ndim == 2
-        assert q.is_contiguous() and scale.is_contiguous()
-        values, scales = quantize.reference(x, q.dtype, granularity, norm_weight, eps, zero_scale)
-        assert scale.shape == (scales.shape or (1, 1))
-        q.copy_(values), scale.copy_(scales)
-
-    def launch_norm(out, x, weight, eps):
-        assert out.ndim == x.ndim == 2
-        out.copy_(rms_norm.reference(x, weight, eps))
-
-    for options in (dict(granularity="tensor"), dict(granularity="block"), dict(norm_weight=BF16, eps=0.5)):
-        inputs = view(layer.quantize_inputs(shape, "cpu", **options))
-        layer.check_quantize(inputs, run=layer.launching(quantize.run_into, launch_quantize))
+def test_quantize_and_rms_norm_take_their_rows_as_a_matrix(view, shape):
     inputs = view(layer.rms_norm_inputs(shape, "cpu", eps=0.5))
-    layer.check_rms_norm(inputs, layer.launching(rms_norm.run_into, launch_norm))
+    is_a_view = view is dict or len(shape) < 3
+
+    with launches_on() as launches:
+        cutlass_ops.rms_norm(**inputs)
+        cutlass_ops.quantize(inputs["x"], granularity="block", norm_weight=inputs["weight"], eps=0.5)
+
+    for _, arguments in launches:
+        assert (arguments.m, arguments.k, arguments.eps) == (inputs["x"].numel() // K, K, 0.5)
+        assert (arguments.x.address == inputs["x"].data_ptr()) == is_a_view
+    assert len(launches) == 2

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cutlass_ops
-from cutlass_ops.ops.mixed_mm import run_into
+from cutlass_ops.ops.operator import OPERATORS
 from tests.card import FAMILY
 from tests.grouped import scratch_bytes
 from tests.helpers import (
@@ -37,6 +37,8 @@ from tests.mixed import (
     op_arguments,
     public_arguments,
 )
+
+run_into = OPERATORS["mixed_mm"].run_into
 
 N, K = 272, 384
 few_and_many_rows = pytest.mark.parametrize("m", [7, 300], ids="m={}".format)
@@ -126,8 +128,8 @@ def test_a_long_sum_for_few_columns(device, m, options):
 def test_any_layout(device, m, options, view):
     """NaN lies all around each tensor, and K ends inside a block."""
 
-    def run(out, *arguments):
-        run_into(out, *(view(x) if torch.is_tensor(x) else x for x in arguments))
+    def run(out, **arguments):
+        run_into(out, **{name: view(x) if torch.is_tensor(x) else x for name, x in arguments.items()})
 
     check_mixed(mixed_inputs(m, N, 416, device, **options), run)
 

@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves
 
 import cutlass_ops
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops import scales
 from tests.grouped import BLOCKWISE, FEW, grouped_inputs, list_inputs
-from tests.helpers import E4M3, FP32, INT8, assert_refused, blank, blocks, case_name, same_bits, scaled_mm_inputs
+from tests.helpers import E4M3, FP32, assert_refused, blank, blocks, case_name, same_bits, scaled_mm_inputs
 
 
 def is_blockwise(a, b, scale_a, scale_b):
@@ -44,12 +45,12 @@ def test_leading_dimensions_must_broadcast_to_the_operand(scale_a):
     assert_refused(is_blockwise, inputs, "scale_a", ValueError, "broadcast to [4]")
 
 
-def test_the_short_test_agrees_with_the_full_one():
+def test_scales_are_blockwise_only_if_they_cannot_be_rowwise():
     for m, n, k in itertools.product((0, 1, 2), (0, 1, 2, 128, 129), (0, 1, 128, 129)):
         rowwise = itertools.product([(), (1, 1), (m, 1)], [(), (1,), (1, 1), (1, 1, 1), (1, n)])
         for scale_a, scale_b in [*rowwise, ((m, blocks(k)), (blocks(k), blocks(n)))]:
-            short = scales.has_blocks(torch.empty(scale_b), torch.empty(k, n))
-            assert short == is_blockwise((m, k), (k, n), scale_a, scale_b)
+            has_blocks = len(scale_b) == 2 and (scale_b[0] != 1 or scale_b[1] not in (1, n))
+            assert has_blocks == is_blockwise((m, k), (k, n), scale_a, scale_b)
 
 
 @pytest.mark.parametrize("name", ["scale_a", "scale_b"])
@@ -82,15 +83,14 @@ def test_blockwise_traces_once_for_any_size():
             assert same_bits(compiled(**inputs), cutlass_ops.scaled_mm(**inputs))
 
 
-def test_a_launcher_gets_keywords_only_for_what_is_there(monkeypatch):
+def test_the_shapes_of_the_scales_tell_a_launcher_the_format(monkeypatch):
     told = []
-    monkeypatch.setattr(dispatch, "kernel_for", lambda op, device: lambda *_, **keywords: told.append(list(keywords)))
+    monkeypatch.setattr(dispatch, "kernel_for", lambda op, device: lambda plan, request: told.append(request))
     cutlass_ops.scaled_mm(**scaled_mm_inputs(4, 2, 256, "cpu"))
     cutlass_ops.grouped_mm(**grouped_inputs("3Dx3D", FEW, "cpu", a=E4M3))
     cutlass_ops.grouped_mm(**list_inputs([(4, 8, 32), (4, 8, 256)], "cpu", a=E4M3))
     cutlass_ops.scaled_mm(**scaled_mm_inputs(4, 2, 256, "cpu", scale_a="block", scale_b="block"))
     cutlass_ops.grouped_mm(**grouped_inputs("3Dx3D", FEW, "cpu", **BLOCKWISE))
     cutlass_ops.grouped_mm(**list_inputs([(4, 8, 32), (4, 8, 256)], "cpu", **BLOCKWISE))
-    cutlass_ops.scaled_mm(**scaled_mm_inputs(4, 2, 256, "cpu", a=INT8, b=INT8, azp="row"))
-    # Every family's launcher of stacked groups takes a gate.
-    assert told == [[], ["gate"], [], ["blockwise"], ["blockwise", "gate"], ["blockwise"], ["azp", "azp_adj"]]
+
+    assert [request.blockwise is not None for request in tree_leaves(told)] == [False] * 4 + [True] * 4

@@ -6,7 +6,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
-from cutlass_ops.kernels.runtime import dispatch, table
+from cutlass_ops.kernels.runtime import dispatch, plan, table
 from cutlass_ops.kernels.runtime.target import named_target
 
 SHARED_BYTES = {"sm80": 163 * 1024, "sm86": 99 * 1024, "sm89": 99 * 1024, "sm90": 227 * 1024, "sm120": 99 * 1024}
@@ -46,9 +46,12 @@ def compiled_for(arch, function, **inputs):
         kernels.append(program.build(kernel, arch, form, program.signature(arguments)))
 
     with (
-        mock.patch.multiple(program, run=build, target_for=lambda device: named_target(arch)),
+        mock.patch.object(program, "run", build),
+        mock.patch.object(dispatch, "target_of", lambda device: named_target(arch)),
         mock.patch.object(dispatch, "kernel_for", lambda op, device: table.PORTABLE.module(op).launch),
     ):
+        plan.forget()
         function(**inputs)
+        plan.forget()
     assert kernels
     return kernels

@@ -6,7 +6,8 @@ from unittest import mock
 
 import torch
 
-from cutlass_ops.kernels.portable.gemm import choice, host
+from cutlass_ops.kernels.portable.gemm import heuristics, launch
+from cutlass_ops.kernels.runtime import plan
 from tests.grouped import BLOCKWISE, CLAMPED, FUSED, INTERLEAVED, check_grouped, check_list, grouped_inputs, list_inputs
 from tests.helpers import (
     ACTIVATIONS,
@@ -93,12 +94,14 @@ def listed(device, shapes=((3, 32, 48), (0, 16, 16), (17, 96, 16), (2, 32, 0)), 
 
 
 def in_config(config, call, device):
-    with mock.patch.object(host, "choose", lambda *_: config):
+    plan.forget()
+    with mock.patch.object(launch, "choose", lambda *_: config):
         call(device)
+    plan.forget()
 
 
 def split(call):
-    return partial(in_config, replace(choice.GATED_FEW_ROWS[0], splits=3), call)
+    return partial(in_config, replace(heuristics.GATED_FEW_ROWS[0], splits=3), call)
 
 
 CASES = {
@@ -109,7 +112,7 @@ CASES = {
     "fp8-odd-sizes": partial(scaled, n=35, k=77, **EPILOGUE),
     "fp8-misaligned": partial(scaled, offset=1, **EPILOGUE),
     "fp8-k=0": partial(scaled, k=0, **EPILOGUE),
-    "fp8-two-bands-of-rows": partial(in_config, choice.FEW_ROWS[0], partial(scaled, m=150, n=72, k=16)),
+    "fp8-two-bands-of-rows": partial(in_config, heuristics.FEW_ROWS[0], partial(scaled, m=150, n=72, k=16)),
     "fp8-split": split(partial(scaled, k=400, **EPILOGUE)),
     **{f"fp8-{name}": partial(scaled, k=16, integers=True, activation=name, out_dtype=FP32) for name in ACTIVATIONS},
     "int8-zero-point": partial(scaled, a=INT8, b=INT8, azp="row", bias=FP32, out_dtype=FP32),

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from cutlass_ops.kernels.portable.gemm import choice, host
+from cutlass_ops.kernels.portable.gemm import heuristics, launch
 from tests.card import CARD
 from tests.portable.matmuls import CASES, EVERY_CONFIG, in_config
 
@@ -53,7 +53,7 @@ def test_on_the_card(on_triton, case):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", EVERY_CONFIG)
 def test_every_config_on_the_card(on_triton, case):
-    with mock.patch.object(host, "choose", wraps=host.choose) as spy:
+    with mock.patch.object(launch, "choose", wraps=launch.choose) as spy:
         EVERY_CONFIG[case](on_triton)
-    for config in choice.candidates(CARD.arch, spy.call_args.args[1]):
+    for config in heuristics.candidates(CARD.arch, spy.call_args.args[1]):
         in_config(config, EVERY_CONFIG[case], on_triton)

@@ -9,16 +9,16 @@ import pytest
 import torch
 import triton
 
-from cutlass_ops.kernels.common.epilogue import Epilogue
-from cutlass_ops.kernels.portable import dual_mm, grouped_mm, mm, scaled_mm
-from cutlass_ops.kernels.portable.gemm import choice, compiler, host
+from cutlass_ops.kernels.gemm.epilogue import Epilogue
+from cutlass_ops.kernels.gemm.epilogue.gate import Gate
+from cutlass_ops.kernels.portable.gemm import compiler, heuristics, launch
 from cutlass_ops.kernels.portable.gemm.spec import Config, Stage, Variant
-from cutlass_ops.kernels.runtime import dispatch, table
+from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.kernels.runtime.target import NAMED_ARCHS, capability, named_target
 from tests.helpers import BF16, E4M3
 from tests.portable.matmuls import CASES, EVERY_CONFIG, grouped, in_config
 
-FP8 = Variant(E4M3, E4M3, Epilogue(BF16, True))
+FP8 = Variant(E4M3, E4M3, Epilogue(BF16))
 
 
 class _LastLaunch(Exception):
@@ -35,16 +35,17 @@ def compiled(arch, case, pick=None):
             raise _LastLaunch
 
     def choose(target, variant, *sizes):
-        return pick(choice.candidates(arch, variant)) if pick else choice.choose(target, variant, *sizes)
+        return pick(heuristics.candidates(arch, variant)) if pick else heuristics.choose(target, variant, *sizes)
 
     with (
-        mock.patch.object(dispatch, "kernel_for", lambda op, _: table.PORTABLE.module(op).launch),
-        mock.patch.multiple(host, target_for=lambda _: named_target(arch), choose=choose),
+        mock.patch.object(dispatch, "kernel_for", lambda op, _: partial(launch.launch)),
+        mock.patch.object(dispatch, "target_of", lambda _: named_target(arch)),
+        mock.patch.object(launch, "choose", choose),
         mock.patch.object(compiler, "run", run),
         pytest.raises(_LastLaunch),
     ):
         case("cpu")
-    assert all(kernel.metadata.shared <= choice.shared_memory(arch) for kernel in kernels)
+    assert all(kernel.metadata.shared <= heuristics.shared_memory(arch) for kernel in kernels)
     return kernels
 
 
@@ -111,14 +112,14 @@ def test_bare_fp32_sums_keep_their_multiplies(form, tmp_path):
 
 
 @pytest.mark.parametrize("arch", NAMED_ARCHS)
-@pytest.mark.parametrize("variant", [FP8, Variant(BF16, BF16, Epilogue(BF16, gated=True))], ids=["fp8", "gated"])
+@pytest.mark.parametrize("variant", [FP8, Variant(BF16, BF16, Epilogue(BF16, (Gate(),)))], ids=["fp8", "gated"])
 def test_the_stages_of_every_config_fit(arch, variant):
-    for config in choice.candidates(arch, variant):
-        assert config.stages * (config.tile_m + config.tile_n) * config.depth <= choice.shared_memory(arch)
+    for config in heuristics.candidates(arch, variant):
+        assert config.stages * (config.tile_m + config.tile_n) * config.depth <= heuristics.shared_memory(arch)
 
 
 def test_k_is_split_only_where_it_is_long_and_tiles_are_few():
-    choose = partial(choice.choose, named_target("sm90"), FP8)
+    choose = partial(heuristics.choose, named_target("sm90"), FP8)
     assert choose(1, 4096, 14336).splits > 1
     assert choose(1, 4096, 512).splits == choose(1, 28672, 14336).splits == choose(4096, 4096, 14336).splits == 1
 
@@ -131,9 +132,7 @@ def test_a_config_that_would_change_the_result_is_refused(config):
 
 @pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm120"])
 def test_stock_stays_wherever_it_has_a_kernel(arch):
-    target, sizes = named_target(arch), (16, 4096, 4096)
-    assert mm.loses_to_stock(target, *sizes, BF16)
-    assert scaled_mm.loses_to_stock(target, *sizes, False, True, torch.int8)
-    assert bool(scaled_mm.loses_to_stock(target, *sizes, False, True)) == (arch != "sm80")
-    assert bool(dual_mm.loses_to_stock(target, *sizes, E4M3, False)) == (arch != "sm80")
-    assert bool(grouped_mm.loses_to_stock(target, *sizes, 8, BF16, False)) == (arch == "sm90")
+    stays = partial(launch.loses_to_stock, named_target(arch), m=16, n=4096, k=4096)
+    assert stays(op="mm", dtype=BF16) and stays(op="scaled_mm", dtype=torch.int8)
+    assert bool(stays(op="scaled_mm", dtype=E4M3)) == bool(stays(op="dual_mm", dtype=E4M3)) == (arch != "sm80")
+    assert bool(stays(op="grouped_mm", groups=8, dtype=BF16)) == (arch == "sm90")

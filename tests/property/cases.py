@@ -11,8 +11,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cutlass_ops
-from cutlass_ops import ops
 from cutlass_ops.ops.attend.dropout import draw_seed
+from cutlass_ops.ops.operator import OPERATORS
 from tests import grouped, helpers, layer, mixed, prefill
 from tests.helpers import case_name, same_bits
 from tests.packing.test_checkpoints import awq_tensors, gptq_tensors
@@ -21,7 +21,7 @@ from tests.property import draws, variants
 # With one of these broadcast, the inputs are still valid, and the kernel is the same.
 _MAY_BE_BROADCAST = ("a", "b", "b0", "b1", "q", "x", "scale_a", "scale_b", "scale_b1", "bias0", "residual", "sinks")
 _NONE_COUNTS = ("activation", "biases", "group")  # The default of these is not None.
-_CALLS = 3  # The second is recorded, and the third is a replay.
+_CALLS = 2  # The second finds the plan of the first.
 
 
 def _mixed_mm(a, q, scales, bits, zeros=None, bias=None, activation=None):
@@ -115,7 +115,7 @@ class Case:
         if "seed" in inputs:
             _reseed(torch.device(device))
             inputs["seed"] = draw_seed(torch.device(device)).cpu()
-        checked = op.check(inputs, run=functools.partial(_run_on, device, getattr(ops, self.op).run_into))
+        checked = op.check(inputs, run=functools.partial(_run_on, device, OPERATORS[self.op].run_into))
         wanted = tuple(x for x in tree_leaves(checked) if x is not None)
         there = _moved(inputs, device)
         for call, result in enumerate([op.public(**there) for _ in range(calls)]):
@@ -130,7 +130,5 @@ def _run_on(device, run_into, *args, **kwargs):
     """Whatever is written in the outputs' memory comes back, inside them or not."""
     moved_args, moved_kwargs = _moved((args, kwargs), device)
     run_into(*moved_args, **moved_kwargs)
-    outputs = 2 if run_into.__module__.endswith(("attention", "quantize")) else 1
-    for here, there in zip(tree_leaves(args[:outputs]), tree_leaves(moved_args[:outputs]), strict=True):
-        if here is not None:
-            draws.storage_of(here).copy_(draws.storage_of(there))
+    for here, there in zip(tree_leaves(args), tree_leaves(moved_args), strict=True):
+        draws.storage_of(here).copy_(draws.storage_of(there))

@@ -6,52 +6,21 @@ With `--compile` they go into the cache, so that a GPU need not wait for them.
 """
 
 import collections
-import contextlib
-import importlib
 import sys
-from unittest import mock
 
-import torch
-
-from cutlass_ops.kernels.runtime import compiler, dispatch
-from cutlass_ops.kernels.runtime.target import named_target
-from cutlass_ops.kernels.sm90.gemm import dense
-from cutlass_ops.kernels.sm90.rows import config as rows
+from cutlass_ops.kernels.runtime import compiler
+from tests.kernels.dry_run import launches_on
 from tests.property.cases import OPS, VARIANTS, cases_of
-
-_ASK_FOR_THE_CARD = (
-    "sm90.gemm.dense", "sm90.grouped_mm", "sm90.grouped_mm_list", "sm90.attention", "common.attention.decode_host",
-)  # fmt: skip
-
-
-@contextlib.contextmanager
-def hopper_launchers():
-    """They run on CPU tensors, and launch nothing. Gives the spec of each launch."""
-    specs, target = [], named_target("sm90")
-    modules = [importlib.import_module(f"cutlass_ops.kernels.{name}") for name in _ASK_FOR_THE_CARD]
-    patches = [
-        *((module, "gpu_target", lambda index: target) for module in modules),
-        (dispatch, "kernel_for", lambda op, device: dispatch.kernel_module(op, target).launch),
-        (compiler, "load", lambda spec: lambda arguments, stream: specs.append(spec)),
-        (torch._C, "_cuda_getDevice", lambda: -1),
-        (torch._C, "_cuda_getCurrentRawStream", lambda device: 0),
-        (dense, "prepare", dense.prepare.__wrapped__),
-        (rows, "_prepare", rows._prepare.__wrapped__),
-    ]  # fmt: skip
-    with contextlib.ExitStack() as stack:
-        for patch in patches:
-            stack.enter_context(mock.patch.object(*patch, create=True))
-        yield specs
 
 
 def specs_of(case):
-    with hopper_launchers() as specs:
+    with launches_on() as launches:
         try:
             OPS[case.op].public(**case.inputs)
         except Exception as error:
             error.add_note(str(case))
             raise
-    return specs
+    return [launch.spec for launch in launches]
 
 
 def main():

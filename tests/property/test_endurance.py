@@ -10,10 +10,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from cutlass_ops.kernels.runtime import dispatch, replay
-from cutlass_ops.ops import shortcut
 from tests.helpers import bits, capture, same_bits
-from tests.property.dry_run import hopper_launchers
+from tests.kernels.dry_run import launches_on
 from tests.property.families import FAMILIES, call_of
 
 THREADS, ROUNDS, REPLAYS = 4, 25, 10_000
@@ -40,7 +38,7 @@ def memory_in_use():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_hoppers_launchers_take_each_family(family):
-    with hopper_launchers() as specs:
+    with launches_on() as specs:
         call_of(family, "cpu")()
 
     assert specs
@@ -103,36 +101,3 @@ def test_threads_on_the_references(family):
     call = call_of(family, "cpu")
 
     assert all(same_bits(result, call()) for result in at_once(lambda _: call()))
-
-
-def test_recordings_that_overlap_leave_no_mode_behind():
-    """The first to begin ends first, which a flag that is saved and restored for the whole process cannot follow."""
-    first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
-
-    def meet(own, other):
-        own.set()
-        assert other.wait(60)
-
-    def first():
-        replay.record(lambda: meet(first_is_in, second_is_in), [])
-        first_is_out.set()
-
-    def second():
-        first_is_in.wait(60)
-        replay.record(lambda: meet(second_is_in, first_is_out), [])
-
-    with ThreadPoolExecutor(2) as pool:
-        for done in [pool.submit(first), pool.submit(second)]:
-            done.result()
-
-    assert not is_in_torch_dispatch_mode()
-
-
-def test_choosing_again_drops_the_recorded_calls():
-    shortcuts = shortcut.Shortcuts("mm")
-    shortcuts.call((), [torch.ones(1)], lambda: None)
-    assert shortcuts._known
-
-    dispatch.forget()
-
-    assert not shortcuts._known

@@ -239,9 +239,9 @@ def test_sizes_that_were_symbolic_are_refused_when_the_kernel_is_to_run():
     with FakeTensorMode():
         for module in (attention, decode_attention):
             inputs = _cache(keys=MAX_KEYS + 1)
-            assert_refused(module.run_into, dict(out=inputs["q"], lse=None, **inputs), "k", ValueError, "at most")
+            assert_refused(module.OPERATOR.run_into, dict(out=inputs["q"], **inputs), "k", ValueError, "at most")
         a = fake(MAX_SIZE + 1, 1, 1)
-        assert_refused(grouped_mm.run_into, dict(out=a, a=a, b=a), "a", ValueError, "at most")
+        assert_refused(grouped_mm.OPERATOR.run_into, dict(out=a, a=a, b=a), "a", ValueError, "at most")
 
 
 def test_the_pass_leaves_what_is_too_large(monkeypatch):

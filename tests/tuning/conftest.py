@@ -1,14 +1,10 @@
 """A card that is not there. The launchers are real; the references do the sums, and a table gives the times."""
 
-import importlib
 import json
-from functools import wraps
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
-from torch._inductor.select_algorithm import extern_kernels
 from typer.testing import CliRunner
 
 import cutlass_ops
@@ -18,19 +14,16 @@ from cutlass_ops.cli import tune as command
 from cutlass_ops.kernels.common.attention import decode_host
 from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.attend import decode
-from cutlass_ops.kernels.portable.gemm import host as triton_host
+from cutlass_ops.kernels.portable.gemm import launch as triton_launch
 from cutlass_ops.kernels.runtime import compiler, dispatch, machine, tuning_file
 from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.lowering import autotune, cache_key, routing
-from cutlass_ops.lowering.lowerings import LOWERINGS
+from cutlass_ops.ops.operator import Operator
 from cutlass_ops.tuning import compiling, timing, trials
 from cutlass_ops.tuning.tuner import Tuner
 from tests.lowering.helpers import plain_scaled_mm
 
 H100 = Target("sm90", 132, "NVIDIA H100 80GB HBM3")
-LAUNCHERS = (
-    "sm90.gemm.dense", "sm90.grouped_mm", "sm100.scaled_mm", "sm100.decode_attention", "common.attention.decode_host",
-)  # fmt: skip
 
 
 @pytest.fixture(autouse=True)
@@ -63,9 +56,9 @@ def card(monkeypatch):
         note(f"split{arguments[-1]}" if arguments[-1] else "default")
         return real(*arguments)
 
-    def pieces_for(q, splits, real=decode.pieces_for):
+    def pieces_for(plan, q, splits, real=decode.pieces_for):
         note(f"split{splits}")
-        return real(q, splits)
+        return real(plan, q, splits)
 
     def load(spec):
         return lambda arguments, stream: hasattr(spec, "epilogue") and note(spec.config.name)
@@ -78,34 +71,27 @@ def card(monkeypatch):
         times = {name: card.times.get(name, 10) for name in contenders}
         return {name: time.pop(0) if isinstance(time, list) else time for name, time in times.items()}
 
-    def computing(run_into):
-        @wraps(run_into)
-        def run(*args, **kwargs):
-            before = len(card.launched)
-            run_into(*args, **kwargs)
-            if card.computes and len(card.launched) > before:
-                fault = card.faults.get(card.launched[-1], lambda out, compute: compute())
-                with mock.patch.object(dispatch, "kernel_for", lambda op, device: None):
-                    fault(args[0] if args else kwargs["out"], lambda: run_into(*args, **kwargs))
+    def execute(self, args, outs, real=Operator._execute):
+        before = len(card.launched)
+        outs = real(self, args, outs)
+        if card.computes and len(card.launched) > before:
+            fault = card.faults.get(card.launched[-1], lambda out, compute: compute())
+            fault(outs[0], lambda: self.call(*args).reference(*outs))
+        return outs
 
-        return run
-
-    for lowering in LOWERINGS.values():
-        if lowering.name in tuning.OPS:
-            monkeypatch.setattr(f"cutlass_ops.ops.{lowering.name}.run_into", run := computing(lowering.run_into))
-            monkeypatch.setattr(extern_kernels, f"cutlass_ops_{lowering.name}", run)
-    for name in LAUNCHERS:
-        monkeypatch.setattr(importlib.import_module(f"cutlass_ops.kernels.{name}"), "gpu_target", lambda _: card.target)
-    for module in (dispatch, routing, command, triton_host):
+    monkeypatch.setattr(Operator, "_execute", execute)
+    card.keep_plan = Operator._keep
+    monkeypatch.setattr(Operator, "_keep", lambda *_: None)  # Splits are noted as a plan is made.
+    for module in (dispatch, routing, command):
         monkeypatch.setattr(module, "target_of", lambda device: card.target)
     monkeypatch.setattr(cache_key, "_cards", lambda: [card.target])
     monkeypatch.setattr(machine, "why_no_dsl", lambda: None)
     monkeypatch.setattr(compiler, "load", load)
     monkeypatch.setattr(compiling, "in_parallel", lambda specs: None)
     monkeypatch.setattr(decode_host, "_share_out", share_out)
-    monkeypatch.setattr(triton_host, "launch", lambda spec, *_: note(spec.config.name))
-    monkeypatch.setattr(program, "target_for", lambda device: card.target)
+    monkeypatch.setattr(triton_launch, "_add_launches", lambda plan, spec, *_: note(spec.config.name))
     monkeypatch.setattr(program, "run", lambda *_: None)
+    monkeypatch.setattr(triton_launch.compiler, "run", lambda *_: None)
     monkeypatch.setattr(decode, "pieces_for", pieces_for)
     monkeypatch.setattr(timing, "time_interleaved", time_interleaved)
     monkeypatch.setattr(timing, "copies_needed", lambda nbytes: 2)
@@ -113,7 +99,6 @@ def card(monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", plain_scaled_mm)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: card.is_capturing)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: -1, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     dispatch.forget()
     threads = torch.get_num_threads()

@@ -10,10 +10,10 @@ import torch
 
 import cutlass_ops
 from cutlass_ops import tuning
-from cutlass_ops.kernels.runtime import dispatch, replay, tuning_file
+from cutlass_ops.kernels.runtime import dispatch, tuning_file
 from cutlass_ops.kernels.runtime.target import Target, named_target
-from cutlass_ops.ops import shortcut
-from cutlass_ops.tuning import calls, shapes
+from cutlass_ops.ops.operator import OPERATORS, Operator
+from cutlass_ops.tuning import shapes
 
 MM = "mm m=16 n=64 k=1024"
 DECODE = "decode_attention batch=2 heads=4 kv_heads=2 length=512 head_size=64"
@@ -37,7 +37,7 @@ def launched_by(card, words):
     op, *sizes = words.split()
     (problem,) = shapes.parse(op, sizes)
     card.launched.clear()
-    calls.run_into(op)(**problem.call(torch.device("cpu")).operands()[0])
+    OPERATORS[op].run_into(**problem.call(torch.device("cpu")).operands()[0])
     return card.launched[0]
 
 
@@ -198,26 +198,22 @@ def test_a_stale_config_is_passed_over_and_tuned_again(card, tune, names, caplog
     assert card.stored("configs")[0]["choice"] is None
 
 
-def test_a_replay_does_not_keep_the_old_config(card, tune, names, monkeypatch):
-    monkeypatch.setattr(shortcut, "_is_plain", lambda tensor: True)
-    monkeypatch.setattr(replay, "_LOWEST_ADDRESS", 2**20)
+def test_a_plan_does_not_keep_the_old_config(card, tune, names, monkeypatch):
+    monkeypatch.setattr(Operator, "_keep", card.keep_plan)
     a, b = torch.ones(16, 1024).bfloat16(), torch.ones(64, 1024).bfloat16().T
 
-    def replayed():
-        card.computes = False
-        for _ in range(2):
-            cutlass_ops.mm(a, b)
+    def planned():
+        cutlass_ops.mm(a, b)
         card.launched.clear()
         with monkeypatch.context() as patch:
-            patch.delattr(dispatch, "kernel_for")
+            patch.delattr(dispatch, "new_plan")
             cutlass_ops.mm(a, b)
-        card.computes = True
         return card.launched
 
-    assert replayed() == [names[0]]
+    assert planned() == [names[0]]
     card.times[names[-1]] = 5
     tune(MM)
-    assert replayed() == [names[-1]]
+    assert planned() == [names[-1]]
 
 
 def test_a_scripts_calls_are_tuned_on_other_tensors(card, tune, tmp_path):

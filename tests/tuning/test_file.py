@@ -15,6 +15,7 @@ from cutlass_ops.kernels.runtime import tuned, tuning_file
 from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.kernels.runtime.tuning_file import CONFIGS, TuningFileError
 from tests.lowering.helpers import half, only_reason, run_pass
+from tests.tuning import every_term
 
 SAMPLE = Path(__file__).parent / "samples" / "v1.json"  # Never regenerate it: users have files like it.
 H100 = Target("sm90", 132, "NVIDIA H100 80GB HBM3")
@@ -45,6 +46,21 @@ def test_a_file_in_format_1_steers_calls_and_graphs(card, path, monkeypatch, cap
     assert "passed over" not in caplog.text and path.read_bytes() == SAMPLE.read_bytes()
 
 
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_format_1_is_migrated_for_every_term_and_form(card, path, monkeypatch, caplog, is_rewritten):
+    sample, card.computes = shutil.copyfile(SAMPLE.with_name("v1-every-term.json"), path), False
+    choices = [each["choice"] for each in json.loads(sample.read_text())["configs"]]
+    if is_rewritten:
+        tuning_file.write(H100, CONFIGS, entry(1))
+
+    for family in ("cute", "triton"):
+        monkeypatch.setenv("CUTLASS_OPS_KERNELS", family)
+        for call in every_term.CALLS:
+            call()
+
+    assert card.launched == choices and "passed over" not in caplog.text
+
+
 def test_adding_keeps_all_else(path, caplog):
     document = json.loads(path.read_text()) | {"note": "mine"}
     document["configs"].insert(0, {"for": "nothing"})
@@ -54,7 +70,11 @@ def test_adding_keeps_all_else(path, caplog):
     for choice in "ab":
         tuning_file.write(H100, CONFIGS, entry(1, choice))
 
-    assert json.loads(path.read_text()) == document | {"configs": [*document["configs"], entry(1, "b")]}
+    written = json.loads(path.read_text())
+    assert written | {"configs": None} == document | {"format": 2, "configs": None}
+    assert written["configs"][0] == {"for": "nothing"} and written["configs"][-1] == entry(1, "b")
+    for old, new in zip(document["configs"], written["configs"][:-1], strict=True):
+        assert old | {"for": None} == new | {"for": None}
     assert path.stat().st_mode & 0o777 == 0o640
     assert len(tuned.entries(H100, CONFIGS)) == len(document["configs"])
     assert f"Entry 1 of the configs in {path} is damaged" in caplog.text
@@ -113,7 +133,7 @@ def test_a_full_disk_leaves_the_file_as_it_was(path, monkeypatch):
         (lambda text: "[]", "is damaged (it names no format)"),
         (lambda text: text.replace('"routes"', '"roots"'), "is damaged (it needs the lists configs and routes)"),
         (lambda text: text.replace("132", '"132"', 1), "is damaged (its card needs"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "is in format 2, and this cutlass-ops knows only"),
+        (lambda text: text.replace('"format": 1', '"format": 3'), "is in format 3, and this cutlass-ops knows"),
         (lambda text: text.replace("H100", "H200"), "has the results of another card; it must be named sm90-132"),
     ],
 )

@@ -41,8 +41,7 @@ class Check(abc.ABC):
             launch = real(op, device)
             return launch and functools.partial(launch, config=self.config)
 
-        # The launch must not be recorded: a check of the same sizes would replay it, in place of its own config.
-        with mock.patch.multiple(dispatch, kernel_for=kernel_for, runs_on_cute_alone=lambda op, device: False):
+        with mock.patch.object(dispatch, "kernel_for", kernel_for):
             yield
 
     def run(self, device: torch.device | str, family: str) -> None:

@@ -11,10 +11,19 @@ from torch import Tensor
 
 import cutlass_ops
 from cutlass_ops.cli.doctor.check import Check
-from cutlass_ops.kernels.common.epilogue import Epilogue, Gate
-from cutlass_ops.kernels.common.gemm_arguments import Form
+from cutlass_ops.kernels.gemm.cute.spec import STAGE_K_BYTES, TileSpec
+from cutlass_ops.kernels.gemm.epilogue import Epilogue
+from cutlass_ops.kernels.gemm.epilogue.activation import Activation
+from cutlass_ops.kernels.gemm.epilogue.bias import Bias
+from cutlass_ops.kernels.gemm.epilogue.gate import PLAIN_GATE, Gate
+from cutlass_ops.kernels.gemm.epilogue.out_scale import OutScale
+from cutlass_ops.kernels.gemm.epilogue.residual import Residual
+from cutlass_ops.kernels.gemm.epilogue.row_weight import RowWeight
+from cutlass_ops.kernels.gemm.epilogue.zero_point import ZeroPoint
+from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
+from cutlass_ops.kernels.gemm.formats.packed import Packed
+from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.runtime.layout import ceil_div
-from cutlass_ops.kernels.sm90.gemm.config import SCALE_BLOCK, STAGE_K_BYTES, GemmSpec, Packed
 from cutlass_ops.ops.grouped.gate import gate_arguments
 from cutlass_ops.tuning.accuracy import Draw
 
@@ -30,7 +39,7 @@ class Matmul(Check):
     k: int  # In Form.RAGGED_K it is M.
     a: torch.dtype
     b: torch.dtype
-    epilogue: Epilogue
+    epilogue: Epilogue  # Operands of one byte are scaled, whether it says so or not.
     fast_accum: bool = False
     form: Form = Form.DENSE
     k_major: tuple[bool, ...] = (True, True)
@@ -45,20 +54,20 @@ class Matmul(Check):
     def _scaled_mm(self, draw: Draw) -> Callable[[], Any]:
         (m,), terms = self.sizes, self.epilogue
         a, b = self._a(draw, m, self.k), self._b(draw, self.k, self.n)
-        more = {"residual": _optional(draw, (m, self.n), terms.residual), **self._options()}
-        if terms.zero_point:
+        more = {"residual": _optional(draw, (m, self.n), self._dtype("residual")), **self._options()}
+        if terms.has(ZeroPoint):
             more |= {"azp": draw.integers((m, 1), torch.int32, -2, 2), "azp_adj": b.sum(0, True, dtype=torch.int32)}
-        if terms.out_scale:
+        if terms.has(OutScale):
             more["out_scale"] = draw.around((), 1)
         scales = self._scale_a(draw, a), self._scale_b(draw, b)
         bias = self._bias(draw, self.n)
-        return partial(cutlass_ops.scaled_mm, a, b, *scales, bias=bias, activation=terms.activation, **more)
+        return partial(cutlass_ops.scaled_mm, a, b, *scales, bias=bias, activation=self._activation, **more)
 
     def _mm(self, draw: Draw) -> Callable[[], Any]:
-        (m,), terms = self.sizes, self.epilogue
+        (m,) = self.sizes
         return partial(
             cutlass_ops.mm, self._a(draw, m, self.k), self._b(draw, self.k, self.n), bias=self._bias(draw, self.n),
-            activation=terms.activation, residual=_optional(draw, (m, self.n), terms.residual),
+            activation=self._activation, residual=_optional(draw, (m, self.n), self._dtype("residual")),
         )  # fmt: skip
 
     def _dual_mm(self, draw: Draw) -> Callable[[], Any]:
@@ -66,7 +75,7 @@ class Matmul(Check):
         return partial(
             cutlass_ops.dual_mm, a, b0, b1, scale_a=self._scale_a(draw, a), scale_b0=self._scale_b(draw, b0),
             scale_b1=self._scale_b(draw, b1), bias0=self._bias(draw, self.n), bias1=self._bias(draw, self.n),
-            activation=self.epilogue.activation, **self._options(),
+            activation=self._activation, **self._options(),
         )  # fmt: skip
 
     def _merged_mm(self, draw: Draw) -> Callable[[], Any]:
@@ -86,7 +95,7 @@ class Matmul(Check):
         zeros = draw.integers(groups, torch.int16, low, low + 2**bits - 1) if has_zeros else None
         weight = cutlass_ops.pack_weight(q, draw.around(groups, 2 ** -(bits + 4), scale_dtype), zeros, bits=bits)
         a, bias = self._a(draw, *self.sizes, self.k), self._bias(draw, self.n)
-        return partial(cutlass_ops.mixed_mm, a, weight, bias=bias, activation=self.epilogue.activation)
+        return partial(cutlass_ops.mixed_mm, a, weight, bias=bias, activation=self._activation)
 
     def _grouped_mm(self, draw: Draw) -> Callable[[], Any]:
         terms, groups = self.epilogue, len(self.sizes)
@@ -108,8 +117,9 @@ class Matmul(Check):
         scale_a, scale_b = (self._scale(draw, shape) for shape in scale_shapes)
         return partial(
             cutlass_ops.grouped_mm, a, b, offs, scale_a=scale_a, scale_b=scale_b, bias=self._bias(draw, groups, n),
-            activation=terms.activation, gated=terms.gated, gather=gather,
-            row_weight=_optional(draw, (total,), terms.row_weight), **gate_arguments(terms.gate), **self._options(),
+            activation=self._activation, gated=terms.gate is not None, gather=gather,
+            row_weight=_optional(draw, (total,), self._dtype("row_weight")),
+            **gate_arguments(terms.gate or PLAIN_GATE), **self._options(),
         )  # fmt: skip
 
     def _grouped_mm_list(self, draw: Draw) -> Callable[[], Any]:
@@ -117,12 +127,20 @@ class Matmul(Check):
         shapes = [(m, (self.n - 8 * i) * terms.sides, self.k - 16 * i) for i, m in enumerate(self.sizes)]
         a, b = [self._a(draw, m, k) for m, _, k in shapes], [self._b(draw, k, n) for _, n, k in shapes]
         lists: dict[str, Any] = {}
-        if terms.scaled:
+        if self.a.itemsize == 1:
             lists |= {"scale_a": [self._scale_a(draw, x) for x in a], "scale_b": [self._scale_b(draw, x) for x in b]}
-        if terms.bias:
+        if terms.has(Bias):
             lists["bias"] = [self._bias(draw, n) for _, n, _ in shapes]
-        options = {"activation": terms.activation, "gated": terms.gated, **self._options()}
+        options = {"activation": self._activation, "gated": terms.gate is not None, **self._options()}
         return partial(cutlass_ops.grouped_mm, a, b, **lists, **options)
+
+    @property
+    def _activation(self) -> str | None:
+        plain = next((term.name for term in self.epilogue.terms if isinstance(term, Activation)), None)
+        return self.epilogue.gate.activation if self.epilogue.gate else plain
+
+    def _dtype(self, operand: str) -> torch.dtype | None:
+        return next((each.content for each in self.epilogue.operands if each.name == operand), None)
 
     def _options(self) -> dict[str, Any]:
         return {"out_dtype": self.epilogue.out, "fast_accum": self.fast_accum}
@@ -134,18 +152,16 @@ class Matmul(Check):
         return _operand(draw, shape, self.b, not self.k_major[1], 1 if self.b.itemsize == 1 else 2**-6)
 
     def _scale_a(self, draw: Draw, a: Tensor) -> Any:
-        return self._scale(draw, (len(a), ceil_div(a.shape[1], SCALE_BLOCK) if self.blockwise else 1))
+        return self._scale(draw, (len(a), ceil_div(a.shape[1], BLOCK) if self.blockwise else 1))
 
     def _scale_b(self, draw: Draw, b: Tensor) -> Any:
-        return self._scale(
-            draw, [ceil_div(size, SCALE_BLOCK) for size in b.shape] if self.blockwise else (1, b.shape[1])
-        )
+        return self._scale(draw, [ceil_div(size, BLOCK) for size in b.shape] if self.blockwise else (1, b.shape[1]))
 
     def _scale(self, draw: Draw, shape: Sequence[int]) -> Tensor | None:
         return draw.around(shape, (4 * self.k) ** -0.25) if self.a.itemsize == 1 else None
 
     def _bias(self, draw: Draw, *shape: int) -> Tensor | None:
-        return _optional(draw, shape, self.epilogue.bias)
+        return _optional(draw, shape, self._dtype("bias"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,12 +179,12 @@ class SmallTerms(Check):
 
 def checks(op: str, specs: Sequence[Any], sm_count: int) -> Iterator[Check]:
     """One for each spec; then the terms, layouts and forms that no spec has, on the launcher's own choice of config."""
-    of_specs = [_of_spec(op, spec, sm_count) for spec in specs if isinstance(spec, GemmSpec)]
+    of_specs = [_of_spec(op, spec, sm_count) for spec in specs if isinstance(spec, TileSpec)]
     yield from of_specs
     for dtype, rows in itertools.product(dict.fromkeys(check.a for check in of_specs), _ROWS):
         like = next(check for check in of_specs if check.a == dtype)
         sizes = (rows,) if len(like.sizes) == 1 else _group_sizes(rows)
-        epilogue = Epilogue(_BF16 if dtype.itemsize == 1 else dtype, dtype.itemsize == 1, gated=op == "dual_mm")
+        epilogue = Epilogue(_BF16 if dtype.itemsize == 1 else dtype, (PLAIN_GATE,) * (op == "dual_mm"))
         plain = Matmul(
             op=op, name="", is_optional=True, sizes=sizes, n=1000, k=1152, a=dtype, b=dtype, epilogue=epilogue,
             form=like.form, packed=like.packed, members=like.members,
@@ -179,8 +195,8 @@ def checks(op: str, specs: Sequence[Any], sm_count: int) -> Iterator[Check]:
         yield from (SmallTerms(op=op, name=f"small terms, {m} rows", m=m) for m in (5, 300))
 
 
-def _of_spec(op: str, spec: GemmSpec, sm_count: int) -> Matmul:
-    """Every CTA gets several tiles, the last ones are partial, and K goes round the ring of stages."""
+def _of_spec(op: str, spec: TileSpec, sm_count: int) -> Matmul:
+    """Every CTA gets several tiles, the last ones are partial, and K goes round the pipeline."""
     config = spec.config
     height = config.tile_m * config.cluster_m
     k = STAGE_K_BYTES // spec.a.itemsize * (config.stages * config.split_k + 1) + 48
@@ -202,15 +218,17 @@ def _of_spec(op: str, spec: GemmSpec, sm_count: int) -> Matmul:
 
 
 def _variations(plain: Matmul) -> Iterator[tuple[str, Matmul]]:
-    op, terms = plain.op, replace(plain.epilogue, bias=_FP32)
-    if op != "merged_mm":
-        terms = replace(terms, activation="gelu")
-    if op in ("scaled_mm", "mm"):
-        terms = replace(terms, residual=terms.out, out_scale=op == "scaled_mm", zero_point=plain.a == torch.int8)
-    if op == "grouped_mm":
-        terms = replace(terms, gated=True, row_weight=_FP32)
+    op, out = plain.op, plain.epilogue.out
+    zero_point = [ZeroPoint(torch.int32, torch.int32)] * (plain.a == torch.int8)
+    more = {
+        "scaled_mm": (Activation("gelu"), Residual(out), OutScale(_FP32), *zero_point),
+        "mm": (Activation("gelu"), Residual(out)),
+        "dual_mm": (Gate(activation="gelu"),),
+        "merged_mm": (),
+        "grouped_mm": (Gate(activation="gelu"), RowWeight(_FP32)),
+    }.get(op, (Activation("gelu"),))
     gather = torch.int32 if op == "grouped_mm" else None
-    yield "the whole epilogue", replace(plain, epilogue=terms, gather=gather)
+    yield "the whole epilogue", replace(plain, epilogue=Epilogue(out, (Bias(_FP32), *more)), gather=gather)
     yield "odd sizes", replace(plain, n=203, k=plain.k if plain.packed else 1001)
     if plain.a == _E4M3:
         out = _E4M3 if op == "scaled_mm" else _FP32
@@ -219,7 +237,7 @@ def _variations(plain: Matmul) -> Iterator[tuple[str, Matmul]]:
         other = replace(plain, a=_FP16, b=_FP16, epilogue=replace(plain.epilogue, out=_FP16))
         yield "fp16 with N innermost", replace(other, k_major=(True, False))
     if op == "grouped_mm":
-        gated = replace(terms, activation="silu", gate=Gate(interleaved=True, limit=1.5, alpha=1.702, offset=1.0))
+        gated = Epilogue(out, (Bias(_FP32), Gate(True, 1.5, 1.702, 1.0, "silu"), RowWeight(_FP32)))
         k_major = (True, plain.a.itemsize == 1)
         yield "an interleaved, clamped gate", replace(plain, epilogue=gated, gather=gather, k_major=k_major)
         yield "a batch", replace(plain, form=Form.BATCHED)

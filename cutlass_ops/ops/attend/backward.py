@@ -1,45 +1,17 @@
 """The gradients of `attention`: its forward is computed again by PyTorch's SDPA, and that is differentiated."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cutlass_ops.ops import library
 from cutlass_ops.ops.attend.reference import dense_cache, keys_in_reach, keys_left_by
 from cutlass_ops.ops.gradients import pull_back
 
 
-def with_gradient(
-    run: Callable[[], tuple[Tensor, Tensor]],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None = None,
-    seqlens: Tensor | None = None,
-    page_table: Tensor | None = None,
-    scale: float | None = None,
-    window: int | None = None,
-    causal: bool = False,
-    dropout_p: float = 0.0,
-    seed: Tensor | None = None,
-    return_lse: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """The results of `run`, which is the op on these arguments, with their gradient attached."""
-    if dropout_p:
-        return library.without_gradient("attention with dropout", run, q, k, v, bias)
-    if any(hasattr(x, "device_mesh") for x in (q, k, v, bias)):  # The backward is written for whole tensors.
-        return library.without_gradient("attention on DTensors", run, q, k, v, bias)
-    out, lse = _Attention.apply(run, (scale, window, causal), seqlens, page_table, q, k, v, bias)
-    if return_lse:
-        return out, library.without_gradient("attention's log-sum-exp", lse.clone, q, k, bias)
-    return out, lse
-
-
-class _Attention(torch.autograd.Function):
+class BySdpa(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
         run, ctx.options, *tensors = args

@@ -16,11 +16,6 @@ def check_number(name: str, number: object) -> None:
         refuse_type(name, number, "a number or None")
 
 
-def check_count(name: str, count: object) -> None:
-    if count is not None and (isinstance(count, bool) or not isinstance(count, (int, torch.SymInt))):
-        refuse_type(name, count, "an integer or None")
-
-
 def check_flag(name: str, flag: object) -> None:
     if not isinstance(flag, bool):
         refuse_type(name, flag, "True or False")
@@ -34,7 +29,7 @@ def checked_capacity(
     page_table: Tensor | None,
     cache_dtypes: Collection[torch.dtype],
 ) -> int:
-    """S, the most keys that a sequence can have."""
+    """Returns S, the most keys that a sequence can have."""
     device = q.device
     check_tensor("q", q, HALF, device)
     check_tensor("k", k, cache_dtypes, device)
@@ -79,8 +74,3 @@ def check_scale_and_window(scale: float | None, window: int | None) -> None:
         raise ValueError(f"scale is {scale}; it must be finite")
     if window is not None and window < 1:
         raise ValueError(f"window is {window}; it must be at least 1 (the query's own token), or None")
-
-
-def empty_outputs(q: Tensor, return_lse: bool) -> tuple[Tensor, Tensor]:
-    """The result and the log-sum-exp, which has no elements unless it is asked for."""
-    return q.new_empty(q.shape), q.new_empty(q.shape[:3] if return_lse else (0,), dtype=torch.float32)

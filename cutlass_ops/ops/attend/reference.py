@@ -1,13 +1,16 @@
-"""Attention in plain PyTorch, in fp32: the steps of both ops' references."""
+"""Attention in plain PyTorch, in fp32: the reference of both ops."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.common.attention.request import AttentionRequest
+from cutlass_ops.ops.attend.dropout import dropout_factors
+
 
 def dense_cache(cache: Tensor, page_table: Tensor | None, scale: Tensor | None = None) -> Tensor:
-    """K or V as fp32 `[B, Hkv, S, D]`."""
+    """Returns K or V as fp32 `[B, Hkv, S, D]`."""
     if page_table is None:
         dense = cache.float()
     else:
@@ -20,7 +23,7 @@ def dense_cache(cache: Tensor, page_table: Tensor | None, scale: Tensor | None =
 
 
 def keys_in_reach(q: Tensor, capacity: int, seqlens: Tensor | None, window: int | None, causal: bool) -> Tensor:
-    """Which slots each query sees by its position alone: bool `[B or 1, 1, Q or 1, S]`."""
+    """Returns which slots each query sees by its position alone: bool `[B or 1, 1, Q or 1, S]`."""
     batch, _, queries, _ = q.shape
     slot = torch.arange(capacity, device=q.device).view(1, 1, 1, capacity)
     length = capacity if seqlens is None else seqlens.clamp(0, capacity).view(batch, 1, 1, 1)
@@ -37,18 +40,15 @@ def keys_left_by(mask: Tensor) -> Tensor:
     return mask if mask.dtype == torch.bool else mask != -math.inf
 
 
-def attend(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    in_reach: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    factors: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp, from dense caches. `factors` multiply the softmax's weights."""
+def compute(request: AttentionRequest, origin: tuple[int, int] = (0, 0)) -> tuple[Tensor, Tensor]:
+    """Returns the output and the log-sum-exp.
+
+    For a slice of a larger call with dropout, `origin` is its first sequence and query head.
+    """
+    q, mask, scale, softcap, sinks = request.q, request.mask, request.scale, request.softcap, request.sinks
+    keys = dense_cache(request.k, request.page_table, request.k_scale)
+    values = dense_cache(request.v, request.page_table, request.v_scale)
+    in_reach = keys_in_reach(q, request.capacity, request.seqlens, request.window, request.causal)
     batch, heads, queries, head_size = q.shape
     kv_heads, capacity = keys.shape[1:3]
     rows = (batch, kv_heads, heads // kv_heads * queries)
@@ -65,8 +65,9 @@ def attend(
         logits = torch.cat([logits.where(live, -math.inf), sink.view(heads, 1, 1).expand(*shape[:3], 1)], dim=-1)
         lse = logits.logsumexp(-1)
         weights = logits.softmax(-1)[..., :-1].where(lse[..., None] != -math.inf, 0)
-        if factors is not None:
-            weights = weights * factors
+        if request.seed is not None:
+            weights = weights * dropout_factors(request.seed, shape, request.dropout_p, origin)
         # An unused slot may hold NaN, and 0 × NaN is NaN.
         values = values.where(live.reshape(*rows, capacity).any(2)[..., None], 0)
-        return (weights.reshape(*rows, capacity) @ values).view(q.shape), lse
+        out = (weights.reshape(*rows, capacity) @ values).view(q.shape)
+    return out.masked_fill(lse[..., None] == -math.inf, math.nan) if request.nan_if_masked else out, lse

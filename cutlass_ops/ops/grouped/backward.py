@@ -4,64 +4,25 @@ In every form, with `d` the gradient of the sums, `a` gets `d @ b.mT` and `b` ge
 Only the inputs are saved: an activation's argument is computed again. Every step can be differentiated in its turn.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.common.epilogue import PLAIN_GATE, Gate
-from cutlass_ops.ops.checks import FP8
+from cutlass_ops.kernels.gemm.epilogue.gate import Gate
+from cutlass_ops.kernels.gemm.epilogue.term import Term
+from cutlass_ops.kernels.gemm.prologue.gather import Gather
 from cutlass_ops.ops.gradients import is_column_major, pull_back
-from cutlass_ops.ops.grouped.reference import activate, group_bounds, source_rows, take_rows
-from cutlass_ops.ops.library import without_gradient
+from cutlass_ops.ops.matmul import group_bounds
 
-_REFUSED = "grouped_mm on FP8 operands"
-
-
-def stacked(
-    run: Callable[[], Tensor],
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    gated: bool = False,
-    gather: Tensor | None = None,
-    row_weight: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    fast_accum: bool = False,
-    *gate: Any,
-) -> Tensor:
-    """The result of `run`, with its gradient attached."""
-    if a.dtype in FP8:
-        return without_gradient(_REFUSED, run, a, b, scale_a, scale_b, bias, row_weight)
-    return _Stacked.apply(a, b, bias, row_weight, offs, gather, activation, gated, Gate(*gate), run)
+REFUSED = "grouped_mm on FP8 operands"
 
 
-def listed(
-    run: Callable[[], list[Tensor]],
-    a: list[Tensor],
-    b: list[Tensor],
-    scale_a: list[Tensor],
-    scale_b: list[Tensor],
-    bias: list[Tensor],
-    activation: str | None = None,
-    gated: bool = False,
-    *_: object,
-) -> list[Tensor]:
-    """Likewise. Autograd sees neither into a list of inputs nor into a list of outputs."""
-    if a and a[0].dtype in FP8:
-        return list(without_gradient(_REFUSED, lambda: tuple(run()), a, b, scale_a, scale_b, bias))
-    return list(_Listed.apply(activation, gated, lambda: tuple(run()), *a, *b, *bias))
-
-
-class _Stacked(torch.autograd.Function):
+class Stacked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        *tensors, ctx.activation, ctx.gated, ctx.gate, run = args
+        *tensors, ctx.term, run = args
         ctx.save_for_backward(*tensors)
         return run()
 
@@ -73,17 +34,17 @@ class _Stacked(torch.autograd.Function):
         grad_a = grad_b = grad_bias = grad_row_weight = None
         matmul = torch.ops.cutlass_ops.grouped_mm.default
 
-        is_linear = ctx.activation is None and not ctx.gated
+        is_linear = ctx.term is None
         if needs_row_weight or not is_linear:
             sums = matmul(a, b, offs, bias=bias, gather=gather, out_dtype=torch.float32)
         if needs_row_weight:
             rows = grad.shape[0]
             is_live = torch.arange(rows, device=grad.device) < group_bounds(offs, rows)[-1]
-            grad_row_weight = (grad * activate(sums, ctx.activation, ctx.gated, ctx.gate)).sum(1).where(is_live, 0)
+            grad_row_weight = (grad * _activate(sums, ctx.term)).sum(1).where(is_live, 0)
         if row_weight is not None:
             grad = grad * row_weight.float().unsqueeze(1)
         if not is_linear:
-            grad = _through_activation(grad, sums, ctx.activation, ctx.gated, ctx.gate)
+            grad = _through_activation(grad, sums, ctx.term)
         rounded = grad.to(a.dtype).contiguous()
 
         if needs_a and gather is None:
@@ -91,20 +52,20 @@ class _Stacked(torch.autograd.Function):
         elif needs_a:
             grad_a = _add_into_rows(matmul(rounded, b.mT, offs, out_dtype=torch.float32), gather, a.shape[0])
         if needs_b:
-            read = a if gather is None else take_rows(a, gather)
+            read = a if gather is None else Gather(gather).apply(a)
             grad_b = matmul(rounded.mT, read, offs).mT if is_column_major(b) else matmul(read.mT, rounded, offs)
         if needs_bias and offs is None:
             grad_bias = grad.sum(1, dtype=torch.float32)
         elif needs_bias:
             ones = rounded.new_ones(1, rounded.shape[0])
             grad_bias = matmul(ones, rounded, offs, out_dtype=torch.float32).squeeze(1)
-        return grad_a, grad_b, grad_bias, grad_row_weight, *[None] * 6
+        return grad_a, grad_b, grad_bias, grad_row_weight, *[None] * 4
 
 
-class _Listed(torch.autograd.Function):
+class Listed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
-        ctx.activation, ctx.gated, run, *tensors = args
+        ctx.term, run, *tensors = args
         ctx.save_for_backward(*tensors)
         return run()
 
@@ -112,16 +73,16 @@ class _Listed(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         groups = len(grads)
         a, b, bias = _three_lists(ctx.saved_tensors, groups)
-        needs_a, needs_b, needs_bias = map(any, _three_lists(ctx.needs_input_grad[3:], groups))
+        needs_a, needs_b, needs_bias = map(any, _three_lists(ctx.needs_input_grad[2:], groups))
         op = torch.ops.cutlass_ops.grouped_mm_list.default
 
         def matmul(left: list[Tensor], right: list[Tensor]) -> list[Tensor]:
             return op(left, right, [], [], [])
 
-        if ctx.activation is not None or ctx.gated:
+        if ctx.term is not None:
             sums = op(a, b, [], [], bias, out_dtype=torch.float32)
             pairs = zip(grads, sums, strict=True)
-            grads = tuple(_through_activation(*pair, ctx.activation, ctx.gated) for pair in pairs)
+            grads = tuple(_through_activation(*pair, ctx.term) for pair in pairs)
         rounded = [grad.to(a[0].dtype).contiguous() for grad in grads]
 
         grad_a = matmul(rounded, _transposed(b)) if needs_a else [None] * groups
@@ -134,19 +95,24 @@ class _Listed(torch.autograd.Function):
             grad.sum(0, dtype=torch.float32).view(vector.shape) if needs_bias else None
             for grad, vector in zip(grads, bias, strict=False)
         ]
-        return None, None, None, *grad_a, *grad_b, *grad_bias
+        return None, None, *grad_a, *grad_b, *grad_bias
 
 
-def _through_activation(
-    grad: Tensor, sums: Tensor, activation: str | None, gated: bool, gate: Gate = PLAIN_GATE
-) -> Tensor:
-    return pull_back(grad, lambda whole: activate(whole, activation, gated, gate), sums)[0]
+def _activate(sums: Tensor, term: Term | None) -> Tensor:
+    """Applies the call's activation or gate, if it has one."""
+    if isinstance(term, Gate):
+        return term.apply(torch, *(sums[..., share] for share in term.columns(sums.shape[-1])))
+    return sums if term is None else term.apply(torch, sums)
+
+
+def _through_activation(grad: Tensor, sums: Tensor, term: Term) -> Tensor:
+    return pull_back(grad, lambda whole: _activate(whole, term), sums)[0]
 
 
 def _add_into_rows(grad: Tensor, gather: Tensor, rows: int) -> Tensor:
     """Undoes a gather. `index_add` would use atomics on a GPU, and give other bits on every run."""
     total = grad.new_zeros(rows + 1, grad.shape[1])
-    return total.index_put_((source_rows(gather, rows),), grad, accumulate=True)[:rows]
+    return total.index_put_((Gather(gather).source_rows(rows),), grad, accumulate=True)[:rows]
 
 
 def _transposed(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -4,25 +4,16 @@ from typing import Any
 
 import torch
 
-from cutlass_ops.kernels.common.epilogue import PLAIN_GATE, Gate
-from cutlass_ops.ops.checks import refuse_type
+from cutlass_ops.kernels.gemm.epilogue.gate import PLAIN_GATE, Gate
 
 _FP32 = torch.finfo(torch.float32)
 
 
 def gate_arguments(gate: Gate) -> dict[str, Any]:
-    """Those that are not at their defaults, by their names in the op."""
+    """Returns the gate's options that are not at their defaults, by their names in the op."""
     numbers = {"gate_limit": gate.limit, "gate_alpha": gate.alpha, "up_offset": gate.offset}
     given = {name: number for name, number in numbers.items() if number is not None}
     return {"interleaved": True, **given} if gate.interleaved else given
-
-
-def check_gate_types(interleaved: object, **numbers: object) -> None:
-    if not isinstance(interleaved, bool):
-        refuse_type("interleaved", interleaved, "True or False")
-    for name, number in numbers.items():
-        if number is not None and (isinstance(number, bool) or not isinstance(number, (int, float))):
-            refuse_type(name, number, "None or a number")
 
 
 def why_invalid(gate: Gate, gated: bool, activation: str | None, blockwise: bool = False) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cutlass_ops.ops.grouped.reference import group_bounds
+from cutlass_ops.ops.matmul import group_bounds
 from cutlass_ops.ops.sharding.rules import Arguments
 
 

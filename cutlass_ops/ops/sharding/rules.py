@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
+from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.ops import grouped_mm, packed_layout
 from cutlass_ops.ops.checks import FP8
-from cutlass_ops.ops.scales import BLOCK
 
 Arguments = dict[str, Any]
 

@@ -16,10 +16,11 @@ from cutlass_ops.kernels.common.attention.arguments import Sizes, Strided
 from cutlass_ops.kernels.portable.arithmetic import bound, dot, narrow
 from cutlass_ops.kernels.portable.attend import masking, paging, softmax
 from cutlass_ops.kernels.portable.attend.config import COMBINED_AT_ONCE
-from cutlass_ops.kernels.portable.attend.problem import Problem, Results
+from cutlass_ops.kernels.portable.attend.problem import Outputs, Problem
 from cutlass_ops.kernels.portable.attend.softmax import NO_LOGIT
 from cutlass_ops.kernels.portable.attend.tensors import at, entry_or, spread
 from cutlass_ops.kernels.portable.program import strided
+from cutlass_ops.kernels.runtime.plan import Plan
 
 _PIECE_PADDING = 4  # floats after a piece's sums: its peak, its total, and two that keep the next piece aligned
 
@@ -37,17 +38,17 @@ class CombineForm:
     stages: int = 1
 
 
-def pieces_for(q: Tensor, splits: int) -> Pieces:
+def pieces_for(plan: Plan, q: Tensor, splits: int) -> Pieces:
     if splits == 1:
         return Pieces(1, strided(None))
-    workspace = q.new_empty((*q.shape[:3], splits, q.shape[3] + _PIECE_PADDING), dtype=torch.float32)
+    workspace = plan.empty((*q.shape[:3], splits, q.shape[3] + _PIECE_PADDING), torch.float32)
     return Pieces(splits, Strided(workspace, *workspace.stride()[:4]))
 
 
 @triton.jit
 def cutlass_ops_portable_decode(
     problem: Problem,
-    results: Results,
+    outputs: Outputs,
     plan: Strided,
     pieces: Pieces,
     k_scale: Strided,
@@ -94,8 +95,8 @@ def cutlass_ops_portable_decode(
         sums = dot(narrow(weights, q.dtype), v, sums)
 
     if pieces.splits == 1:
-        v_scale = entry_or(results.v_scale, kv_head, 1.0)
-        softmax.finish(results, batch, head, query, is_row, peak, total, sums, v_scale, problem.head_size)
+        v_scale = entry_or(outputs.v_scale, kv_head, 1.0)
+        softmax.finish(outputs, batch, head, query, is_row, peak, total, sums, v_scale, problem.head_size)
     else:
         piece = at(pieces.workspace, batch, head, query) + split * pieces.workspace.stride3
         places, is_place = spread(piece, is_row, problem.head_size, form.dims, 16)
@@ -106,7 +107,7 @@ def cutlass_ops_portable_decode(
 
 @triton.jit
 def cutlass_ops_portable_combine(
-    sizes: Sizes, head_size: tl.tensor, results: Results, pieces: Pieces, form: tl.constexpr
+    sizes: Sizes, head_size: tl.tensor, outputs: Outputs, pieces: Pieces, form: tl.constexpr
 ) -> None:
     """A program for each row."""
     index, heads = tl.program_id(0), sizes.kv_heads * sizes.ratio
@@ -125,5 +126,5 @@ def cutlass_ops_portable_combine(
         total = total * kept + tl.sum(weights * totals, 0)
         sums = sums * kept[:, None] + tl.sum(weights[:, None] * their_sums, 0)[None, :]
         peak = top
-    v_scale, one = entry_or(results.v_scale, head // sizes.ratio, 1.0), tl.arange(0, 1)
-    softmax.finish(results, batch, head + one, query, one == 0, peak, total, sums, v_scale, head_size)
+    v_scale, one = entry_or(outputs.v_scale, head // sizes.ratio, 1.0), tl.arange(0, 1)
+    softmax.finish(outputs, batch, head + one, query, one == 0, peak, total, sums, v_scale, head_size)

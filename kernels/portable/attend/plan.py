@@ -17,6 +17,7 @@ from cutlass_ops.kernels.portable.attend import masking
 from cutlass_ops.kernels.portable.attend.problem import Problem
 from cutlass_ops.kernels.portable.attend.tensors import at
 from cutlass_ops.kernels.runtime.layout import ceil_div
+from cutlass_ops.kernels.runtime.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -29,21 +30,21 @@ class PlanForm:
     stages: int = 1
 
 
-def no_plan() -> Strided:
+def no_lists() -> Strided:
     return program.strided(None, torch.int32)
 
 
-def make_plan(problem: Problem, form: PlanForm, heads_each: int, queries_each: int) -> Strided:
-    """Lists `[sequence, group of heads, block of queries]`, with stride 0 where one serves all."""
+def list_keys(plan: Plan, problem: Problem, form: PlanForm, heads_each: int, queries_each: int) -> Strided:
+    """Adds the launch that writes a list for each `[sequence, group of heads, block of queries]`, or one for all."""
     sizes, mask = problem.sizes, problem.mask
     sequences = sizes.batch if mask.stride0 or problem.seqlens.stride0 else 1
     groups, heads_each = (sizes.kv_heads * sizes.ratio // heads_each, heads_each) if mask.stride1 else (1, 1)
-    blocks, device = ceil_div(sizes.queries, queries_each), mask.address.device
+    blocks = ceil_div(sizes.queries, queries_each)
     shape = sequences, groups, blocks, 1 + ceil_div(sizes.capacity, form.granule)
-    plan = program.strided(torch.empty(shape, dtype=torch.int32, device=device))
-    arguments = problem, plan, groups, blocks, heads_each, queries_each
-    program.run(cutlass_ops_portable_plan, device, sequences * groups * blocks, form, *arguments)
-    return plan
+    lists = program.strided(plan.empty(shape, torch.int32))
+    arguments = problem, lists, groups, blocks, heads_each, queries_each
+    program.launch(plan, cutlass_ops_portable_plan, sequences * groups * blocks, form, *arguments)
+    return lists
 
 
 @triton.jit

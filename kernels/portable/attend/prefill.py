@@ -6,14 +6,14 @@ import triton.language as tl
 from cutlass_ops.kernels.common.attention.arguments import Dropping, Strided
 from cutlass_ops.kernels.portable.arithmetic import bound, dot, narrow
 from cutlass_ops.kernels.portable.attend import dropout, masking, paging, softmax
-from cutlass_ops.kernels.portable.attend.problem import Problem, Results
+from cutlass_ops.kernels.portable.attend.problem import Outputs, Problem
 from cutlass_ops.kernels.portable.attend.softmax import NO_LOGIT
 from cutlass_ops.kernels.portable.attend.tensors import at, spread
 
 
 @triton.jit
 def cutlass_ops_portable_attention(
-    problem: Problem, results: Results, plan: Strided, dropping: Dropping, form: tl.constexpr
+    problem: Problem, outputs: Outputs, plan: Strided, dropping: Dropping, form: tl.constexpr
 ) -> None:
     sizes, index = problem.sizes, tl.program_id(0)
     heads = sizes.kv_heads * sizes.ratio
@@ -54,4 +54,4 @@ def cutlass_ops_portable_attention(
             is_kept = dropout.levels(seed, batch, head, query, first_key, form.keys) >= dropping.threshold
             weights = tl.where(is_kept, weights, 0.0)
         sums = dot(narrow(weights, q.dtype), v, sums)
-    softmax.finish(results, batch, head, query, is_row, peak, total, sums, dropping.factor, problem.head_size)
+    softmax.finish(outputs, batch, head, query, is_row, peak, total, sums, dropping.factor, problem.head_size)

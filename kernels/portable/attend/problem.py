@@ -1,12 +1,13 @@
 """The arguments that every attention kernel is given."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.common.attention.arguments import Sizes, Strided
-from cutlass_ops.kernels.common.attention.views import broadcast_view
+from cutlass_ops.kernels.common.attention.request import AttentionRequest, broadcast_view
 from cutlass_ops.kernels.portable.program import null, strided
 
 
@@ -22,7 +23,7 @@ class Problem(NamedTuple):
     page_table: Strided
 
 
-class Results(NamedTuple):
+class Outputs(NamedTuple):
     out: Strided
     lse: Strided
     sinks: Strided
@@ -30,38 +31,23 @@ class Results(NamedTuple):
     masked_row: Any = 0.0  # what a row with no live key and no sink gives
 
 
-def capacity_of(k: Tensor, page_table: Tensor | None) -> int:
-    return k.shape[2] * (1 if page_table is None else page_table.shape[1])
-
-
-def problem_of(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    seqlens: Tensor | None,
-    mask: Tensor | None,
-    page_table: Tensor | None,
-    scale: float,
-    window: int | None,
-    causal: bool,
-    row_blocks: int,
-) -> Problem:
-    batch, heads, queries, head_size = q.shape
-    pool_pages, kv_heads, page_size, _ = k.shape
-    capacity = capacity_of(k, page_table)
-    window = capacity + queries if window is None else min(window, capacity + queries)
-    lookahead, page_shift = 0 if causal else queries, page_size.bit_length() - 1
-    sizes = Sizes(
-        batch, kv_heads, heads // kv_heads, queries, row_blocks, capacity, window, lookahead, page_shift, pool_pages
-    )
+def problem_of(request: AttentionRequest, row_blocks: int) -> Problem:
+    q, k, v = map(strided, (request.q, request.k, request.v))
     return Problem(
-        sizes, head_size, float(scale), strided(q), strided(k), strided(v), strided(seqlens, torch.int32),
-        broadcast(mask), strided(page_table, torch.int32),
+        request.sizes(row_blocks), request.q.shape[3], float(request.scale), q, k, v,
+        strided(request.seqlens, torch.int32), broadcast(request.mask), strided(request.page_table, torch.int32),
     )  # fmt: skip
 
 
+def outputs_of(request: AttentionRequest) -> Outputs:
+    masked_row = math.nan if request.nan_if_masked else 0.0
+    return Outputs(
+        strided(request.out), strided(request.lse), strided(request.sinks), per_head(request.v_scale), masked_row
+    )
+
+
 def broadcast(mask: Tensor | None) -> Strided:
-    return Strided(null(torch.bool)) if mask is None else Strided(mask, *broadcast_view(mask)[1:])
+    return Strided(null(torch.bool)) if mask is None else broadcast_view(mask)
 
 
 def per_head(scale: Tensor | None) -> Strided:

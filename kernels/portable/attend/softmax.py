@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from cutlass_ops.kernels.portable.arithmetic import narrow
-from cutlass_ops.kernels.portable.attend.problem import Results
+from cutlass_ops.kernels.portable.attend.problem import Outputs
 from cutlass_ops.kernels.portable.attend.tensors import at, entry_or, is_given, spread
 
 NO_LOGIT = tl.constexpr(float("-inf"))
@@ -44,7 +44,7 @@ def capped(logits: tl.tensor, cap: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def finish(
-    results: Results,
+    outputs: Outputs,
     batch: tl.tensor,
     head: tl.tensor,
     query: tl.tensor,
@@ -56,11 +56,11 @@ def finish(
     head_size: tl.tensor,
 ) -> None:
     """Writes whole rows: their output, times `factor`, and their log-sum-exp."""
-    sink = entry_or(results.sinks, head, NO_LOGIT)
+    sink = entry_or(outputs.sinks, head, NO_LOGIT)
     top = tl.maximum(peak, sink)
     kept = weight(peak, top)
     total = total * kept + weight(sink, top)
-    tl.store(at(results.lse, batch, head, query), top + tl.log(total), mask=wanted & is_given(results.lse))
-    out = sums * tl.where(total == 0, results.masked_row, factor * kept / total)[:, None]
-    pointers, exists = spread(at(results.out, batch, head, query), wanted, head_size, sums.shape[1], 16)
+    tl.store(at(outputs.lse, batch, head, query), top + tl.log(total), mask=wanted & is_given(outputs.lse))
+    out = sums * tl.where(total == 0, outputs.masked_row, factor * kept / total)[:, None]
+    pointers, exists = spread(at(outputs.out, batch, head, query), wanted, head_size, sums.shape[1], 16)
     tl.store(pointers, narrow(out, pointers.dtype.element_ty), mask=exists)

@@ -21,7 +21,7 @@ _LOADED: dict[Hashable, Any] = {}
 
 
 def build(kernel: Any, args: tuple[Any, ...], spec: Spec | None, capability: int) -> Any:
-    """The compiled kernel, which Triton keeps on disk. It needs no GPU, and only the shape of `args` counts."""
+    """Returns the compiled kernel, which Triton keeps on disk. It needs no GPU, and only the shape of `args` counts."""
     config = _TABLE_CONFIG if spec is None else spec.config
     source = ASTSource(kernel, {"args": _mapped(lambda _: "i64", args), "spec": "constexpr"}, {"spec": spec})
     options = {"num_warps": config.warps, "num_stages": config.stages}
@@ -31,9 +31,6 @@ def build(kernel: Any, args: tuple[Any, ...], spec: Spec | None, capability: int
 def run(kernel: Any, grid: tuple[int, int], args: tuple[Any, ...], spec: Spec | None, device: torch.device) -> None:
     if INTERPRETED:
         _interpret(kernel, grid, args, spec, device)
-    elif device.index != torch._C._cuda_getDevice():
-        with torch.cuda.device(device):
-            run(kernel, grid, args, spec, device)
     else:
         key = spec, device.index
         if (loaded := _LOADED.get(key)) is None:

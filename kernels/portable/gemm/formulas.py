@@ -1,4 +1,4 @@
-"""Lets a Triton kernel call the plain Python of `common.epilogue`, and so every activation in `common.activations`.
+"""Lets a Triton kernel call the plain Python of the epilogue's terms.
 
 Triton compiles only its own functions, but it runs a builtin as Python while it traces. A builtin must hand the
 tracer to each operation, which the wrappers here do.
@@ -9,7 +9,7 @@ from typing import Any
 
 import triton.language as tl
 
-from cutlass_ops.kernels.common import epilogue
+from cutlass_ops.kernels.gemm.epilogue.term import Operand
 
 
 def _operator(name: str) -> Callable[..., "_Value"]:
@@ -32,7 +32,19 @@ class _Value:
 
 
 class _Functions:
-    """The same as `common.device_math` has."""
+    """The namespace of `common.device_math`, in Triton."""
+
+    @staticmethod
+    def to_float32(x: _Value) -> _Value:
+        return x.apply(tl.cast, tl.float32)
+
+    @staticmethod
+    def to_int64(x: _Value) -> _Value:
+        return x.apply(tl.cast, tl.int64)
+
+    @staticmethod
+    def reciprocal(x: _Value) -> _Value:
+        return x.apply(lambda tensor, **tracer: tl.div_rn(1.0, tensor, **tracer))
 
     @staticmethod
     def relu(x: _Value) -> _Value:
@@ -60,19 +72,18 @@ class _Functions:
         return 1.0 - 2.0 * _Functions.sigmoid(-2.0 * x)
 
 
-def _builtin(formula: Callable[..., _Value]) -> Any:
-    def traced(*arguments: Any, _semantic: Any = None) -> Any:
-        plain = (x.value if isinstance(x, tl.constexpr) else x for x in arguments)
-        return formula(*(_Value(x, _semantic) if isinstance(x, tl.tensor) else x for x in plain)).tensor
+def apply_epilogue(epilogue: Any, products: Any, shared: Any, columns: Any, _semantic: Any = None) -> Any:
+    """Returns the output in fp32. `shared` has the shared operands, and `columns` the column operands of each side."""
+    epilogue = epilogue.value if isinstance(epilogue, tl.constexpr) else epilogue
 
-    traced.__dict__[tl.core.TRITON_BUILTIN] = True
-    return traced
+    def load(operand: Operand, side: int) -> _Value:
+        if not operand.is_by_column:
+            return _Value(shared[epilogue.shared_operands.index(operand)], _semantic)
+        return _Value(
+            columns[side * len(epilogue.column_operands) + epilogue.column_operands.index(operand)], _semantic
+        )
+
+    return epilogue.apply(_Functions, [_Value(x, _semantic) for x in products][: epilogue.sides], load).tensor
 
 
-def _finish(first: _Value, second: _Value | None, *terms: Any) -> _Value:
-    return epilogue.finish(_Functions, [first] if second is None else [first, second], *terms)
-
-
-without_zero_point = _builtin(epilogue.without_zero_point)
-affine = _builtin(epilogue.affine)
-finish = _builtin(_finish)
+apply_epilogue.__dict__[tl.core.TRITON_BUILTIN] = True

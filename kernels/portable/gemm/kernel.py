@@ -3,12 +3,11 @@
 import triton
 import triton.language as tl
 
-from cutlass_ops.kernels.portable.gemm.arguments import Arguments
 from cutlass_ops.kernels.portable.gemm.epilogue import write
 from cutlass_ops.kernels.portable.gemm.mainloop import products
 from cutlass_ops.kernels.portable.gemm.memory import element, pointer
 from cutlass_ops.kernels.portable.gemm.operands import gathered, lines
-from cutlass_ops.kernels.portable.gemm.spec import MAX_SPLITS
+from cutlass_ops.kernels.portable.gemm.spec import MAX_SPLITS, Arguments
 from cutlass_ops.kernels.portable.gemm.tiles import find
 
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
@@ -16,27 +15,27 @@ _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 
 @triton.jit
 def cutlass_ops_matmul(args: Arguments, spec: tl.constexpr) -> None:
-    matmul, tile = find(args, spec)
+    matmul, tile = find(args.matmul, spec)
     if tile.row_begin < tile.row_end:
         rows = lines(tile.row, spec.tile_m, tile.row_end, spec.row_grain)
         if spec.gather is not None:
-            rows = gathered(args.grouping, rows, element(spec.gather))
+            rows = gathered(matmul.grouping, rows, element(spec.gather))
         if spec.stage.name == "FINISH":
             first = _sum_of_parts(args, 0, spec)
-            second = _sum_of_parts(args, 1, spec) if spec.epilogue.gated else first
+            second = _sum_of_parts(args, 1, spec) if spec.epilogue.sides == 2 else first
         else:
             first, second = products(args, matmul, tile, rows, spec)
         if spec.stage.name == "SPLIT":
             tl.store(_part(args, tl.program_id(1), 0, spec), first)
-            if spec.epilogue.gated:
+            if spec.epilogue.sides == 2:
                 tl.store(_part(args, tl.program_id(1), 1, spec), second)
         else:
-            write(args, matmul, tile, rows, first, second, spec)
+            write(matmul, tile, rows, first, second, spec)
 
 
 @triton.jit
 def _part(args: Arguments, split: tl.tensor, side: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
-    """Addresses in the workspace, which is `[tiles, splits, sides, tile_m, tile_n]`."""
+    """Returns addresses in the workspace, which is `[tiles, splits, sides, tile_m, tile_n]`."""
     kind: tl.constexpr = tl.int32 if element(spec.a).is_int() else tl.float32
     index = (tl.program_id(0) * args.splits + split) * spec.epilogue.sides + side
     start = tl.multiple_of(args.workspace.to(tl.pointer_type(kind)), 16) + index * (spec.tile_m * spec.tile_n)

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from cutlass_ops.kernels.common.gemm_arguments import View
+from cutlass_ops.kernels.gemm.arguments import View
 from cutlass_ops.kernels.portable.arithmetic import from_fp8, narrow, to_fp8, to_fp32
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -34,6 +34,12 @@ def run_of(dtype: Any) -> int:
 def multiple(x: tl.tensor, grain: tl.constexpr) -> tl.tensor:
     """Rounds up. On a multiple it changes nothing, but tells the compiler that runs of memory are whole."""
     return (x + (grain - 1)) // grain * grain
+
+
+@triton.jit
+def as_view(fields: tl.tuple) -> View:
+    """Names the fields again. Triton 3.6 forgets the names inside a tuple that was made by `+`."""
+    return View(fields[0], fields[1], fields[2], fields[3])
 
 
 @triton.jit

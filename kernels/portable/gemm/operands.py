@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from cutlass_ops.kernels.common.gemm_arguments import Grouping, View
-from cutlass_ops.kernels.portable.gemm.arguments import Matmul
+from cutlass_ops.kernels.gemm.arguments import GemmArguments, Grouping, View
 from cutlass_ops.kernels.portable.gemm.memory import (
     aligned_pointer,
     element,
@@ -37,7 +36,7 @@ def lines(first: tl.tensor, count: tl.constexpr, end: tl.tensor, grain: tl.const
 
 @triton.jit
 def gathered(grouping: Grouping, rows: Lines, dtype: tl.constexpr) -> Lines:
-    at = load(grouping.gather, dtype, 0, rows.at, 0, rows.mask).to(tl.int64)
+    at = load(grouping.gather, dtype, 0, 0, rows.at, rows.mask).to(tl.int64)
     at = tl.where(at < 0, at + grouping.a_rows, at)
     mask = rows.mask & (at >= 0) & (at < grouping.a_rows)
     return Lines(tl.where(mask, at, 0), mask)
@@ -63,24 +62,24 @@ def operand(view: View, group: tl.tensor, rows: Lines, ks: Lines, index: tl.cons
 
 @triton.jit
 def packed_weight(
-    matmul: Matmul, zeros: View, tile: Tile, columns: Lines, ks: Lines, k: tl.tensor, spec: tl.constexpr
+    matmul: GemmArguments, tile: Tile, columns: Lines, ks: Lines, k: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
-    """`(q - zeros) * scales` for the 64 of K from `k` on, rounded to the dtype of `a`."""
+    """Returns `(q - zeros) * scales` for the 64 of K from `k` on, rounded to the dtype of `a`."""
     tl.static_assert(spec.tile_k == 64)
-    side = matmul.sides[0]
+    weight = matmul.weights[0]
     if spec.packed.bits == 4:
-        q = _nibbles(side.b, tile.column, matmul.n, k, spec)
+        q = _nibbles(weight.b, tile.column, matmul.n, k, spec)
     else:
-        q = operand(side.b, 0, columns, ks, 1, spec).to(tl.uint8, bitcast=True)
+        q = operand(weight.b, 0, columns, ks, 1, spec).to(tl.uint8, bitcast=True)
         if spec.packed.signed:
             q = q ^ 0x80
     # In the low bits of 2^23 an integer is a float already, without the slow conversion unit.
     offset: tl.constexpr = 2 ** (spec.packed.bits - 1) if spec.packed.signed else 0
     values = (q.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + offset)
     if spec.packed.zeros is not None:
-        values -= _by_group(zeros, element(spec.packed.zeros), columns, k, tile.k_end, spec.packed.group)
+        values -= _by_group(weight.zeros, element(spec.packed.zeros), columns, k, tile.k_end, spec.packed.group)
     if spec.packed.group != 0:
-        values *= _by_group(side.scale, element(spec.packed.scales), columns, k, tile.k_end, spec.packed.group)
+        values *= _by_group(weight.scales, element(spec.packed.scales), columns, k, tile.k_end, spec.packed.group)
     return for_product(rounded(values, element(spec.a), False), element(spec.a))
 
 
@@ -98,16 +97,16 @@ def _by_group(
 
 @triton.jit
 def _nibbles(view: View, column: tl.tensor, n: tl.tensor, k: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """One chunk of each block of `ops.packed_layout`. The view's strides are those of its three dimensions."""
+    """Returns one chunk of each 4-bit block. The view's groups are blocks along N, and its rows blocks along K."""
     blocks: tl.constexpr = spec.tile_n // 16
     block = column // 16 + tl.arange(0, blocks)[:, None]
     word = (k // 64 % 2) * 128 + tl.arange(0, 128)[None, :]
     if spec.layouts[1].name == "K_MAJOR":
         start = tl.multiple_of(view.address.to(tl.pointer_type(tl.int32)), 16)
-        addresses = start + block * multiple(view.row_stride, 4) + (k // 128 * multiple(view.column_stride, 4) + word)
+        addresses = start + block * multiple(view.group_stride, 4) + (k // 128 * multiple(view.row_stride, 4) + word)
     else:
-        addresses = pointer(view.address, tl.int32) + block * view.row_stride
-        addresses += k // 128 * view.column_stride + word * view.group_stride
+        addresses = pointer(view.address, tl.int32) + block * view.group_stride
+        addresses += k // 128 * view.row_stride + word * view.column_stride
     words = tl.load(addresses, block * 16 < n, 0)
     # Each join adds a digit: odd, then the half of K, then the half of N.
     words = tl.join(words, words >> 16)

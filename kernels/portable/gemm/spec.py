@@ -2,14 +2,24 @@
 
 import enum
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
-from cutlass_ops.kernels.common.epilogue import Epilogue
-from cutlass_ops.kernels.common.gemm_arguments import Form
+from cutlass_ops.kernels.gemm.arguments import GemmArguments
+from cutlass_ops.kernels.gemm.epilogue import Epilogue
+from cutlass_ops.kernels.gemm.formats.packed import Packed
+from cutlass_ops.kernels.gemm.request import Form, promotes
 
-SCALE_BLOCK = 128  # Also how much of K the tensor cores may sum in FP8, unless accumulation is fast.
 MAX_SPLITS = 8
+
+
+class Arguments(NamedTuple):
+    """Triton sees no tensor and no literal size, so it specializes on nothing that the spec does not name."""
+
+    matmul: GemmArguments
+    splits: Any = 1
+    workspace: Any = 0  # an address
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,7 @@ class Config:
 
 
 class Layout(enum.Enum):
-    """Of an operand `[rows, K]`."""
+    """The layout of an operand `[rows, K]`."""
 
     K_MAJOR = "runs of 16 aligned bytes along K"
     ROW_MAJOR = "runs of 16 aligned bytes along the rows"
@@ -39,17 +49,6 @@ class Stage(enum.Enum):
     WHOLE = "sums all of K, and writes the output"
     SPLIT = "sums a part of K into the workspace"
     FINISH = "adds the parts in order, and writes the output"
-
-
-@dataclass(frozen=True)
-class Packed:
-    """An integer weight that is widened in registers."""
-
-    bits: int
-    signed: bool
-    group: int  # of K that shares a scale; 0 is all of it, and then the epilogue scales
-    scales: torch.dtype
-    zeros: torch.dtype | None
 
 
 @dataclass(frozen=True)
@@ -66,12 +65,12 @@ class Variant:
     gather: torch.dtype | None = None
     packed: Packed | None = None
     layouts: tuple[Layout, ...] = (Layout.K_MAJOR,) * 3  # of a, and of each side's b
-    aligned: bool = True  # whether the output and the residual are in runs of 16 aligned bytes
+    aligned: bool = True  # whether the output and any tile operand are in runs of 16 aligned bytes
 
     @property
     def promotes(self) -> bool:
         """Whether each step's product is added in fp32, outside the FP8 tensor cores."""
-        return self.a.itemsize == 1 and self.a.is_floating_point and not self.fast_accum
+        return promotes(self.a, self.fast_accum)
 
     @property
     def is_awkward(self) -> bool:
@@ -92,7 +91,7 @@ class Spec(Variant):
 
     @property
     def tile_n(self) -> int:
-        """Columns of the output."""
+        """The tile's columns of the output."""
         return self.config.tile_n // self.epilogue.sides
 
     @property
@@ -119,6 +118,11 @@ class Spec(Variant):
         is_padded = self.packed and self.packed.bits == 4  # Its blocks say nothing about K.
         runs = zip((self.a,) if is_padded else (self.a, self.b, self.b), self.layouts, strict=False)
         return max(16 // dtype.itemsize if layout is Layout.K_MAJOR else 1 for dtype, layout in runs)
+
+    @property
+    def record_words(self) -> int:
+        """The length of a list's record: its first tile, M, N and K, and three words for each view."""
+        return 4 + 3 * (5 + len(self.epilogue.operands))
 
     def tiles(self, m: int, n: int) -> int:
         return -(-m // self.tile_m) * -(-n // self.tile_n)

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from cutlass_ops.kernels.common.gemm_arguments import Side, View
-from cutlass_ops.kernels.portable.gemm import arguments
-from cutlass_ops.kernels.portable.gemm.arguments import Arguments, Matmul
-from cutlass_ops.kernels.portable.gemm.memory import INTERPRETED, element, load, pointer, run_of
+from cutlass_ops.kernels.gemm.arguments import GemmArguments, View, WeightViews
+from cutlass_ops.kernels.portable.gemm.memory import INTERPRETED, as_view, element, load, pointer, run_of
 
 _BAND = tl.constexpr(8)  # Blocks that run together cover this many tiles of rows, and so share operands in L2.
 _OFFSETS_AT_ONCE = tl.constexpr(16 if INTERPRETED else 128)
@@ -26,21 +24,21 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def find(args: Arguments, spec: tl.constexpr) -> tl.tuple:
-    """The matmul and the tile."""
-    index, matmul = tl.program_id(0), args.matmul
+def find(matmul: GemmArguments, spec: tl.constexpr) -> tl.tuple:
+    """Returns the matmul that this block works on, and its tile."""
+    index = tl.program_id(0)
     if spec.form.name == "RAGGED_M":
-        tile = _among_rows(args, index, spec)
+        tile = _among_rows(matmul, index, spec)
     elif spec.form.name == "MERGED":
-        matmul, index = _member(args, index, spec)
+        matmul, index = _member(matmul, index, spec)
         tile = _whole(matmul, index, spec)
     elif spec.form.name == "LIST":
-        matmul, index = _record(args, index)
+        matmul, index = _record(matmul, index, spec)
         tile = _whole(matmul, index, spec)
     else:
         tile = _whole(matmul, index, spec)
         if spec.form.name == "RAGGED_K":
-            tile = _along_k(args, tile)
+            tile = _along_k(matmul, tile)
     return matmul, tile
 
 
@@ -58,7 +56,7 @@ def _in_bands(index: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tl.tu
 
 
 @triton.jit
-def _whole(matmul: Matmul, index: tl.tensor, spec: tl.constexpr) -> Tile:
+def _whole(matmul: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> Tile:
     tiles_m, tiles_n = _count(matmul.m, spec.tile_m), _count(matmul.n, spec.tile_n)
     group = index // (tiles_m * tiles_n)
     i, j = _in_bands(index - group * tiles_m * tiles_n, tiles_m, tiles_n)
@@ -72,17 +70,17 @@ def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _among_rows(args: Arguments, index: tl.tensor, spec: tl.constexpr) -> Tile:
+def _among_rows(matmul: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> Tile:
     """Offsets are read as their running maximum, clamped. The rows past the last are one more group."""
-    m, groups = args.matmul.m.to(tl.int32), args.groups.to(tl.int32)
-    offsets, tiles_n = args.grouping.offsets, _count(args.matmul.n, spec.tile_n)
+    m, groups = matmul.m.to(tl.int32), matmul.groups.to(tl.int32)
+    offsets, tiles_n = matmul.grouping.offsets, _count(matmul.n, spec.tile_n)
     wanted = index // tiles_n  # among all groups' tiles of rows
     group, begin, end, before = index * 0, index * 0, index * 0, index * 0
     scanned, reached, counted = index * 0, index * 0, index * 0
     while (counted <= wanted) & (scanned <= groups):
         ids = scanned + tl.arange(0, _OFFSETS_AT_ONCE)
-        previous = tl.where(ids > groups, m, load(offsets, tl.int32, 0, ids - 1, 0, (ids > 0) & (ids <= groups)))
-        own = tl.where(ids >= groups, m, load(offsets, tl.int32, 0, ids, 0, ids < groups))
+        previous = tl.where(ids > groups, m, load(offsets, tl.int32, 0, 0, ids - 1, (ids > 0) & (ids <= groups)))
+        own = tl.where(ids >= groups, m, load(offsets, tl.int32, 0, 0, ids, ids < groups))
         begins = tl.minimum(tl.maximum(tl.associative_scan(previous, 0, _larger), reached), m)
         ends = tl.minimum(tl.maximum(begins, own), m)
         counts = tl.where(ends > begins, _count(ends - begins // spec.row_grain * spec.row_grain, spec.tile_m), 0)
@@ -96,27 +94,27 @@ def _among_rows(args: Arguments, index: tl.tensor, spec: tl.constexpr) -> Tile:
     first = begin // spec.row_grain * spec.row_grain
     i, j = _in_bands(index - before * tiles_n, _count(end - first, spec.tile_m), tiles_n)
     is_live = group < groups
-    k = tl.where(is_live, args.matmul.k.to(tl.int32), 0)
+    k = tl.where(is_live, matmul.k.to(tl.int32), 0)
     end = tl.where(wanted < counted, end, begin)
     return Tile(tl.minimum(group, groups - 1), first + i * spec.tile_m, j * spec.tile_n, begin, end, k * 0, k, is_live)
 
 
 @triton.jit
 def _last(x: tl.tensor, y: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """Of two rising sequences that are not negative, in one reduction."""
+    """Returns the last of two rising sequences that are not negative, in one reduction."""
     both = tl.max(tl.where(mask, x.to(tl.int64) << 32 | y.to(tl.int64), 0), 0)
     return (both >> 32).to(tl.int32), both.to(tl.int32)
 
 
 @triton.jit
-def _along_k(args: Arguments, tile: Tile) -> Tile:
-    offsets, begin, scanned = args.grouping.offsets, tile.group * 0, tile.group * 0
+def _along_k(matmul: GemmArguments, tile: Tile) -> Tile:
+    offsets, begin, scanned = matmul.grouping.offsets, tile.group * 0, tile.group * 0
     while scanned < tile.group:
         ids = scanned + tl.arange(0, _OFFSETS_AT_ONCE)
-        begin = tl.maximum(begin, tl.max(load(offsets, tl.int32, 0, ids, 0, ids < tile.group), 0))
+        begin = tl.maximum(begin, tl.max(load(offsets, tl.int32, 0, 0, ids, ids < tile.group), 0))
         scanned += _OFFSETS_AT_ONCE
     begin = tl.minimum(begin, tile.k_end)
-    end = tl.minimum(tl.maximum(begin, load(offsets, tl.int32, 0, tile.group, 0, tile.is_live)), tile.k_end)
+    end = tl.minimum(tl.maximum(begin, load(offsets, tl.int32, 0, 0, tile.group, tile.is_live)), tile.k_end)
     return Tile(tile.group, tile.row, tile.column, tile.row_begin, tile.row_end, begin, end, end > begin)
 
 
@@ -131,23 +129,29 @@ def _either(condition: tl.tensor, x: View, y: View) -> View:
 
 
 @triton.jit
-def _member(args: Arguments, index: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """The member of a merged matmul as a matmul of its own, and the index among its tiles."""
-    whole = args.matmul
-    side, n, column = whole.sides[0], args.widths[0], args.widths[0] * 0
-    for i in tl.static_range(1, len(whole.sides)):
+def _either_weight(condition: tl.tensor, x: WeightViews, y: WeightViews) -> WeightViews:
+    operands: tl.tuple = ()
+    for i in tl.static_range(len(x.operands)):
+        operands = operands + (_either(condition, x.operands[i], as_view(y.operands[i])),)  # noqa: RUF005
+    return WeightViews(_either(condition, x.b, y.b), x.scales, x.zeros, operands)
+
+
+@triton.jit
+def _member(whole: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """Returns the member of a merged matmul as a matmul of its own, and the index among its tiles."""
+    weight, n, column = whole.weights[0], whole.widths[0], whole.widths[0] * 0
+    for i in tl.static_range(1, len(whole.weights)):
         tiles = _count(whole.m, spec.tile_m) * _count(n, spec.tile_n)
-        is_past, following = index >= tiles, whole.sides[i]
-        side = Side(
-            _either(is_past, following.b, side.b),
-            _either(is_past, following.scale, side.scale),
-            _either(is_past, following.bias, side.bias),
-        )
+        is_past = index >= tiles
+        weight = _either_weight(is_past, whole.weights[i], weight)
         index, column = tl.where(is_past, index - tiles, index), tl.where(is_past, column + n, column)
-        n = tl.where(is_past, args.widths[i], n)
+        n = tl.where(is_past, whole.widths[i], n)
     address = whole.out.address + column * (16 // run_of(element(spec.epilogue.out)))
     out = View(address, whole.out.row_stride, whole.out.column_stride, whole.out.group_stride)
-    return Matmul(whole.m, n, whole.k, whole.a, whole.scale_a, out, (side,)), index
+    member = GemmArguments(
+        whole.m, n, whole.k, whole.groups, whole.a, whole.a_scales, (weight,), out, whole.operands, whole.grouping, ()
+    )
+    return member, index
 
 
 @triton.jit
@@ -157,16 +161,31 @@ def _view(words: tl.tensor, i: tl.constexpr) -> View:
 
 
 @triton.jit
-def _record(args: Arguments, index: tl.tensor) -> tl.tuple:
-    """The group of a list, by bisection, and the index among its tiles."""
-    table = pointer(args.grouping.table, tl.int64)
-    low, high = index * 0, args.groups.to(tl.int32)
+def _views(words: tl.tensor, first: tl.constexpr, count: tl.constexpr) -> tl.tuple:
+    views: tl.tuple = ()
+    for i in tl.static_range(count):
+        views = views + (_view(words, first + i),)  # noqa: RUF005
+    return views
+
+
+@triton.jit
+def _record(blank: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """Returns the group of a list, found by bisection, and the index among its tiles."""
+    table = pointer(blank.grouping.table, tl.int64)
+    low, high = index * 0, blank.groups.to(tl.int32)
     while high - low > 1:
         middle = (low + high) // 2
-        is_past = tl.load(table + middle * arguments.RECORD_WORDS) <= index
+        is_past = tl.load(table + middle * spec.record_words) <= index
         low, high = tl.where(is_past, middle, low), tl.where(is_past, high, middle)
-    words = table + low * arguments.RECORD_WORDS
+    words = table + low * spec.record_words
     m, n, k = tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
-    side = Side(_view(words, 3), _view(words, 4), _view(words, 5))
-    matmul = Matmul(m, n, k, _view(words, 0), _view(words, 1), _view(words, 2), (side,))
-    return matmul, index - tl.load(words).to(tl.int32)
+    by_column: tl.constexpr = len(blank.weights[0].operands)
+    weight = WeightViews(_view(words, 3), _view(words, 4), blank.weights[0].zeros, _views(words, 5, by_column))
+    a, a_scales, out, shared = (
+        _view(words, 0),
+        _view(words, 1),
+        _view(words, 2),
+        _views(words, 5 + by_column, len(blank.operands)),
+    )
+    group = GemmArguments(m, n, k, blank.groups, a, a_scales, (weight,), out, shared, blank.grouping, ())
+    return group, index - tl.load(words).to(tl.int32)

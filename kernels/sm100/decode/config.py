@@ -38,7 +38,7 @@ class SharedPlan(NamedTuple):
     exchange: int
     decays: int
     entries: int
-    ring: int
+    pipeline: int
     done: int  # the barrier that the tensor cores arrive at
     tmem_slot: int
     end: int

@@ -1,6 +1,6 @@
 """A persistent decode-attention kernel, between the kernels that plan a mask and combine splits.
 
-Four producer warps stream K and V through a ring, and run ahead across the ends of sequences. Four consumer warps
+Four producer warps stream K and V through a pipeline, and run ahead across the ends of sequences. Four consumer warps
 walk the same segments in lockstep. For each tile they take `K @ q.T`, the softmax, and `V.T @ weights.T`, and wait for
 each product. Running sums stay in registers, so tensor memory never holds more than one product.
 """
@@ -18,7 +18,7 @@ from cutlass_ops.kernels.common.attention.output import Output
 from cutlass_ops.kernels.common.attention.plan import Planner
 from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment
 from cutlass_ops.kernels.common.naming import name_kernel
-from cutlass_ops.kernels.common.ring import Ring
+from cutlass_ops.kernels.common.pipeline import Pipeline
 from cutlass_ops.kernels.sm100.decode.config import CONSUMER_WARPS, DecodeSpec
 from cutlass_ops.kernels.sm100.decode.products import TensorCores
 from cutlass_ops.kernels.sm100.decode.rows import Rows, begin
@@ -53,25 +53,25 @@ class Decode:
     def kernel(self, arguments: AttentionArguments) -> None:
         spec = self.spec
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        ring, cores = ring_of(spec), self.cores(spec, warp)
+        pipeline, cores = ring_of(spec), self.cores(spec, warp)
         schedule = Schedule(spec.features, arguments, spec.tile_keys, 1)
 
         if warp == 0:
             with cute.arch.elect_one():
-                ring.init(32 * PRODUCER_WARPS, CONSUMER_WARPS)
+                pipeline.init(32 * PRODUCER_WARPS, CONSUMER_WARPS)
         # In this order, no kernel holds tensor memory while it waits for a kernel that has yet to get its own.
         cute.arch.griddepcontrol_wait()
         cores.open()
         cute.arch.griddepcontrol_launch_dependents()
 
         if warp < PRODUCER_WARPS:
-            self._produce(schedule, ring, Loader(spec, schedule, warp))
+            self._produce(schedule, pipeline, Loader(spec, schedule, warp))
         else:
-            self._consume(schedule, ring, cores)
+            self._consume(schedule, pipeline, cores)
         cores.close()
 
     @cute.jit
-    def _produce(self, schedule: Schedule, ring: Ring, loader: Loader) -> None:
+    def _produce(self, schedule: Schedule, pipeline: Pipeline, loader: Loader) -> None:
         stretch = schedule.stretch()
         position, unit, offset, step = stretch.start, stretch.unit, stretch.offset, Int32(0)
         while position < stretch.end:
@@ -80,20 +80,22 @@ class Decode:
             lookup = loader.look_up(segment, cutlass.min(segment.first_tile, last))
             for tile in cutlass.range(segment.first_tile, segment.end_tile, unroll=1):
                 following = loader.look_up(segment, cutlass.min(tile + 1, last))
-                self._load(ring, loader, segment, tile, lookup, step)
+                self._load(pipeline, loader, segment, tile, lookup, step)
                 lookup = following
                 step += 2
             position, unit, offset = schedule.after(segment, position, offset)
         ptx.finish_copies()
 
-    def _load(self, ring: Ring, loader: Loader, segment: Segment, tile: Int32, lookup: Lookup, step: Int32) -> None:
+    def _load(
+        self, pipeline: Pipeline, loader: Loader, segment: Segment, tile: Int32, lookup: Lookup, step: Int32
+    ) -> None:
         for side in (0, 1):
-            ring.wait_empty(step + side)
-            loader.fill(Stage(self.spec, ring.stage(step + side), side == 1), segment, tile, lookup)
-            cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(step + side))
+            pipeline.wait_empty(step + side)
+            loader.fill(Stage(self.spec, pipeline.stage(step + side), side == 1), segment, tile, lookup)
+            cute.arch.cp_async_mbarrier_arrive_noinc(pipeline.full(step + side))
 
     @cute.jit
-    def _consume(self, schedule: Schedule, ring: Ring, cores: TensorCores) -> None:
+    def _consume(self, schedule: Schedule, pipeline: Pipeline, cores: TensorCores) -> None:
         spec, work = self.spec, schedule.arguments.work
         output = Output(spec.features, schedule.arguments, spec.rows)
         records = (consumer_thread() == 0) & (work.record_count > 0)
@@ -108,27 +110,27 @@ class Decode:
                 rows = begin(spec, schedule.masking, output, segment)
                 ptx.store_global(output.record_address(segment.record_index), segment.record, records & segment.opens)
                 for tile in cutlass.range(segment.first_tile, segment.end_tile, unroll=1):
-                    self._attend(rows, ring, cores, step, schedule.first_key(segment, tile))
+                    self._attend(rows, pipeline, cores, step, schedule.first_key(segment, tile))
                     step += 2
                 rows.write(output, segment)
             position, unit, offset = schedule.after(segment, position, offset)
 
-    def _attend(self, rows: Rows, ring: Ring, cores: TensorCores, step: Int32, first_key: Int32) -> None:
+    def _attend(self, rows: Rows, pipeline: Pipeline, cores: TensorCores, step: Int32, first_key: Int32) -> None:
         spec = self.spec
-        keys, values = Stage(spec, ring.stage(step), False), Stage(spec, ring.stage(step + 1), True)
-        ring.wait_full(step)
+        keys, values = Stage(spec, pipeline.stage(step), False), Stage(spec, pipeline.stage(step + 1), True)
+        pipeline.wait_full(step)
         operand, biases = keys.operand(), rows.biases(keys.entry, first_key)
         (products,) = cores.multiply(operand, q_matrix(spec), False, step)
-        self._release(ring, step)
+        self._release(pipeline, step)
         rows.soften(products, biases)
 
-        ring.wait_full(step + 1)
+        pipeline.wait_full(step + 1)
         blocks = cores.multiply(values.operand(), weights_matrix(spec), True, step + 1)
-        self._release(ring, step + 1)
+        self._release(pipeline, step + 1)
         rows.add(blocks)
 
     @cute.jit
-    def _release(self, ring: Ring, step: Int32) -> None:
+    def _release(self, pipeline: Pipeline, step: Int32) -> None:
         cute.arch.sync_warp()
         if cute.arch.lane_idx() == 0:
-            cute.arch.mbarrier_arrive(ring.empty(step))
+            cute.arch.mbarrier_arrive(pipeline.empty(step))

@@ -9,7 +9,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention.logits import mma_dtype
 from cutlass_ops.kernels.common.dtypes import dsl_type
-from cutlass_ops.kernels.common.ring import barrier_at
+from cutlass_ops.kernels.common.pipeline import barrier_at
 from cutlass_ops.kernels.sm100 import hardware, tensor_memory
 from cutlass_ops.kernels.sm100.decode.config import LANES, MMA_DEPTH, DecodeSpec
 from cutlass_ops.kernels.sm100.decode.shared import Matrix, meet

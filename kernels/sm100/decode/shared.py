@@ -14,7 +14,7 @@ from cutlass_ops.kernels.common.attention.loader import Piece, own_bytes
 from cutlass_ops.kernels.common.attention.paging import CacheRow
 from cutlass_ops.kernels.common.dtypes import dsl_type
 from cutlass_ops.kernels.common.integers import divide
-from cutlass_ops.kernels.common.ring import Ring
+from cutlass_ops.kernels.common.pipeline import Pipeline
 from cutlass_ops.kernels.sm100.decode.config import LANES, RUN, STRIP_BYTES, DecodeSpec, swizzled
 
 _CONSUMER_BARRIER = 1
@@ -30,8 +30,8 @@ def consumer_thread() -> Int32:
     return cute.arch.thread_idx()[0] & LANES - 1
 
 
-def ring_of(spec: DecodeSpec) -> Ring:
-    return Ring(ptx.shared_base() + spec.shared.ring, spec.stages)
+def ring_of(spec: DecodeSpec) -> Pipeline:
+    return Pipeline(ptx.shared_base() + spec.shared.pipeline, spec.stages)
 
 
 def matrix_layout(dtype: torch.dtype, rows: int, columns: int, transposed: bool) -> cute.ComposedLayout:
@@ -66,7 +66,7 @@ def weights_matrix(spec: DecodeSpec) -> Matrix:
 
 @dataclass(frozen=True)
 class Stage:
-    """A tile's K at an even step of the ring, and its V at the next. A key that nobody sees is zeros."""
+    """A tile's K at an even step of the pipeline, and its V at the next. A key that nobody sees is zeros."""
 
     spec: DecodeSpec
     index: Int32

@@ -1,7 +1,6 @@
 """The shape of a Blackwell matmul, and its arithmetic of shared memory, tensor memory and barriers.
 
-The types extend Hopper's, so that its loaders, epilogue and stores take them. There a consumer is a warpgroup that
-multiplies and then writes; here it only writes.
+On Hopper a consumer is a warpgroup that multiplies and then writes; here it only writes.
 """
 
 from collections.abc import Callable
@@ -10,13 +9,20 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from cutlass_ops.kernels.common.gemm_arguments import Form
-from cutlass_ops.kernels.sm90.gemm import config as hopper
-from cutlass_ops.kernels.sm90.gemm.config import STORE_BUFFER_BYTES, WARP_ROWS, SharedPlan, _check
+from cutlass_ops.kernels.gemm.cute.spec import (
+    GATHER_THREADS,
+    STAGE_K_BYTES,
+    STORE_BUFFER_BYTES,
+    WARP_ROWS,
+    SharedPlan,
+    TileConfig,
+    TileSpec,
+    check_rules,
+)
+from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.sm100 import hardware
 
 ACCUMULATOR_SLOTS = 2  # One tile is written while the next is multiplied.
-GATHER_WARPS = 2
 OCTETS_A_LOAD = 4  # the most runs of 8 columns that one read of tensor memory takes
 _BARRIER_BYTES = 8
 
@@ -33,14 +39,14 @@ class BarrierPlan(NamedTuple):
 
 
 class Arrivals(NamedTuple):
-    """How many arrivals fill a slot of a ring, and how many empty it."""
+    """How many arrivals fill a slot of a pipeline, and how many empty it."""
 
     full: Any
     empty: int
 
 
 @dataclass(frozen=True)
-class GemmConfig(hopper.GemmConfig):
+class GemmConfig(TileConfig):
     """With `cluster_m=2` two SMs run each MMA together: each has its own rows of a, and half of the tile of b."""
 
     def __post_init__(self) -> None:
@@ -57,12 +63,12 @@ class GemmConfig(hopper.GemmConfig):
             "a cluster is one pair of SMs, or splits K for few tokens": self.cluster_n == 1
             and (self.cluster_m == 1 and self.split_k <= 4 if self.swap else self.cluster_m <= 2 and self.split_k == 1),
             "the consumers do not take turns": not self.pingpong,
-            "a ring needs two stages": self.stages >= 2,
+            "a pipeline needs two stages": self.stages >= 2,
             f"it needs {self.shared.end} bytes of shared memory, and a CTA has {hardware.SHARED_PER_CTA}": (
                 self.shared.end <= hardware.SHARED_PER_CTA
             ),
         }
-        _check(self, rules)
+        check_rules(self, rules)
 
     @property
     def name(self) -> str:
@@ -75,7 +81,7 @@ class GemmConfig(hopper.GemmConfig):
 
     @property
     def mma_rows(self) -> int:
-        """Of one instruction, in each CTA. A tile takes `blocks` such instructions."""
+        """The rows of one instruction, in each CTA. A tile takes `blocks` such instructions."""
         return self.rows // self.blocks
 
     @property
@@ -89,27 +95,27 @@ class GemmConfig(hopper.GemmConfig):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tile_m + self.loaded_n) * hopper.STAGE_K_BYTES
+        return (self.tile_m + self.loaded_n) * STAGE_K_BYTES
 
     @property
     def tmem_columns(self) -> int:
         return hardware.tmem_allocation(self.first_column(ACCUMULATOR_SLOTS))
 
     def first_column(self, slot: Any, block: int = 0) -> Any:
-        """Of a block's sums, in tensor memory."""
+        """Returns the first column of a block's accumulator in tensor memory."""
         return (slot * self.blocks + block) * self.columns
 
     def first_lane(self, warp: Any) -> Any:
-        """Of the 16 lanes of tensor memory that a consumer warp reads. Two warps share a quarter of the lanes."""
+        """Returns the first of the 16 lanes of tensor memory that a consumer warp reads. Two warps share a quarter."""
         return hardware.first_lane(warp) + WARP_ROWS * (warp >> 2)
 
     def first_row(self, warp: Any, block: int) -> Any:
-        """The row that is in that lane. An MMA of 64 rows fills the first half of each quarter."""
+        """Returns the row that is in that lane. An MMA of 64 rows fills the first half of each quarter."""
         return block * self.mma_rows + (WARP_ROWS * warp if self.swap else self.first_lane(warp))
 
     @cached_property
     def barriers(self) -> BarrierPlan:
-        counts = (2 * self.stages, 2 * ACCUMULATOR_SLOTS, 2 * self.vector_slots, self.inboxes, 1)
+        counts = (2 * self.stages, 2 * ACCUMULATOR_SLOTS, 2 * self.vector_slots, self.split_k_buffers, 1)
         return BarrierPlan(*accumulate((count * _BARRIER_BYTES for count in counts), initial=self._data[-1]))
 
     @cached_property
@@ -119,56 +125,50 @@ class GemmConfig(hopper.GemmConfig):
     @property
     def _data(self) -> list[int]:
         sizes = (
-            self.stages * self.tile_m * hopper.STAGE_K_BYTES,
-            self.stages * self.loaded_n * hopper.STAGE_K_BYTES,
+            self.stages * self.tile_m * STAGE_K_BYTES,
+            self.stages * self.loaded_n * STAGE_K_BYTES,
             4 * self.consumers * self.store_buffers * STORE_BUFFER_BYTES,
             0,
-            self.inboxes * (self.split_k - 1) * self.partial_bytes,
+            self.split_k_buffers * (self.split_k - 1) * self.partial_bytes,
             self.vector_slots * self.vector_bytes,
         )
         return list(accumulate(sizes, initial=0))
 
 
-@dataclass(frozen=True)
-class GemmSpec(hopper.GemmSpec):
+@dataclass(frozen=True, kw_only=True)
+class GemmSpec(TileSpec):
     """These tensor cores keep a running sum of FP8 products as well as fp32 does, so nothing is promoted."""
 
     config: GemmConfig
     arch: str = "sm_100a"
 
+    family = "sm100"
+
     def __post_init__(self) -> None:
+        super().__post_init__()
         config = self.config
         runs = zip((config.tile_m, self.side_run), self.k_major, strict=True)
         rules = {
             "the operands are FP8, or both the same 16-bit type": self.a.is_floating_point
             and self.b.is_floating_point
             and (self.a.itemsize == self.b.itemsize == 1 or (self.a == self.b and self.a.itemsize == 2)),
-            "it has no such variant": not (self.promote or self.blockwise or self.packed or self.form == Form.MERGED),
+            "it has no such variant": not (self.promote or self.format or self.form == Form.MERGED),
             "an operand that is not K-major needs 16 bits, and runs of 64": all(
                 k_major or (rows % 64 == 0 and self.a.itemsize == 2) for rows, k_major in runs
             ),
             "each side needs an MMA of its own, or whole reads of tensor memory": (
                 config.blocks == self.epilogue.sides if config.swap else self.side_run % (8 * OCTETS_A_LOAD) == 0
             ),
-            "K is split only if the host knows the sizes": config.split_k == 1
-            or self.form in (Form.DENSE, Form.BATCHED),
-            "gathered rows are K-major, and at most 128": self.gather is None
-            or (self.k_major[0] and config.tile_m <= 128),
-            "its room is that of another variant": config.room == hopper.Room.needed(self.epilogue, None, None),
         }
-        _check(self, rules)
-
-    @property
-    def ctas_per_sm(self) -> int:
-        return 1
+        check_rules(self, rules)
 
     @property
     def side_run(self) -> int:
         """The columns of each side of b that a CTA loads."""
         return self.out_tile_n // self.config.cluster_m
 
-    def sum_column(self, side: int, column: int) -> int:
-        """Where an unswapped tile has the sum for a column of a side: CTA after CTA, and side after side in each."""
+    def accumulator_column(self, side: int, column: int) -> int:
+        """Returns where an unswapped tile accumulates a column of a side: by CTA, and side after side in each."""
         cta, within = divmod(column, self.side_run)
         return cta * self.config.loaded_n + side * self.side_run + within
 
@@ -179,12 +179,12 @@ class GemmSpec(hopper.GemmSpec):
 
     @property
     def gather_warps(self) -> int:
-        return 0 if self.gather is None else GATHER_WARPS
+        return 0 if self.gather is None else GATHER_THREADS // 32
 
     @property
     def tma_bytes(self) -> int:
-        """Of one stage, in one CTA."""
-        return self.config.stage_bytes if self.gather is None else self.config.loaded_n * hopper.STAGE_K_BYTES
+        """The bytes that TMA brings for one stage, in one CTA."""
+        return self.config.stage_bytes if self.gather is None else self.config.loaded_n * STAGE_K_BYTES
 
     def stage_arrivals(self, rank: Any) -> Arrivals:
         """The loader, each gathering thread and, in a pair's leader, the other CTA; then one commit."""
@@ -200,19 +200,7 @@ class GemmSpec(hopper.GemmSpec):
         """Each lane of the warp that fetches; then each consumer warp."""
         return Arrivals(32, 4 * self.config.consumers)
 
-    def table(self, capacity: int) -> "TableSpec":
-        """The kernel that writes a list's tensor maps, with the boxes that one CTA loads."""
-        return TableSpec(self.one_cta, capacity, self.arch)
-
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm100.gemm.kernel import Gemm
 
-        gemm = Gemm(self)
-        return gemm, gemm.example_arguments()
-
-
-@dataclass(frozen=True)
-class TableSpec(hopper.TableSpec):
-    arch: str = "sm_100a"
-
-    name = "sm100_list_table"
+        return Gemm(self), (self.example_arguments(), 0)

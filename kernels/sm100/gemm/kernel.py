@@ -1,16 +1,16 @@
 """A persistent, warp-specialized matmul on tcgen05. It has been compiled, and never run.
 
-It is Hopper's kernel with the multiplying taken from the consumers. The roles walk the same tiles:
+The roles walk the same tiles:
 
 - one warp loads the operands' stages, by TMA, and two more help if the rows of `a` are gathered;
-- one warp fetches each tile's scales and bias;
-- one warp issues the MMAs, whose sums lie in one of two slots of tensor memory;
+- one warp fetches each tile's row and column operands;
+- one warp issues the MMAs, whose accumulator lies in one of two slots of tensor memory;
 - four or eight consumer warps read a slot, apply the epilogue and store, while the other slot fills.
 
-Each CTA of a two-SM pair loads into its own ring, as a lone CTA does. The leader issues the MMAs of both, and its
+Each CTA of a two-SM pair loads into its own pipeline, as a lone CTA does. The leader issues the MMAs of both, and its
 commits reach both. It alone waits for empty slots, so the consumers of both CTAs arrive at its barriers.
 
-In CuTe's names, `tCr` is an operand's descriptors and `tCt` the sums in tensor memory, under the MMA's partition.
+In CuTe's names, `tCr` is an operand's descriptors and `tCt` the accumulator in tensor memory.
 """
 
 from dataclasses import dataclass
@@ -19,22 +19,19 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
-from cutlass_ops.kernels.common.gemm_arguments import GemmArguments
-from cutlass_ops.kernels.common.ring import Ring
-from cutlass_ops.kernels.common.tiles import Tile, Tiling
-from cutlass_ops.kernels.sm90.gemm import kernel as hopper
-from cutlass_ops.kernels.sm90.gemm.kernel import Parts, TensorMaps
-from cutlass_ops.kernels.sm90.gemm.operands import OperandLoader
-from cutlass_ops.kernels.sm90.gemm.results import Results
-from cutlass_ops.kernels.sm90.gemm.split_k import SplitK
-from cutlass_ops.kernels.sm90.gemm.vectors import Vectors
+from cutlass_ops.kernels.common.pipeline import Pipeline
+from cutlass_ops.kernels.gemm.arguments import GemmArguments
+from cutlass_ops.kernels.gemm.cute.kernel import Cta, PersistentGemm, TensorMaps
+from cutlass_ops.kernels.gemm.cute.operands import OperandLoader
+from cutlass_ops.kernels.gemm.cute.scheduler import Tile
+from cutlass_ops.kernels.gemm.cute.warp_epilogue import WarpEpilogue, load_scalars
 from cutlass_ops.kernels.sm100 import hardware, tensor_memory
+from cutlass_ops.kernels.sm100.gemm.accumulator import StreamedEpilogue, TmemAccumulator
 from cutlass_ops.kernels.sm100.gemm.config import ACCUMULATOR_SLOTS, GemmConfig, GemmSpec
 from cutlass_ops.kernels.sm100.gemm.mainloop import LEADER, Mainloop
-from cutlass_ops.kernels.sm100.gemm.sums import StreamedResults, Sums
 
 
 @dataclass(frozen=True)
@@ -54,29 +51,29 @@ class HalfLoader:
         self.loader.prefetch(row + self.offset, k, group)
 
 
-class Gemm(hopper.Gemm):
+class Gemm(PersistentGemm):
     spec: GemmSpec
     config: GemmConfig
 
     def __init__(self, spec: GemmSpec) -> None:
-        super().__init__(spec.one_cta)
-        self.spec, self.config, self.tma_bytes = spec, spec.config, spec.tma_bytes
+        super().__init__(spec)
+        self.tma_bytes = spec.tma_bytes
         self.warps = self.consumer_warps + 3 + spec.gather_warps
 
     @cute.kernel
-    def kernel(self, arguments: GemmArguments, maps: TensorMaps) -> None:
-        config = self.config
-        parts = self._parts(arguments, maps)
+    def kernel(self, arguments: GemmArguments, clusters: Int64, maps: TensorMaps) -> None:
+        config, barriers = self.config, self.config.barriers
+        cta = self.make_cta(arguments, clusters, maps, (barriers.stages, barriers.vectors, barriers.split))
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        tmem_slot = parts.shared + config.barriers.tmem_address
+        tmem_slot = cta.shared + config.barriers.tmem_address
 
         # Up to a role's griddepcontrol_wait, the kernel before this one may still be running.
         if warp == 0:
             with cute.arch.elect_one():
-                self._init_barriers(parts)
+                self._init_barriers(cta)
             cute.arch.mbarrier_init_fence()
         if warp == self.consumer_warps:
-            self._prefetch(parts)
+            self.prefetch(cta)
         if cutlass.const_expr(config.cluster > 1):
             self._meet_cluster()
         if warp == 0:
@@ -89,17 +86,21 @@ class Gemm(hopper.Gemm):
         cute.arch.griddepcontrol_launch_dependents()
 
         if warp == self.consumer_warps:
-            self._load_operands(parts)
+            if cutlass.const_expr(cta.scheduler.reads_memory):
+                cute.arch.griddepcontrol_wait()
+            # A commit arrives some time after it is issued, and its barrier must still be there.
+            self.wait_for_last_stages(cta, self.for_each_tile(cta, partial(self.load_tile, cta)))
         else:
             cute.arch.griddepcontrol_wait()
             if warp < self.consumer_warps:
-                self._drain(parts, warp, tmem)
+                self.for_each_tile(cta, partial(self._drain_tile, cta, warp, tmem, load_scalars(self.spec, arguments)))
+                self.store(cta, warp).finish()
             elif warp == self.consumer_warps + 1:
-                self._walk(parts, partial(self._fetch_vectors, parts))
+                self.for_each_tile(cta, partial(self.fetch_vectors, cta))
             elif warp == self.consumer_warps + 2:
-                self._walk(parts, self._multiplier(parts, tmem).run)
+                self.for_each_tile(cta, self._mainloop(cta, tmem).run)
             else:
-                self._gather(parts)
+                self.gather_rows(cta)
 
         # A CTA's tensor memory, stages and barriers are in use until its whole cluster is done.
         tensor_memory.fence_before_sync()
@@ -111,60 +112,39 @@ class Gemm(hopper.Gemm):
             tensor_memory.fence_after_sync()
             tensor_memory.free(config.tmem_columns, tmem, config.pair)
 
-    @cute.jit
-    def _load_operands(self, parts: Parts) -> None:
-        if cutlass.const_expr(parts.tiles.reads_memory):
-            cute.arch.griddepcontrol_wait()
-        steps = self._walk(parts, partial(self._load_tile, parts))
-        # A commit arrives some time after it is issued, and its barrier must still be there.
-        for i in cutlass.range(parts.ring.stages, unroll=1):
-            parts.ring.wait_empty(steps + i)
-
-    def _drain(self, parts: Parts, warp: Int32, tmem: Int32) -> None:
-        self._walk(parts, partial(self._drain_tile, parts, warp, tmem, self._output_factor(parts.arguments)))
-        self._store(parts, warp).finish()
-
     def _drain_tile(
-        self, parts: Parts, warp: Int32, tmem: Int32, factor: Any, tile: Tile, first_step: Int32, turn: Int32
+        self, cta: Cta, warp: Int32, tmem: Int32, scalars: Any, tile: Tile, first_step: Int32, turn: Int32
     ) -> None:
-        spec, config, slots = self.spec, self.config, self._accumulator_ring(parts)
-        arguments, rows = self._arguments(parts, tile), [config.first_row(warp, i) for i in range(config.blocks)]
+        spec, config, slots = self.spec, self.config, self._accumulator_pipeline(cta)
+        arguments, rows = self.arguments_of(cta, tile), [config.first_row(warp, i) for i in range(config.blocks)]
         address = tmem + hardware.tmem_offset(config.first_lane(warp), config.first_column(slots.stage(turn)))
-        sums = Sums(spec, address, tile.k_steps == 0 if config.split_k > 1 else tile.void)
+        accumulator = TmemAccumulator(spec, address, tile.k_steps == 0 if config.split_k > 1 else tile.void)
         slots.wait_full(turn)
         cute.arch.sync_warp()
         tensor_memory.fence_after_sync()
         if config.swap:
-            results = Results(spec, sums.blocks(), rows, parts.vectors, turn, factor)
+            epilogue = WarpEpilogue(spec, accumulator.blocks(), rows, cta.vectors, turn, scalars)
             self._release(slots, turn)
-            self._write_total(parts, warp, arguments, tile, results)
+            (self.write if config.split_k == 1 else self.reduce_and_write)(cta, warp, arguments, tile, epilogue)
         else:
-            self._write(
-                parts, warp, arguments, tile, StreamedResults(spec, [], rows, parts.vectors, turn, factor, sums)
-            )
+            epilogue = StreamedEpilogue(spec, [], rows, cta.vectors, turn, scalars, accumulator)
+            self.write(cta, warp, arguments, tile, epilogue)
             self._release(slots, turn)
 
-    @cute.jit
-    def _write_total(self, parts: Parts, warp: Int32, arguments: GemmArguments, tile: Tile, results: Results) -> None:
-        if cutlass.const_expr(self.config.split_k == 1):
-            self._write(parts, warp, arguments, tile, results)
-        elif parts.split.owns(warp):
-            parts.split.receive(results.accumulators, warp)
-            self._write(parts, warp, arguments, tile, results)
-        else:
-            parts.split.send(results.accumulators, warp)
-
-    def _release(self, slots: Ring, turn: Int32) -> None:
+    def _release(self, slots: Pipeline, turn: Int32) -> None:
         tensor_memory.fence_before_sync()
         cute.arch.sync_warp()
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(slots.empty(turn), LEADER if self.config.pair else None)
+            if self.config.pair:
+                ptx.arrive_at_peer(slots.empty(turn), LEADER)
+            else:
+                cute.arch.mbarrier_arrive(slots.empty(turn))
 
-    def _init_barriers(self, parts: Parts) -> None:
-        parts.ring.init(*self.spec.stage_arrivals(parts.rank))
-        self._accumulator_ring(parts).init(*self.spec.accumulator_arrivals)
-        parts.vectors.ring.init(*self.spec.vector_arrivals)
-        parts.split.init()
+    def _init_barriers(self, cta: Cta) -> None:
+        cta.pipeline.init(*self.spec.stage_arrivals(cta.rank))
+        self._accumulator_pipeline(cta).init(*self.spec.accumulator_arrivals)
+        cta.vectors.pipeline.init(*self.spec.vector_arrivals)
+        cta.split.init()
 
     def _meet_cluster(self) -> None:
         cute.arch.sync_warp()
@@ -173,25 +153,13 @@ class Gemm(hopper.Gemm):
 
     # The rest puts the parts together, at compile time.
 
-    def _parts(self, arguments: GemmArguments, maps: TensorMaps) -> Parts:
-        spec, config, barriers = self.spec, self.config, self.config.barriers
-        shared, block = ptx.shared_base(), cutlass.Uint32(cute.arch.block_idx()[0])
-        rank, cluster = Int32(block % config.cluster), Int32(block // config.cluster)
-        tiling = Tiling(config.tile_m, spec.out_tile_n, spec.tile_k, config.cluster_m, 1, config.split_k, rank)
-        ring = Ring(shared + barriers.stages, config.stages)
-        vectors = Vectors(spec, Ring(shared + barriers.vectors, config.vector_slots), shared + config.shared.vectors)
-        split = SplitK(config, shared + config.shared.inbox, shared + barriers.split, rank)
-        return Parts(arguments, maps, shared, rank, cluster, self._tiles(tiling, arguments), ring, vectors, split)
+    def _accumulator_pipeline(self, cta: Cta) -> Pipeline:
+        return Pipeline(cta.shared + self.config.barriers.accumulators, ACCUMULATOR_SLOTS)
 
-    def _accumulator_ring(self, parts: Parts) -> Ring:
-        return Ring(parts.shared + self.config.barriers.accumulators, ACCUMULATOR_SLOTS)
+    def loaders(self, cta: Cta, tile: Tile | None = None) -> tuple[OperandLoader, Any]:
+        a, b = super().loaders(cta, tile)
+        return a, HalfLoader(b, cta.rank * self.spec.side_run) if self.config.pair else b
 
-    def _loaders(self, parts: Parts, tile: Tile | None = None) -> tuple[OperandLoader, Any]:
-        a, b = super()._loaders(parts, tile)
-        return a, HalfLoader(b, parts.rank * self.spec.side_run) if self.config.pair else b
-
-    def _multiplier(self, parts: Parts, tmem: Int32) -> Mainloop:
-        config, slots = self.config, self._accumulator_ring(parts)
-        operands = [(self.a, parts.shared + config.shared.a), (self.b, parts.shared + config.shared.b)]
-        (rows, row_address), (columns, column_address) = reversed(operands) if config.swap else operands
-        return Mainloop(self.spec, parts.ring, slots, rows, columns, row_address, column_address, tmem, parts.rank)
+    def _mainloop(self, cta: Cta, tmem: Int32) -> Mainloop:
+        slots = self._accumulator_pipeline(cta)
+        return Mainloop(self.spec, cta.pipeline, slots, *self.mma_operands(cta), tmem, cta.rank)  # type: ignore[call-arg]

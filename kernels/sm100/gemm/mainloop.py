@@ -8,13 +8,14 @@ from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 from cutlass.utils import blackwell_helpers
 
+from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.dtypes import dsl_type
-from cutlass_ops.kernels.common.gemm_arguments import Form
-from cutlass_ops.kernels.common.ring import Ring
-from cutlass_ops.kernels.common.tiles import Tile
-from cutlass_ops.kernels.sm90.gemm.config import STAGE_K_BYTES
-from cutlass_ops.kernels.sm90.gemm.operands import OperandLayout
-from cutlass_ops.kernels.sm90.gemm.trim import trim
+from cutlass_ops.kernels.common.pipeline import Pipeline
+from cutlass_ops.kernels.gemm.cute.operands import OperandLayout
+from cutlass_ops.kernels.gemm.cute.scheduler import Tile
+from cutlass_ops.kernels.gemm.cute.spec import STAGE_K_BYTES
+from cutlass_ops.kernels.gemm.cute.trim import trim
+from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.sm100 import tensor_memory
 from cutlass_ops.kernels.sm100.gemm.config import GemmSpec
 
@@ -34,7 +35,7 @@ def make_mma(spec: GemmSpec) -> cute.TiledMma:
 
 
 def by_instruction(layout: OperandLayout, address: Int32, rows: int) -> cute.Tensor:
-    """A CTA's stages as (what one MMA reads, 1, the MMAs of a stage, stages)."""
+    """Returns a CTA's stages as (what one MMA reads, 1, the MMAs of a stage, stages)."""
     return cute.tiled_divide(layout.tensor(address, rows, layout.stages), (rows, layout.tile_k // _MMAS_A_STAGE))
 
 
@@ -43,8 +44,8 @@ class Mainloop:
     """In a pair the leader's MMAs read the stages of both CTAs, so the other's warp tells it when its own are ready."""
 
     spec: GemmSpec
-    ring: Ring
-    accumulator_ring: Ring
+    pipeline: Pipeline
+    accumulator_pipeline: Pipeline
     row_operand: OperandLayout
     column_operand: OperandLayout
     row_address: Int32
@@ -62,31 +63,31 @@ class Mainloop:
     @cute.jit
     def _multiply(self, tile: Tile, first: Int32, turn: Int32) -> None:
         pair = self.spec.config.pair
-        self.accumulator_ring.wait_empty(turn)
+        self.accumulator_pipeline.wait_empty(turn, from_peer=pair)
         for i in cutlass.range(tile.k_steps, unroll=1):
             self._wait(tile, first, i)
             tensor_memory.fence_after_sync()
-            self._stage(self.accumulator_ring.stage(turn), self.ring.stage(first + i), i > 0)
-            tensor_memory.commit(self.ring.empty(first + i), pair)
-        tensor_memory.commit(self.accumulator_ring.full(turn), pair)
+            self._stage(self.accumulator_pipeline.stage(turn), self.pipeline.stage(first + i), i > 0)
+            tensor_memory.commit(self.pipeline.empty(first + i), pair)
+        tensor_memory.commit(self.accumulator_pipeline.full(turn), pair)
 
     @cute.jit
     def _report(self, tile: Tile, first: Int32) -> None:
         for i in cutlass.range(tile.k_steps, unroll=1):
             self._wait(tile, first, i)
             with cute.arch.elect_one():
-                cute.arch.mbarrier_arrive(self.ring.full(first + i), LEADER)
+                ptx.arrive_at_peer(self.pipeline.full(first + i), LEADER)
 
     @cute.jit
     def _wait(self, tile: Tile, first: Int32, i: Int32) -> None:
-        """Until the tensor cores may read this CTA's stage."""
-        self.ring.wait_full(first + i)
+        """Waits until the tensor cores may read this CTA's stage."""
+        self.pipeline.wait_full(first + i, from_peer=self.spec.config.pair)
         if cutlass.const_expr(self.spec.gather is not None):
             self._publish()  # The rows came by plain copies.
         if cutlass.const_expr(self.spec.form == Form.RAGGED_K):
             begin, end = self._kept(tile, i)
             if (begin > 0) | (end < self.spec.tile_k):
-                self._trim(self.ring.stage(first + i), begin, end)
+                self._trim(self.pipeline.stage(first + i), begin, end)
 
     def _kept(self, tile: Tile, i: Int32) -> list[Int32]:
         size = self.spec.tile_k
@@ -102,14 +103,16 @@ class Mainloop:
         cute.arch.sync_warp()
 
     def _stage(self, slot: Int32, stage: Int32, follows: Boolean) -> None:
-        """A tile's first MMA overwrites the sums."""
+        """A tile's first MMA overwrites the accumulator."""
         config, mma = self.spec.config, make_mma(self.spec)
-        sums = mma.make_fragment_C(mma.partition_shape_C((config.mma_rows * config.cluster_m, config.columns)))
+        fragment = mma.make_fragment_C(mma.partition_shape_C((config.mma_rows * config.cluster_m, config.columns)))
         tCrB = mma.make_fragment_B(by_instruction(self.column_operand, self.column_address, self.column_operand.rows))
         for block in range(config.blocks):
             address = self.row_address + block * config.mma_rows * STAGE_K_BYTES
             tCrA = mma.make_fragment_A(by_instruction(self.row_operand, address, config.mma_rows))
-            tCtC = cute.make_tensor(tensor_memory.pointer(self.tmem + config.first_column(slot, block)), sums.layout)
+            tCtC = cute.make_tensor(
+                tensor_memory.pointer(self.tmem + config.first_column(slot, block)), fragment.layout
+            )
             for k in range(_MMAS_A_STAGE):
                 mma.set(tcgen05.Field.ACCUMULATE, follows if k == 0 else True)
                 cute.gemm(mma, tCtC, tCrA[None, None, k, stage], tCrB[None, None, k, stage], tCtC)

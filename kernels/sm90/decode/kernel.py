@@ -1,6 +1,6 @@
 """A persistent decode-attention kernel, between the kernels that plan a mask and combine splits.
 
-Four producer warps stream tiles of K and V through a ring, and run ahead across the ends of sequences, so the
+Four producer warps stream tiles of K and V through a pipeline, and run ahead across the ends of sequences, so the
 memory never idles. The consumer warps walk the same segments.
 """
 
@@ -18,7 +18,7 @@ from cutlass_ops.kernels.common.attention.plan import Planner
 from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment, Stretch
 from cutlass_ops.kernels.common.integers import divide
 from cutlass_ops.kernels.common.naming import name_kernel
-from cutlass_ops.kernels.common.ring import Ring
+from cutlass_ops.kernels.common.pipeline import Pipeline
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 from cutlass_ops.kernels.sm90.decode.finish import Finisher
 from cutlass_ops.kernels.sm90.decode.rows import Rows, begin_row
@@ -55,23 +55,23 @@ class Decode:
     def kernel(self, arguments: AttentionArguments) -> None:
         spec = self.spec
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        ring = Ring(ptx.shared_base() + spec.barriers_offset, spec.stages)
+        pipeline = Pipeline(ptx.shared_base() + spec.barriers_offset, spec.stages)
         schedule = Schedule(spec.features, arguments, spec.tile_keys, spec.row_groups)
 
         cute.arch.griddepcontrol_launch_dependents()
         if warp == 0:
             with cute.arch.elect_one():
-                ring.init(32 * PRODUCER_WARPS, spec.consumer_warps)
+                pipeline.init(32 * PRODUCER_WARPS, spec.consumer_warps)
         cute.arch.sync_threads()
 
         if warp < PRODUCER_WARPS:
             if cutlass.const_expr(spec.ctas_per_sm > 1):
                 cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
-            self._produce(schedule, ring, Loader(spec, schedule, warp))
+            self._produce(schedule, pipeline, Loader(spec, schedule, warp))
         else:
             if cutlass.const_expr(spec.ctas_per_sm > 1):
                 cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
-            self._consume(schedule, ring, warp - PRODUCER_WARPS)
+            self._consume(schedule, pipeline, warp - PRODUCER_WARPS)
 
     @cute.jit
     def _prefetch(self, schedule: Schedule, loader: Loader, stretch: Stretch) -> None:
@@ -87,7 +87,7 @@ class Decode:
                 loader.prefetch(stage_at(self.spec, Int32(0)), segment, loader.look_up(segment, tile))
 
     @cute.jit
-    def _produce(self, schedule: Schedule, ring: Ring, loader: Loader) -> None:
+    def _produce(self, schedule: Schedule, pipeline: Pipeline, loader: Loader) -> None:
         stretch = self._stretch_once_ready(schedule, loader)
         position, unit, offset, step = stretch.start, stretch.unit, stretch.offset, Int32(0)
         while position < stretch.end:
@@ -96,16 +96,16 @@ class Decode:
             lookup = loader.look_up(segment, cutlass.min(segment.first_tile, last))
             for tile in cutlass.range(segment.first_tile, segment.end_tile, unroll=1):
                 following = loader.look_up(segment, cutlass.min(tile + 1, last))
-                ring.wait_empty(step)
-                loader.fill(stage_at(self.spec, ring.stage(step)), segment, tile, lookup)
+                pipeline.wait_empty(step)
+                loader.fill(stage_at(self.spec, pipeline.stage(step)), segment, tile, lookup)
                 lookup = following
-                cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(step))
+                cute.arch.cp_async_mbarrier_arrive_noinc(pipeline.full(step))
                 step += 1
             position, unit, offset = schedule.after(segment, position, offset)
         ptx.finish_copies()
 
     @cute.jit
-    def _consume(self, schedule: Schedule, ring: Ring, warp: Int32) -> None:
+    def _consume(self, schedule: Schedule, pipeline: Pipeline, warp: Int32) -> None:
         spec, work = self.spec, schedule.arguments.work
         row_group, key_group = divide(warp, spec.key_groups)
         output = Output(spec.features, schedule.arguments, spec.rows)
@@ -122,26 +122,28 @@ class Decode:
                 rows = self._begin(schedule, output, segment, row_group)
                 ptx.store_global(output.record_address(segment.record_index), segment.record, records & segment.opens)
                 for tile in cutlass.range(segment.first_tile, segment.end_tile, unroll=1):
-                    self._attend(rows, ring, step, schedule.first_key(segment, tile), key_group)
-                    self._release(ring, step, tile + 1 < segment.end_tile)
+                    self._attend(rows, pipeline, step, schedule.first_key(segment, tile), key_group)
+                    self._release(pipeline, step, tile + 1 < segment.end_tile)
                     step += 1
-                joined = finisher.join(rows.rows, stage_at(spec, ring.stage(step - 1)).address)
-                self._release(ring, step - 1, Boolean(True))
+                joined = finisher.join(rows.rows, stage_at(spec, pipeline.stage(step - 1)).address)
+                self._release(pipeline, step - 1, Boolean(True))
                 finisher.write(segment, joined)
             position, unit, offset = schedule.after(segment, position, offset)
 
     @cute.jit
-    def _attend(self, rows: Rows, ring: Ring, step: Int32, first_key: Int32, key_group: Int32) -> None:
+    def _attend(self, rows: Rows, pipeline: Pipeline, step: Int32, first_key: Int32, key_group: Int32) -> None:
         keys = self.spec.tile_keys // self.spec.key_groups
-        ring.wait_full(step)
+        pipeline.wait_full(step)
         for part in cutlass.range(keys // rows.keys_at_once, unroll=1):
-            rows.attend(stage_at(self.spec, ring.stage(step)), first_key, key_group * keys + part * rows.keys_at_once)
+            rows.attend(
+                stage_at(self.spec, pipeline.stage(step)), first_key, key_group * keys + part * rows.keys_at_once
+            )
 
     @cute.jit
-    def _release(self, ring: Ring, step: Int32, wanted: Boolean) -> None:
+    def _release(self, pipeline: Pipeline, step: Int32, wanted: Boolean) -> None:
         cute.arch.sync_warp()
         if wanted & (cute.arch.lane_idx() == 0):
-            cute.arch.mbarrier_arrive(ring.empty(step))
+            cute.arch.mbarrier_arrive(pipeline.empty(step))
 
     def _begin(self, schedule: Schedule, output: Output, segment: Segment, row_group: Int32) -> Rows:
         first = 16 * row_group + (cute.arch.lane_idx() >> 2)

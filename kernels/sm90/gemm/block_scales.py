@@ -9,13 +9,14 @@ import torch
 from cutlass import Float32, Int32
 
 from cutlass_ops.kernels.common import ptx
-from cutlass_ops.kernels.common.gemm_arguments import GemmArguments
 from cutlass_ops.kernels.common.integers import divide
-from cutlass_ops.kernels.common.ring import Ring
-from cutlass_ops.kernels.common.tiles import Tile
-from cutlass_ops.kernels.sm90.gemm.config import SCALE_BLOCK, GemmSpec
-from cutlass_ops.kernels.sm90.gemm.gather import source_row
-from cutlass_ops.kernels.sm90.gemm.results import position
+from cutlass_ops.kernels.common.pipeline import Pipeline
+from cutlass_ops.kernels.gemm.arguments import GemmArguments
+from cutlass_ops.kernels.gemm.cute.gather import source_row
+from cutlass_ops.kernels.gemm.cute.scheduler import Tile
+from cutlass_ops.kernels.gemm.cute.warp_epilogue import position
+from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
+from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
 
 
 @dataclass(frozen=True)
@@ -26,20 +27,20 @@ class BlockScales:
     """
 
     spec: GemmSpec
-    ring: Ring
+    pipeline: Pipeline
     address: Int32
 
     @cute.jit
     def load(self, arguments: GemmArguments, tile: Tile, first_step: Int32) -> None:
-        """One warp calls this."""
+        """Copies the scales of each of a tile's stages. One warp calls this."""
         rows = self._rows(arguments, tile)
         for i in cutlass.range(tile.k_steps, unroll=1):
-            self.ring.wait_empty(first_step + i)
-            self._copy(arguments, tile, rows, self._slot(first_step + i), divide(tile.k, SCALE_BLOCK)[0] + i)
-            cute.arch.cp_async_mbarrier_arrive_noinc(self.ring.full(first_step + i))
+            self.pipeline.wait_empty(first_step + i)
+            self._copy(arguments, tile, rows, self._slot(first_step + i), divide(tile.k, BLOCK)[0] + i)
+            cute.arch.cp_async_mbarrier_arrive_noinc(self.pipeline.full(first_step + i))
 
     def factors(self, step: Int32, first_row: Int32) -> list[Float32]:
-        """For each of a lane's values in the warp's 16 rows from `first_row`."""
+        """Returns the scale of each of a lane's values in the warp's 16 rows from `first_row`."""
         config, span, slot = self.spec.config, self.spec.scale_span, self._slot(step)
         known: dict[Any, Float32] = {}
 
@@ -60,7 +61,7 @@ class BlockScales:
         return [factor(octet, i) for octet in range(config.columns // 8) for i in range(4)]
 
     def _slot(self, step: Int32) -> Int32:
-        return self.address + self.ring.stage(step) * self.spec.config.scale_bytes
+        return self.address + self.pipeline.stage(step) * self.spec.config.scale_bytes
 
     def _rows(self, arguments: GemmArguments, tile: Tile) -> list[Int32]:
         rows = (tile.m + first + cute.arch.lane_idx() for first in range(0, self.spec.config.tile_m, 32))
@@ -69,16 +70,16 @@ class BlockScales:
     def _copy(self, arguments: GemmArguments, tile: Tile, rows: list[Int32], slot: Int32, block: Int32) -> None:
         spec, lane = self.spec, cute.arch.lane_idx()
         for first, row in zip(range(0, spec.config.tile_m, 32), rows, strict=True):
-            source = arguments.scale_a.at(torch.float32, row, block, tile.group)
+            source = arguments.a_scales.at(torch.float32, row, block, tile.group)
             read = Int32(4) if spec.gather is None else ptx.select(row >= 0, Int32(4), 0)
             ptx.copy_async(
                 slot + 4 * (first + lane), source, 4, read, ptx.EVICT_NORMAL, first + lane < spec.config.tile_m
             )
         count = spec.out_tile_n // spec.scale_span
-        for index, side in enumerate(arguments.sides):
+        for index, weight in enumerate(arguments.weights):
             before = tile.n_end if index and spec.blockwise and spec.blockwise.continued else 0
             for first in range(0, count, 32):
                 column = before + cutlass.min(tile.n + (first + lane) * spec.scale_span, tile.n_end - 1)
-                source = side.scale.at(torch.float32, block, divide(column, SCALE_BLOCK)[0], tile.group)
+                source = weight.scales.at(torch.float32, block, divide(column, BLOCK)[0], tile.group)
                 destination = slot + 4 * (spec.config.tile_m + index * count + first + lane)
                 ptx.copy_async(destination, source, 4, Int32(4), ptx.EVICT_NORMAL, first + lane < count)

@@ -1,20 +1,22 @@
-"""The configs that are worth timing on a problem. Each is one that `choice` picks for some problem of its kind."""
+"""The configs that are worth timing on a problem. Each is one that the heuristics pick for some problem of its kind."""
 
 import itertools
 from collections.abc import Iterable
 
+from cutlass_ops.kernels.gemm.cute.spec import STAGE_K_BYTES, Problem
+from cutlass_ops.kernels.gemm.formats.packed import TILE_K
 from cutlass_ops.kernels.runtime.layout import ceil_div
-from cutlass_ops.kernels.sm90.gemm import choice
-from cutlass_ops.kernels.sm90.gemm.choice import MIN_SPLIT_STEPS, Problem
-from cutlass_ops.kernels.sm90.gemm.config import PACKED_TILE_K, STAGE_K_BYTES, GemmConfig
+from cutlass_ops.kernels.sm90.gemm import heuristics
+from cutlass_ops.kernels.sm90.gemm.config import GemmConfig
+from cutlass_ops.kernels.sm90.gemm.heuristics import MIN_SPLIT_STEPS
 
 _MAX_TOKEN_ROWS = 128  # With more, the weights never take the tensor cores' rows.
 _MIN_WIDE_ROWS = 33
-_MAX_NARROW_ROUNDS = 4  # Beyond it the chip is full anyway, and narrow tiles only load more.
+_MAX_NARROW_WAVES = 4  # Beyond it the chip is full anyway, and narrow tiles only load more.
 
 
 def dense(sm_count: int, problem: Problem) -> list[GemmConfig]:
-    configs = choice.all_configs(problem.promote, problem.sides, problem.blockwise)
+    configs = heuristics.all_configs(problem.promote, problem.sides, problem.blockwise)
     configs = _with_steps_to_split(configs, ceil_div(problem.k_bytes, STAGE_K_BYTES))
     has_few_tokens = problem.m <= _MAX_TOKEN_ROWS and problem.k_major[0]
     skinny = _nearest_heights([config for config in configs if config.swap and has_few_tokens], problem.m)
@@ -24,19 +26,19 @@ def dense(sm_count: int, problem: Problem) -> list[GemmConfig]:
 
 
 def grouped(problem: Problem, gathers: bool) -> list[GemmConfig]:
-    """What groups a few times smaller or larger would get, with any K."""
+    """Returns what groups a few times smaller or larger would get, with any K."""
     shapes = itertools.product((problem.m // 8, problem.m, 8 * problem.m), (512, 4096, 8192))
     problems = [problem._replace(m=max(m, 1), k_bytes=k_bytes) for m, k_bytes in shapes]
-    return [choice.choose_grouped(each, gathers, may_level) for may_level in (False, True) for each in problems]
+    return [heuristics.choose_grouped(each, gathers, may_level) for may_level in (False, True) for each in problems]
 
 
 def packed(m: int, k: int) -> list[GemmConfig]:
-    configs = _with_steps_to_split(choice.all_packed_configs(), ceil_div(k, PACKED_TILE_K))
+    configs = _with_steps_to_split(heuristics.all_packed_configs(), ceil_div(k, TILE_K))
     return _nearest_heights([config for config in configs if m <= config.tile_m or not config.read_once], m)
 
 
 def _nearest_heights(configs: list[GemmConfig], m: int) -> list[GemmConfig]:
-    """Those of the two lowest heights that hold `m` rows. Where few do, those of the two highest."""
+    """Returns the configs of the two lowest heights that hold `m` rows, or where few do, of the two highest."""
     heights = sorted({config.tile_m for config in configs})
     first = max(0, min(sum(height < m for height in heights), len(heights) - 2))
     return [config for config in configs if config.tile_m in heights[first : first + 2]]
@@ -54,5 +56,5 @@ def _suits(config: GemmConfig, sm_count: int, problem: Problem) -> bool:
         config.tile_n % ((32 if problem.blockwise else 8) * problem.sides) == 0
         and (rows == 128 or problem.m > 128)
         and (config.read_once == (problem.m <= rows) or (config.cluster_n > 1 and problem.m > 128))
-        and not (is_narrow and ctas > _MAX_NARROW_ROUNDS * sm_count)
+        and not (is_narrow and ctas > _MAX_NARROW_WAVES * sm_count)
     )

@@ -10,13 +10,14 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
 from cutlass_ops.kernels.common.dtypes import dsl_type
-from cutlass_ops.kernels.common.gemm_arguments import Form
-from cutlass_ops.kernels.common.ring import Ring
-from cutlass_ops.kernels.common.tiles import Tile
+from cutlass_ops.kernels.common.pipeline import Pipeline
+from cutlass_ops.kernels.gemm.cute.operands import OperandLayout
+from cutlass_ops.kernels.gemm.cute.scheduler import Tile
+from cutlass_ops.kernels.gemm.cute.spec import MMA_ROWS, STAGE_K_BYTES, WARP_ROWS
+from cutlass_ops.kernels.gemm.cute.trim import trim
+from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.sm90.gemm.block_scales import BlockScales
-from cutlass_ops.kernels.sm90.gemm.config import STAGE_K_BYTES, WARP_ROWS, WGMMA_ROWS, GemmSpec
-from cutlass_ops.kernels.sm90.gemm.operands import OperandLayout
-from cutlass_ops.kernels.sm90.gemm.trim import trim
+from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
 from cutlass_ops.kernels.sm90.gemm.widen import Widener
 
 # Named barriers, one for each consumer. Ping-pong consumers wait on the first for their turn at the tensor cores.
@@ -29,7 +30,7 @@ class Mainloop:
     """One warpgroup's share of a tile: blocks of 64 rows, by all the columns."""
 
     spec: GemmSpec
-    ring: Ring
+    pipeline: Pipeline
     row_operand: OperandLayout
     column_operand: OperandLayout
     row_address: Int32
@@ -45,18 +46,18 @@ class Mainloop:
 
     @property
     def member(self) -> Int32:
-        """Which warpgroup of its team this is."""
-        return self.consumer if self.spec.config.team > 1 else Int32(0)
+        """This warpgroup's index among those on its tile."""
+        return self.consumer if self.spec.config.tile_warpgroups > 1 else Int32(0)
 
     def first_row(self, block: int) -> Int32:
         # The warpgroups alternate, so that each holds the same rows of both sides of a swapped, gated tile.
-        return (block * self.spec.config.team + self.member) * WGMMA_ROWS
+        return (block * self.spec.config.tile_warpgroups + self.member) * MMA_ROWS
 
     def warp_row(self, block: int) -> Int32:
         return self.first_row(block) + (self.warp & 3) * WARP_ROWS
 
     def zeros(self) -> list[cute.Tensor]:
-        """The accumulators, one for each block."""
+        """Returns the accumulators, one for each block."""
         accumulators = [self._fragment() for _ in range(self.spec.config.blocks)]
         for accumulator in accumulators:
             accumulator.fill(accumulator.element_type(0))
@@ -81,7 +82,7 @@ class Mainloop:
 
     def _loop(self, accumulators: list[cute.Tensor], tile: Tile, first: Int32) -> None:
         config = self.spec.config
-        looks_ahead = self.scales and accumulators and config.team == 2 and not config.swap
+        looks_ahead = self.scales and accumulators and config.tile_warpgroups == 2 and not config.swap
         (self._loop_ahead if looks_ahead else self._plain_loop)(accumulators, tile, first)
 
     @cute.jit
@@ -121,7 +122,7 @@ class Mainloop:
 
     @cute.jit
     def _wait(self, tile: Tile, first: Int32, step: Int32) -> None:
-        self.ring.wait_full(step)
+        self.pipeline.wait_full(step)
         if cutlass.const_expr(self.spec.gather is not None):
             cute.arch.fence_proxy("async.shared", space="cta")  # The rows came by plain copies.
         if cutlass.const_expr(self.spec.form == Form.RAGGED_K):
@@ -136,14 +137,14 @@ class Mainloop:
         ]
 
     def _trim(self, step: Int32, begin: Int32, end: Int32) -> None:
-        threads = 128 * self.spec.config.team
+        threads = 128 * self.spec.config.tile_warpgroups
         for layout, address in ((self.row_operand, self.row_address), (self.column_operand, self.column_address)):
-            trim(layout, address + self.ring.stage(step) * layout.stage_bytes, begin, end, threads)
+            trim(layout, address + self.pipeline.stage(step) * layout.stage_bytes, begin, end, threads)
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.barrier(barrier_id=_TRIM_BARRIER + self.consumer - self.member, number_of_threads=threads)
 
     def _overlaps(self, accumulators: list[cute.Tensor]) -> bool:
-        """Whether a stage is still being multiplied when the next is issued."""
+        """Returns whether a stage is still being multiplied when the next is issued."""
         return bool(accumulators) and not self.spec.promote
 
     def _blocks_in_use(self, tile: Tile) -> Int32:
@@ -185,7 +186,7 @@ class Mainloop:
         step: Int32,
         awaited: tuple[Tile, Int32, Int32] | None = None,
     ) -> None:
-        """The rest of a stage whose first block is under way. `awaited` is waited for during its last."""
+        """Finishes a stage whose first block is under way. `awaited` is waited for during its last."""
         for block, accumulator in enumerate(accumulators):
             is_last = block == len(accumulators) - 1
             if block > 0:
@@ -205,7 +206,7 @@ class Mainloop:
     def _widened_stage(self, accumulators: list[cute.Tensor], step: Int32, follows: Boolean) -> None:
         """The weights are WGMMA's register operand. One run of K is widened while the run before is multiplied."""
         assert self.widener is not None
-        mma, stage = self._mma(self.columns), self.ring.stage(step)
+        mma, stage = self._mma(self.columns), self.pipeline.stage(step)
         tCrB = self._column_fragments(mma, 0, self.columns)
         streams = [self.widener.fragments(stage, self.warp_row(block)) for block in range(len(accumulators))]
         run = _WIDENED_AT_ONCE // len(accumulators)
@@ -222,16 +223,16 @@ class Mainloop:
                 self._release(step - 1, follows)
 
     def _register_operand(self, mma: cute.TiledMma, words: list[Int32]) -> cute.Tensor:
-        tCrA = cute.make_rmem_tensor(mma.partition_shape_A((WGMMA_ROWS, 16)), dsl_type(self.spec.b))
+        tCrA = cute.make_rmem_tensor(mma.partition_shape_A((MMA_ROWS, 16)), dsl_type(self.spec.b))
         for i, word in enumerate(words):
             cute.recast_tensor(tCrA, Int32)[i] = word
         return tCrA
 
     def _multiply(self, accumulator: cute.Tensor, block: int, step: Int32, overwrite: bool) -> None:
-        config, stage = self.spec.config, self.ring.stage(step)
+        config, stage = self.spec.config, self.pipeline.stage(step)
         row_part = block * self.row_operand.parts // config.blocks
         address = self.row_address + self.first_row(block) * STAGE_K_BYTES
-        sA = self.row_operand.tensor(address, WGMMA_ROWS, config.stages, row_part)
+        sA = self.row_operand.tensor(address, MMA_ROWS, config.stages, row_part)
         # One instruction takes all the columns, unless their two halves differ in layout.
         pieces = len(set(self.column_operand.majors))
         columns = self.columns // pieces
@@ -239,7 +240,7 @@ class Mainloop:
             mma = self._mma(columns, row_part, part)
             tCrA = mma.make_fragment_A(mma.get_slice(0).partition_A(sA))
             tCrB = self._column_fragments(mma, part, columns)
-            layout = cute.make_layout(mma.partition_shape_C((WGMMA_ROWS, columns)))
+            layout = cute.make_layout(mma.partition_shape_C((MMA_ROWS, columns)))
             tCrC = cute.make_tensor(accumulator.iterator + part * columns // 2, layout)
             for k in range(cute.size(tCrA, mode=[2])):
                 mma.set(warpgroup.Field.ACCUMULATE, k > 0 or not overwrite)
@@ -247,7 +248,7 @@ class Mainloop:
 
     def _column_fragments(self, mma: cute.TiledMma, part: int, columns: int) -> cute.Tensor:
         address = self.column_address + part * columns * STAGE_K_BYTES
-        sB = self.column_operand.tensor(address, columns, self.ring.stages, part)
+        sB = self.column_operand.tensor(address, columns, self.pipeline.stages, part)
         return mma.make_fragment_B(mma.get_slice(0).partition_B(sB))
 
     @cute.jit
@@ -255,16 +256,16 @@ class Mainloop:
         """Under multicast every CTA of the cluster writes to this stage, so each is told."""
         lane = cute.arch.lane_idx()
         if (lane < self.spec.config.multicast) & wanted:
-            cute.arch.mbarrier_arrive(self.ring.empty(step), self._peer(lane))
+            cute.arch.mbarrier_arrive(self.pipeline.empty(step), self._peer(lane))
 
     def _peer(self, rank: Int32) -> Int32 | None:
         return rank if self.spec.config.multicast > 1 else None
 
     def _fragment(self) -> cute.Tensor:
-        shape = self._mma(self.columns).partition_shape_C((WGMMA_ROWS, self.columns))
-        return cute.make_rmem_tensor(shape, self._sum_type())
+        shape = self._mma(self.columns).partition_shape_C((MMA_ROWS, self.columns))
+        return cute.make_rmem_tensor(shape, self._accumulator_type())
 
-    def _sum_type(self) -> Any:
+    def _accumulator_type(self) -> Any:
         return Float32 if self.spec.a.is_floating_point else Int32
 
     def _mma(self, columns: int, row_part: int = 0, column_part: int = 0) -> cute.TiledMma:
@@ -273,8 +274,8 @@ class Mainloop:
         return hopper_helpers.make_trivial_tiled_mma(
             *map(dsl_type, (spec.b, spec.a) if spec.config.swap else (spec.a, spec.b)),
             *(OperandMajorMode.K if k_major else OperandMajorMode.MN for k_major in majors),
-            self._sum_type(),
+            self._accumulator_type(),
             (1, 1, 1),
-            (WGMMA_ROWS, columns),
+            (MMA_ROWS, columns),
             sources.RMEM if spec.packed else sources.SMEM,
         )

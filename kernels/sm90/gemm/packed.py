@@ -1,4 +1,4 @@
-"""The way of a packed weight, with its scales and zeros, from global to shared memory."""
+"""Loads a packed weight, with its scales and zeros, from global to shared memory."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,17 +10,18 @@ from cutlass.cute.nvgpu import cpasync
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.dtypes import dsl_type
-from cutlass_ops.kernels.common.gemm_arguments import GemmArguments, View
 from cutlass_ops.kernels.common.integers import ceil_div, divide
-from cutlass_ops.kernels.sm90.gemm.config import PACKED_TILE_K, WARP_ROWS, GemmSpec, Packed
-from cutlass_ops.kernels.sm90.gemm.operands import (
+from cutlass_ops.kernels.gemm.arguments import GemmArguments, View
+from cutlass_ops.kernels.gemm.cute.operands import (
     OperandLoader,
     TensorMap,
     box,
     global_tensor,
     operand_layouts,
-    transposed,
 )
+from cutlass_ops.kernels.gemm.cute.spec import WARP_ROWS
+from cutlass_ops.kernels.gemm.formats.packed import TILE_K, Packed
+from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
 
 BLOCK_WORDS = 256  # 16 columns by 128 of K, in 4 bits
 
@@ -43,25 +44,25 @@ def format_of(spec: GemmSpec) -> Packed:
 
 
 def table_offset(spec: GemmSpec, name: str) -> int:
-    """Where "scales" or "zeros" begin among a stage's scale bytes. Each is `[groups, tile_n]`."""
+    """Returns where "scales" or "zeros" begin among a stage's scale bytes. Each is `[groups, tile_n]`."""
     packed = format_of(spec)
     follows = name == "zeros" and packed.group > 0
     return follows * packed.stage_groups * spec.config.tile_n * packed.scales.itemsize
 
 
 def packed_tensor_maps(spec: GemmSpec, arguments: GemmArguments) -> tuple[TensorMap, ...]:
-    """Of the weight, and then of its tables. 8-bit weights are plain bytes, and are swizzled like any operand."""
-    packed, side = format_of(spec), arguments.sides[0]
+    """Returns the maps of the weight and of its tables. 8-bit weights are plain bytes, swizzled like any operand."""
+    packed, weight = format_of(spec), arguments.weights[0]
     n, k = Int32(arguments.n), Int32(arguments.k)
     groups = ceil_div(k, packed.group) if packed.group else _one(arguments.k)
     sources: dict[str, tuple[View, Any, Any]] = {
-        "words": (side.b, ceil_div(n, WARP_ROWS), ceil_div(k, PACKED_TILE_K) * BLOCK_WORDS),
-        "scales": (side.scale, groups, n),
-        "zeros": (arguments.zeros[0], groups, n),
+        "words": (weight.b, ceil_div(n, WARP_ROWS), ceil_div(k, TILE_K) * BLOCK_WORDS),
+        "scales": (weight.scales, groups, n),
+        "zeros": (weight.zeros, groups, n),
     }
     maps = []
     if packed.bits == 8:
-        maps.append(operand_layouts(spec)[1].tensor_map(transposed(side.b), (n, k, arguments.groups)))
+        maps.append(operand_layouts(spec)[1].tensor_map(weight.b, (n, k, arguments.groups)))
     for piece in _boxes(spec):
         view, rows, columns = sources[piece.name]
         source = global_tensor(piece.dtype, view, (rows, columns, arguments.groups), inner=1)
@@ -113,7 +114,7 @@ class PackedLoader:
         for piece, tensor_map in zip(boxes, self.plain.maps[packed.bits == 8 :], strict=True):
             if piece.name == "words":
                 address = self.plain.address + stage * self.plain.layout.stage_bytes
-                corner = divide(n, WARP_ROWS)[0], k * (BLOCK_WORDS // PACKED_TILE_K)
+                corner = divide(n, WARP_ROWS)[0], k * (BLOCK_WORDS // TILE_K)
             else:
                 address = self.tables + stage * self.spec.config.scale_bytes + table_offset(self.spec, piece.name)
                 corner = divide(k, packed.group)[0] if packed.group else Int32(0), n

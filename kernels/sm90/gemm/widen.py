@@ -14,16 +14,18 @@ import torch
 from cutlass import Float32, Int32
 
 from cutlass_ops.kernels.common import ptx
-from cutlass_ops.kernels.sm90.gemm.config import PACKED_TILE_K, STAGE_K_BYTES, GemmSpec
+from cutlass_ops.kernels.gemm.cute.spec import STAGE_K_BYTES
+from cutlass_ops.kernels.gemm.formats.packed import TILE_K
+from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
 from cutlass_ops.kernels.sm90.gemm.packed import format_of, table_offset
 
 _BASES = {torch.bfloat16: (128, 0x4300), torch.float16: (1024, 0x6400)}  # such a float, and its bits
 _BOTH = 0x00010001
-_K_STEPS = PACKED_TILE_K // 16
+_K_STEPS = TILE_K // 16
 
 
-class _Terms(NamedTuple):
-    """Of one column and group: `weight = (value - offset) * (scale + scale_rest) + shift`. None is left out."""
+class _Affine(NamedTuple):
+    """For one column and group, `weight = (value - offset) * (scale + scale_rest) + shift`. None is left out."""
 
     offset: Int32 | None
     scale: Int32 | Float32 | None
@@ -38,19 +40,19 @@ class Widener:
     tables: Int32
 
     def fragments(self, stage: Int32, first_row: Int32) -> Iterator[list[Int32]]:
-        """A lane's four registers for each 16 of K, of the warp's 16 columns of the weight from `first_row`."""
+        """Yields a lane's four registers for each 16 of K, of the warp's 16 columns of the weight from `first_row`."""
         packed = format_of(self.spec)
-        address = self.weights + stage * self.spec.config.tile_n * self.spec.config.room.operand_bytes[1]
+        address = self.weights + stage * self.spec.config.tile_n * self.spec.config.footprint.operand_bytes[1]
         values = self._nibbles(address, first_row) if packed.bits == 4 else self._bytes(address, first_row)
         row = first_row + (cute.arch.lane_idx() >> 2)
         for group in range(packed.stage_groups):
-            terms = [self._terms(stage, group, row + below) for below in (0, 8)]
+            terms = [self._affine(stage, group, row + below) for below in (0, 8)]
             for _ in range(_K_STEPS // packed.stage_groups):
                 yield [self._weight(pair, terms[i % 2]) for i, pair in enumerate(next(values))]
 
     def _nibbles(self, address: Int32, first_row: Int32) -> Iterator[list[Int32]]:
         """The format is in this very order, so a shift and a mask make a register."""
-        own = address + first_row * (PACKED_TILE_K // 2) + 16 * cute.arch.lane_idx()
+        own = address + first_row * (TILE_K // 2) + 16 * cute.arch.lane_idx()
         base = _BASES[self.spec.b][1] * _BOTH
         for word in [word for chunk in (0, 512) for word in ptx.load_shared(Int32, 4, own + chunk)]:
             yield [ptx.mask_and_set(word >> 4 * i, 0xF * _BOTH, base) for i in range(4)]
@@ -76,13 +78,13 @@ class Widener:
         return ptx.pairwise("sub", self.spec.b, low, top)
 
     def _value_of_zero(self) -> int:
-        """What `_nibbles` or `_bytes` make of the integer 0."""
+        """Returns what `_nibbles` or `_bytes` make of the integer 0."""
         packed = format_of(self.spec)
         if (packed.bits, self.spec.b) == (8, torch.bfloat16):
             return 0 if packed.signed else -128
         return _BASES[self.spec.b][0] + packed.signed * 2 ** (packed.bits - 1)
 
-    def _terms(self, stage: Int32, group: int, column: Int32) -> _Terms:
+    def _affine(self, stage: Int32, group: int, column: Int32) -> _Affine:
         packed, dtype = format_of(self.spec), self.spec.b
         bits = {name: self._entry(name, size.itemsize, stage, group, column) for name, size in packed.tables.items()}
         scale = ptx.from_bits(packed.scales, bits["scales"]) if packed.group else None
@@ -95,16 +97,16 @@ class Widener:
                 shift = whole - zero if scale is None else (whole - zero) * scale
         offset = self._twice(whole + self._value_of_zero()) if packed.zeros or self._value_of_zero() else None
         if scale is not None and packed.scales != dtype and dtype == torch.float16:
-            return _Terms(offset, scale, None, shift)  # fp16 may not have the range for the scale.
+            return _Affine(offset, scale, None, shift)  # fp16 may not have the range for the scale.
         shift = None if shift is None else self._twice(shift)
         if scale is None:
-            return _Terms(offset, None if shift is None else self._twice(Float32(1)), None, shift)
+            return _Affine(offset, None if shift is None else self._twice(Float32(1)), None, shift)
         if packed.scales == dtype:
-            return _Terms(offset, ptx.permute_bytes(bits["scales"], 0, 0x1010), None, shift)
+            return _Affine(offset, ptx.permute_bytes(bits["scales"], 0, 0x1010), None, shift)
         rounded = self._twice(scale)
-        return _Terms(offset, rounded, self._twice(scale - ptx.unpack(dtype, rounded)[0]), shift)
+        return _Affine(offset, rounded, self._twice(scale - ptx.unpack(dtype, rounded)[0]), shift)
 
-    def _weight(self, pair: Int32, terms: _Terms) -> Int32:
+    def _weight(self, pair: Int32, terms: _Affine) -> Int32:
         dtype = self.spec.b
         if terms.offset is not None:
             pair = ptx.pairwise("sub", dtype, pair, terms.offset)

@@ -19,8 +19,8 @@ from cutlass_ops.kernels.common.attention.arguments import PrefillArguments
 from cutlass_ops.kernels.common.attention.dropout import Dropout
 from cutlass_ops.kernels.common.attention.masking import Masking
 from cutlass_ops.kernels.common.dtypes import dsl_type
-from cutlass_ops.kernels.common.ring import Ring
-from cutlass_ops.kernels.sm90.gemm.config import WARP_ROWS, WGMMA_ROWS
+from cutlass_ops.kernels.common.pipeline import Pipeline
+from cutlass_ops.kernels.gemm.cute.spec import MMA_ROWS, WARP_ROWS
 from cutlass_ops.kernels.sm90.prefill.config import PrefillSpec
 from cutlass_ops.kernels.sm90.prefill.panels import Item, Shared
 from cutlass_ops.kernels.sm90.prefill.rows import Rows
@@ -47,20 +47,20 @@ class Consumer:
             if item.tiles > 0:
                 self._attend(rows, turn, step)
             else:
-                self.shared.release(self.shared.q_ring, turn)
+                self.shared.release(self.shared.q_pipeline, turn)
             rows.write()
             turn += 1
             step += item.tiles
 
     def _tiles_of(self, turn: Int32) -> Int32:
-        self.shared.q_ring.wait_full(turn)
+        self.shared.q_pipeline.wait_full(turn)
         return self.shared.read_item(turn).tiles
 
     @cute.jit
     def _attend(self, rows: Rows, turn: Int32, first: Int32) -> None:
         last = first + rows.item.tiles - 1
         weights = cute.make_rmem_tensor(
-            self._mma(True).partition_shape_A((WGMMA_ROWS, self.spec.tile_keys)), dsl_type(self.spec.features.q)
+            self._mma(True).partition_shape_A((MMA_ROWS, self.spec.tile_keys)), dsl_type(self.spec.features.q)
         )
         self._first_tile(rows, weights, turn, first, last)
         for step in cutlass.range(first + 1, last + 1, unroll=1):
@@ -69,7 +69,7 @@ class Consumer:
         self._issue_sums(rows, weights, last)
         self._pass_turn()
         warpgroup.wait_group(0)
-        self.shared.release(self.shared.v_ring, last)
+        self.shared.release(self.shared.v_pipeline, last)
 
     def _first_tile(self, rows: Rows, weights: cute.Tensor, turn: Int32, step: Int32, last: Int32) -> None:
         note = self._issue_products(rows, turn, step)
@@ -87,7 +87,7 @@ class Consumer:
         if self.spec.peak_slack:
             self._shrink_if_need_be(rows, decays)
         warpgroup.wait_group(0)
-        self.shared.release(self.shared.v_ring, step - 1)
+        self.shared.release(self.shared.v_pipeline, step - 1)
         self._round(rows, weights)
         if not self.spec.peak_slack:
             rows.shrink(decays)
@@ -101,9 +101,9 @@ class Consumer:
 
     def _soften(self, rows: Rows, note: tuple[Int32, ...], turn: Int32, step: Int32, last: Int32) -> list[Float32]:
         shared, (first_key, has_bias) = self.shared, note
-        shared.release(shared.q_ring, turn, step == last)
-        rows.make_logits(shared.k_ring.stage(step), first_key, has_bias)
-        shared.release(shared.k_ring, step)
+        shared.release(shared.q_pipeline, turn, step == last)
+        rows.make_logits(shared.k_pipeline.stage(step), first_key, has_bias)
+        shared.release(shared.k_pipeline, step)
         return rows.make_weights(first_key)
 
     def _round(self, rows: Rows, weights: cute.Tensor) -> None:
@@ -115,25 +115,25 @@ class Consumer:
     def _issue_products(self, rows: Rows, turn: Int32, step: Int32) -> tuple[Int32, ...]:
         """Takes this warpgroup's turn. Returns the tile's note."""
         shared, mma = self.shared, self._mma(False)
-        self._wait(shared.k_ring, step)
+        self._wait(shared.k_pipeline, step)
         note = shared.read_note(step)
         sQ = cute.local_tile(
-            shared.q.tensor(shared.q_ring.stage(turn)), (WGMMA_ROWS, self.spec.width), (self.warp >> 2, 0)
+            shared.q.tensor(shared.q_pipeline.stage(turn)), (MMA_ROWS, self.spec.width), (self.warp >> 2, 0)
         )
         tCrQ = mma.make_fragment_A(mma.get_slice(0).partition_A(sQ))
-        tCrK = mma.make_fragment_B(mma.get_slice(0).partition_B(shared.k.tensor(shared.k_ring.stage(step))))
+        tCrK = mma.make_fragment_B(mma.get_slice(0).partition_B(shared.k.tensor(shared.k_pipeline.stage(step))))
         self._take_turn()
         _multiply(mma, rows.scores, tCrQ, tCrK, overwrite=True)
         return note
 
     def _issue_sums(self, rows: Rows, weights: cute.Tensor, step: Int32) -> None:
         shared, mma = self.shared, self._mma(True)
-        self._wait(shared.v_ring, step)
-        sV = shared.v.tensor(shared.v_ring.stage(step), transposed=True)
+        self._wait(shared.v_pipeline, step)
+        sV = shared.v.tensor(shared.v_pipeline.stage(step), transposed=True)
         _multiply(mma, rows.sums, weights, mma.make_fragment_B(mma.get_slice(0).partition_B(sV)), overwrite=False)
 
-    def _wait(self, ring: Ring, step: Int32) -> None:
-        ring.wait_full(step)
+    def _wait(self, pipeline: Pipeline, step: Int32) -> None:
+        pipeline.wait_full(step)
         if self.spec.copies_rows:
             cute.arch.fence_proxy("async.shared", space="cta")  # The rows came by plain copies.
 
@@ -148,7 +148,7 @@ class Consumer:
         masking, first = Masking(spec.features, self.arguments.attention), item.first_row + warp_row
         spans = [masking.span(item.length, first + (cute.arch.lane_idx() >> 2) + below) for below in (0, 8)]
         scores, sums = (
-            cute.make_rmem_tensor(self._mma(of_values).partition_shape_C((WGMMA_ROWS, columns)), Float32)
+            cute.make_rmem_tensor(self._mma(of_values).partition_shape_C((MMA_ROWS, columns)), Float32)
             for of_values, columns in ((False, spec.tile_keys), (True, spec.width))
         )
         peaks, totals = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
@@ -166,7 +166,7 @@ class Consumer:
             OperandMajorMode.MN if of_values else OperandMajorMode.K,
             Float32,
             (1, 1, 1),
-            (WGMMA_ROWS, self.spec.width if of_values else self.spec.tile_keys),
+            (MMA_ROWS, self.spec.width if of_values else self.spec.tile_keys),
             sources.RMEM if of_values else sources.SMEM,
         )
 

@@ -63,9 +63,9 @@ class Prefill:
 
     def _init_barriers(self) -> None:
         copiers, readers = self.spec.copies_rows * self.spec.producer_threads, 4 * CONSUMERS
-        self.shared.q_ring.init(1, readers)
-        self.shared.k_ring.init(1 + copiers, readers)
-        self.shared.v_ring.init(copiers or 1, readers)
+        self.shared.q_pipeline.init(1, readers)
+        self.shared.k_pipeline.init(1 + copiers, readers)
+        self.shared.v_pipeline.init(copiers or 1, readers)
 
     def _tensor_maps(self, arguments: PrefillArguments) -> TensorMaps:
         shared, features, attention = self.shared, self.spec.features, arguments.attention

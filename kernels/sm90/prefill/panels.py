@@ -12,8 +12,8 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 from cutlass_ops.kernels.common import ptx, warp
 from cutlass_ops.kernels.common.attention.arguments import Strided
 from cutlass_ops.kernels.common.dtypes import dsl_type
-from cutlass_ops.kernels.common.ring import BARRIER_BYTES, Ring
-from cutlass_ops.kernels.sm90.gemm.operands import TensorMap
+from cutlass_ops.kernels.common.pipeline import BARRIER_BYTES, Pipeline
+from cutlass_ops.kernels.gemm.cute.operands import TensorMap
 from cutlass_ops.kernels.sm90.prefill.config import ITEM_BYTES, NOTE_BYTES, STAGES, TILE_ROWS, PrefillSpec
 
 
@@ -101,16 +101,16 @@ class Shared:
         self.bias = Panel(entry, TILE_ROWS, spec.tile_keys, plan.bias)
 
     @property
-    def k_ring(self) -> Ring:
-        return self._ring(0, STAGES)
+    def k_pipeline(self) -> Pipeline:
+        return self._pipeline(0, STAGES)
 
     @property
-    def v_ring(self) -> Ring:
-        return self._ring(1, STAGES)
+    def v_pipeline(self) -> Pipeline:
+        return self._pipeline(1, STAGES)
 
     @property
-    def q_ring(self) -> Ring:
-        return self._ring(2, self.spec.q_stages)
+    def q_pipeline(self) -> Pipeline:
+        return self._pipeline(2, self.spec.q_stages)
 
     def write_item(self, turn: Int32, item: Item) -> None:
         ptx.store_shared(self._item_address(turn), item[:4])
@@ -127,19 +127,19 @@ class Shared:
         return _read_for_the_warp(2, self._note_address(step))
 
     @cute.jit
-    def release(self, ring: Ring, step: Int32, wanted: Any = True) -> None:
+    def release(self, pipeline: Pipeline, step: Int32, wanted: Any = True) -> None:
         cute.arch.sync_warp()
         if (cute.arch.lane_idx() == 0) & cutlass.Boolean(wanted):
-            cute.arch.mbarrier_arrive(ring.empty(step))
+            cute.arch.mbarrier_arrive(pipeline.empty(step))
 
-    def _ring(self, place: int, stages: int) -> Ring:
-        return Ring(ptx.shared_base() + self.spec.shared.barriers + place * 2 * STAGES * BARRIER_BYTES, stages)
+    def _pipeline(self, place: int, stages: int) -> Pipeline:
+        return Pipeline(ptx.shared_base() + self.spec.shared.barriers + place * 2 * STAGES * BARRIER_BYTES, stages)
 
     def _item_address(self, turn: Int32) -> Int32:
-        return ptx.shared_base() + self.spec.shared.items + self.q_ring.stage(turn) * ITEM_BYTES
+        return ptx.shared_base() + self.spec.shared.items + self.q_pipeline.stage(turn) * ITEM_BYTES
 
     def _note_address(self, step: Int32) -> Int32:
-        return ptx.shared_base() + self.spec.shared.notes + self.k_ring.stage(step) * NOTE_BYTES
+        return ptx.shared_base() + self.spec.shared.notes + self.k_pipeline.stage(step) * NOTE_BYTES
 
 
 def _read_for_the_warp(count: int, address: Int32) -> tuple[Int32, ...]:

@@ -106,52 +106,52 @@ class Producer:
 
     @cute.jit
     def _announce(self, item: Item, turn: Int32, q_bytes: int) -> None:
-        ring = self.shared.q_ring
+        pipeline = self.shared.q_pipeline
         if self.warp == 0:
-            ring.wait_empty(turn)
+            pipeline.wait_empty(turn)
             with cute.arch.elect_one():
                 self.shared.write_item(turn, item)
-                cute.arch.mbarrier_arrive_and_expect_tx(ring.full(turn), q_bytes)
+                cute.arch.mbarrier_arrive_and_expect_tx(pipeline.full(turn), q_bytes)
             if cutlass.const_expr(q_bytes > 0):
                 corner = item.batch, item.head, item.first_row, Int32(0)
-                self.shared.q.load(self.maps.q, corner, ring.stage(turn), ring.full(turn))
+                self.shared.q.load(self.maps.q, corner, pipeline.stage(turn), pipeline.full(turn))
 
     def _load_tile(self, item: Item, first_key: Int32, has_bias: Int32, step: Int32) -> None:
         shared, attention = self.shared, self.arguments.attention
         kv_head = divide(item.head, Int32(attention.sizes.ratio))[0]
         keys = [first_key + place for place in self._places()] if self.spec.copies_rows else []
         pages = [page_of(self.spec.features, attention, item.batch, key) for key in keys]
-        for side, (panel, ring) in enumerate(((shared.k, shared.k_ring), (shared.v, shared.v_ring))):
-            ring.wait_empty(step)
+        for side, (panel, pipeline) in enumerate(((shared.k, shared.k_pipeline), (shared.v, shared.v_pipeline))):
+            pipeline.wait_empty(step)
             if side == 0:
                 self._open_stage(item, first_key, has_bias, step)
             if self.spec.copies_rows:
                 for place, key, page in zip(self._places(), keys, pages, strict=True):
                     row = cache_row(self.spec.features, attention, page, kv_head, key)
                     self._copy_row(
-                        panel, ring.stage(step), place, (row.k, row.v)[side], row.exists & (key < item.length)
+                        panel, pipeline.stage(step), place, (row.k, row.v)[side], row.exists & (key < item.length)
                     )
-                cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(step))
+                cute.arch.cp_async_mbarrier_arrive_noinc(pipeline.full(step))
             else:
                 if side == 1:
                     with cute.arch.elect_one():
-                        cute.arch.mbarrier_arrive_and_expect_tx(ring.full(step), panel.stage_bytes)
+                        cute.arch.mbarrier_arrive_and_expect_tx(pipeline.full(step), panel.stage_bytes)
                 corner = item.batch, kv_head, first_key, Int32(0)
-                panel.load(self.maps[1 + side], corner, ring.stage(step), ring.full(step))
+                panel.load(self.maps[1 + side], corner, pipeline.stage(step), pipeline.full(step))
 
     @cute.jit
     def _open_stage(self, item: Item, first_key: Int32, has_bias: Int32, step: Int32) -> None:
         """Says which tile comes to a stage of k, and loads its bias."""
-        ring, k_bytes = self.shared.k_ring, (not self.spec.copies_rows) * self.shared.k.stage_bytes
+        pipeline, k_bytes = self.shared.k_pipeline, (not self.spec.copies_rows) * self.shared.k.stage_bytes
         bias_bytes = self.spec.staged_bias * self.shared.bias.stage_bytes
         if self.warp == 0:
             with cute.arch.elect_one():
                 self.shared.write_note(step, first_key, has_bias)
-                cute.arch.mbarrier_arrive_and_expect_tx(ring.full(step), k_bytes + has_bias * bias_bytes)
+                cute.arch.mbarrier_arrive_and_expect_tx(pipeline.full(step), k_bytes + has_bias * bias_bytes)
             if cutlass.const_expr(self.spec.staged_bias):
                 if has_bias != 0:
                     corner = item.batch, item.head, item.first_row, first_key
-                    self.shared.bias.load(self.maps.bias, corner, ring.stage(step), ring.full(step))
+                    self.shared.bias.load(self.maps.bias, corner, pipeline.stage(step), pipeline.full(step))
 
     def _places(self) -> list[Int32]:
         """The rows of a tile that this thread helps to copy."""

@@ -1,6 +1,6 @@
 """An RMS norm, a quantization, or both, with a CTA for each row.
 
-The norm multiplies a whole row by one positive factor, so the sum of squares and the peak are found together.
+The norm multiplies a whole row by one positive factor, so the sum of squares and the amax are found together.
 """
 
 import functools
@@ -16,8 +16,9 @@ from cutlass import Float32, Int32, Int64
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.integers import ceil_div
 from cutlass_ops.kernels.common.naming import name_kernel
-from cutlass_ops.kernels.sm90.gemm.config import SCALE_BLOCK
-from cutlass_ops.kernels.sm90.rows.config import MAX_THREADS, RUN, RowArguments, RowSpec, Scales
+from cutlass_ops.kernels.common.rows import RUN, Scales
+from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
+from cutlass_ops.kernels.sm90.rows.config import MAX_THREADS, RowArguments, RowSpec
 from cutlass_ops.kernels.sm90.rows.runs import load_run, store_run
 
 _SHARED_BYTES = 8 * MAX_THREADS // 32
@@ -49,38 +50,38 @@ class RowKernel:
         self._prefetch_weight(arguments)
         cute.arch.griddepcontrol_wait()
 
-        peak = Float32(0)
+        amax = Float32(0)
         if cutlass.const_expr(spec.scales == Scales.TENSOR):
             for i in cutlass.range(cute.arch.lane_idx(), Int32(arguments.ctas), 32, unroll=8):
-                peak = _highest([peak, ptx.load(torch.float32, arguments.peaks + 4 * i)])
-            peak = _warp_peak(peak)
-            ptx.store_global(arguments.scale, [self._scale(arguments, peak)], when=(cta == 0) & (thread == 0))
+                amax = _highest([amax, ptx.load(torch.float32, arguments.amaxes + 4 * i)])
+            amax = _warp_amax(amax)
+            ptx.store_global(arguments.scale, [self._scale(arguments, amax)], when=(cta == 0) & (thread == 0))
         row = Int64(cta)
         while row < arguments.m:
-            peak = self._row(arguments, row, peak)
+            amax = self._row(arguments, row, amax)
             row += arguments.ctas
         if cutlass.const_expr(spec.scales == Scales.MEASURE):
-            ptx.store_global(arguments.peaks + 4 * cta, [peak], when=thread == 0)
+            ptx.store_global(arguments.amaxes + 4 * cta, [amax], when=thread == 0)
 
     @cute.jit
-    def _row(self, arguments: RowArguments, row: Int64, tensor_peak: Float32) -> Float32:
-        """Returns the tensor's peak, as far as it is known."""
+    def _row(self, arguments: RowArguments, row: Int64, tensor_amax: Float32) -> Float32:
+        """Returns the tensor's amax, as far as it is known."""
         spec, k, step = self.spec, Int32(arguments.k), Int32(arguments.threads) * (self.spec.runs * RUN)
-        squares, peak = Float32(0), Float32(0)
+        squares, amax = Float32(0), Float32(0)
         if cutlass.const_expr(spec.resident):
-            held, squares, peak = self._read(arguments, row, Int32(0), squares, peak)
+            held, squares, amax = self._read(arguments, row, Int32(0), squares, amax)
         elif cutlass.const_expr(self.measures):
             for first in cutlass.range(0, k, step, unroll=1):
-                squares, peak = self._read(arguments, row, first, squares, peak)[1:]
-        factor, scale, tensor_peak = self._conclude(arguments, row, squares, peak, tensor_peak)
+                squares, amax = self._read(arguments, row, first, squares, amax)[1:]
+        factor, scale, tensor_amax = self._conclude(arguments, row, squares, amax, tensor_amax)
         if cutlass.const_expr(spec.scales != Scales.MEASURE and spec.resident):
             self._write(arguments, row, Int32(0), held, factor, scale)
         elif cutlass.const_expr(spec.scales != Scales.MEASURE):
             for first in cutlass.range(0, k, step, unroll=1):
-                self._write(arguments, row, first, self._read(arguments, row, first, squares, peak)[0], factor, scale)
+                self._write(arguments, row, first, self._read(arguments, row, first, squares, amax)[0], factor, scale)
         if cutlass.const_expr(self.measures):
             cute.arch.sync_threads()  # Everyone has read the warps' results.
-        return tensor_peak
+        return tensor_amax
 
     def _prefetch_weight(self, arguments: RowArguments) -> None:
         if self.spec.weight is not None:
@@ -93,7 +94,7 @@ class RowKernel:
         return [first + (run * Int32(arguments.threads) + thread) * RUN for run in range(self.spec.runs)]
 
     def _read(
-        self, arguments: RowArguments, row: Int64, first: Int32, squares: Float32, peak: Float32
+        self, arguments: RowArguments, row: Int64, first: Int32, squares: Float32, amax: Float32
     ) -> tuple[list[list[Float32]], Float32, Float32]:
         """This thread's runs, times the norm's weight; and the statistics with these runs added."""
         spec, k, columns = self.spec, Int32(arguments.k), self._columns(arguments, first)
@@ -102,42 +103,40 @@ class RowKernel:
             weights = [load_run(arguments.weight, spec.weight, Int64(0), column, k, spec.aligned) for column in columns]
             squares = sum((sum(x * x for x in run) for run in runs), squares)
             runs = [[x * w for x, w in zip(*pair, strict=True)] for pair in zip(runs, weights, strict=True)]
-        return runs, squares, _highest([peak, *map(_peak_of, runs)])
+        return runs, squares, _highest([amax, *map(_amax_of, runs)])
 
     def _conclude(
-        self, arguments: RowArguments, row: Int64, squares: Float32, peak: Float32, tensor_peak: Float32
+        self, arguments: RowArguments, row: Int64, squares: Float32, amax: Float32, tensor_amax: Float32
     ) -> tuple[Float32 | None, Float32, Float32]:
-        """The norm's factor, the row's scale, and the tensor's peak."""
+        """The norm's factor, the row's scale, and the tensor's amax."""
         spec, factor = self.spec, None
         if self.measures:
-            squares, peak = _across_cta(squares, peak, Int32(arguments.threads) >> 5)
+            squares, amax = _across_cta(squares, amax, Int32(arguments.threads) >> 5)
         if spec.weight is not None:
             factor = cute.math.rsqrt(squares / Float32(arguments.k) + arguments.eps)
-            peak *= factor
-        scale = self._scale(arguments, tensor_peak if spec.scales == Scales.TENSOR else peak)
+            amax *= factor
+        scale = self._scale(arguments, tensor_amax if spec.scales == Scales.TENSOR else amax)
         if spec.scales == Scales.ROW:
             ptx.store_global(arguments.scale + 4 * row, [scale], when=cute.arch.thread_idx()[0] == 0)
-        return factor, scale, _highest([tensor_peak, peak]) if spec.scales == Scales.MEASURE else tensor_peak
+        return factor, scale, _highest([tensor_amax, amax]) if spec.scales == Scales.MEASURE else tensor_amax
 
     def _write(
         self, arguments: RowArguments, row: Int64, first: Int32, runs: Any, factor: Float32 | None, scale: Float32
     ) -> None:
-        spec, k, lanes = self.spec, Int32(arguments.k), SCALE_BLOCK // RUN
+        spec, k, lanes = self.spec, Int32(arguments.k), BLOCK // RUN
         address = arguments.out + row * arguments.k * spec.out.itemsize
         for column, run in zip(self._columns(arguments, first), runs, strict=True):
             values = run if factor is None else [value * factor for value in run]
             if spec.scales == Scales.BLOCK:
-                scale = self._scale(arguments, _warp_peak(_peak_of(values), lanes))
-                place = row * ceil_div(k, SCALE_BLOCK) + ceil_div(column, SCALE_BLOCK)
-                ptx.store_global(
-                    arguments.scale + 4 * place, [scale], when=(column < k) & (column & SCALE_BLOCK - 1 == 0)
-                )
+                scale = self._scale(arguments, _warp_amax(_amax_of(values), lanes))
+                place = row * ceil_div(k, BLOCK) + ceil_div(column, BLOCK)
+                ptx.store_global(arguments.scale + 4 * place, [scale], when=(column < k) & (column & BLOCK - 1 == 0))
             values = values if spec.scales == Scales.NONE else _divided(values, scale)
             store_run(address, spec.out, column, k, spec.aligned, values)
 
-    def _scale(self, arguments: RowArguments, peak: Float32) -> Float32:
+    def _scale(self, arguments: RowArguments, amax: Float32) -> Float32:
         out = self.spec.out
-        scale = peak / float((torch.finfo if out.is_floating_point else torch.iinfo)(out).max)
+        scale = amax / float((torch.finfo if out.is_floating_point else torch.iinfo)(out).max)
         return ptx.select(scale == 0.0, arguments.zero_scale, scale)
 
 
@@ -145,16 +144,16 @@ def _highest(values: Sequence[Float32]) -> Float32:
     return functools.reduce(functools.partial(cute.arch.fmax, nan=True), values)
 
 
-def _peak_of(values: Sequence[Float32]) -> Float32:
+def _amax_of(values: Sequence[Float32]) -> Float32:
     return _highest([cute.math.absf(value) for value in values])
 
 
-def _warp_peak(peak: Float32, lanes: int = 32) -> Float32:
+def _warp_amax(amax: Float32, lanes: int = 32) -> Float32:
     if lanes == 32:  # Floats with no sign are in the order of their bits, with NaN last.
-        return Int32(cute.arch.warp_redux_sync(peak.bitcast(Int32), "max")).bitcast(Float32)
+        return Int32(cute.arch.warp_redux_sync(amax.bitcast(Int32), "max")).bitcast(Float32)
     for bit in range(lanes.bit_length() - 1):
-        peak = _highest([peak, cute.arch.shuffle_sync_bfly(peak, 1 << bit)])
-    return peak
+        amax = _highest([amax, cute.arch.shuffle_sync_bfly(amax, 1 << bit)])
+    return amax
 
 
 def _warp_sum(value: Float32) -> Float32:
@@ -163,12 +162,12 @@ def _warp_sum(value: Float32) -> Float32:
     return value
 
 
-def _across_cta(squares: Float32, peak: Float32, warps: Int32) -> tuple[Float32, Float32]:
+def _across_cta(squares: Float32, amax: Float32, warps: Int32) -> tuple[Float32, Float32]:
     lane, shared = cute.arch.lane_idx(), ptx.shared_base()
-    ptx.store_shared(shared + 8 * cute.arch.warp_idx(), [_warp_sum(squares), _warp_peak(peak)], when=lane == 0)
+    ptx.store_shared(shared + 8 * cute.arch.warp_idx(), [_warp_sum(squares), _warp_amax(amax)], when=lane == 0)
     cute.arch.sync_threads()
     theirs = ptx.load_shared(Float32, 2, shared + 8 * cutlass.min(lane, warps - 1))
-    return _warp_sum(ptx.select(lane < warps, theirs[0], 0.0)), _warp_peak(theirs[1])
+    return _warp_sum(ptx.select(lane < warps, theirs[0], 0.0)), _warp_amax(theirs[1])
 
 
 def _divided(values: Sequence[Float32], scale: Float32) -> Sequence[Float32]:

@@ -7,8 +7,8 @@ import torch
 from cutlass import Float32, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
-from cutlass_ops.kernels.common.gemm_arguments import View
-from cutlass_ops.kernels.sm90.rows.config import RUN
+from cutlass_ops.kernels.common.rows import RUN
+from cutlass_ops.kernels.gemm.arguments import View
 
 
 def load_run(view: View, dtype: torch.dtype, row: Int64, first: Int32, k: Int32, aligned: bool) -> list[Float32]:

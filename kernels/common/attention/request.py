@@ -1,0 +1,118 @@
+"""A call of `attention` or `decode_attention`, as their launchers and their reference take it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from cutlass_ops.kernels.common.attention.arguments import ABSENT, AttentionArguments, Features, Sizes, Strided, Work
+from cutlass_ops.kernels.runtime.layout import has_aligned_rows
+from cutlass_ops.kernels.runtime.plan import Plan
+
+_DROPOUT_LEVELS = 2**16
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionRequest:
+    """The fields are the ops' checked arguments, with their defaults worked out. `mask` is `attention`'s bias."""
+
+    out: Tensor  # with D innermost
+    lse: Tensor | None = None  # contiguous
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    causal: bool
+    window: int | None = None
+    seqlens: Tensor | None = None
+    mask: Tensor | None = None
+    page_table: Tensor | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    num_splits: int | None = None
+    nan_if_masked: bool = False
+    dropout_p: float = 0.0
+    seed: Tensor | None = None
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a sequence can have."""
+        return self.k.shape[2] * (1 if self.page_table is None else self.page_table.shape[1])
+
+    @property
+    def rows(self) -> int:
+        """The number of query rows that attend to one KV head."""
+        return self.q.shape[1] // self.k.shape[1] * self.q.shape[2]
+
+    @property
+    def features(self) -> Features:
+        optional = {name: getattr(self, name) for name in ("seqlens", "mask", "page_table", "sinks")}
+        dtypes = {name: tensor.dtype for name, tensor in optional.items() if tensor is not None}
+        return Features(self.q.dtype, self.k.dtype, self.q.shape[3], softcap=self.softcap is not None, **dtypes)
+
+    @property
+    def is_mask_worth_planning(self) -> bool:
+        """A prefill's plan reads the mask once more, which an additive one is worth only if heads or rows share it."""
+        view = broadcast_view(self.mask)
+        return self.mask is not None and (self.mask.dtype == torch.bool or not (view.stride1 and view.stride2))
+
+    @property
+    def dropout_terms(self) -> tuple[int, float]:
+        """The threshold and the factor of `Dropping`."""
+        threshold = round(self.dropout_p * _DROPOUT_LEVELS)
+        return threshold, 0.0 if threshold == _DROPOUT_LEVELS else 1 / (1 - self.dropout_p)
+
+    def sizes(self, row_blocks: int) -> Sizes:
+        (batch, heads, queries, _), (pool_pages, kv_heads, page_size, _) = self.q.shape, self.k.shape
+        window = min(self.window or self.capacity + queries, self.capacity + queries)
+        lookahead, page_shift = 0 if self.causal else queries, page_size.bit_length() - 1
+        ratio = heads // kv_heads
+        return Sizes(
+            batch, kv_heads, ratio, queries, row_blocks, self.capacity, window, lookahead, page_shift, pool_pages
+        )
+
+    def arguments(self, row_blocks: int, work: Work) -> AttentionArguments:
+        """Returns the arguments of a CuTe kernel."""
+        views = {
+            name: view(getattr(self, name)) for name in ("q", "k", "v", "out", "lse", "seqlens", "page_table", "sinks")
+        }
+        return AttentionArguments(
+            self.sizes(row_blocks), work, float(self.scale), float(self.softcap or 0), **views,
+            mask=broadcast_view(self.mask), k_scale=per_head(self.k_scale), v_scale=per_head(self.v_scale),
+            nan_if_masked=int(self.nan_if_masked),
+        )  # fmt: skip
+
+    @contextmanager
+    def aligned(self, plan: Plan, *, out: int, q: int, cache: int) -> Iterator["AttentionRequest"]:
+        """Gives the request with its rows aligned to so many bytes. An output that is not is written through a copy."""
+        result = self.out if has_aligned_rows(self.out, out) else plan.empty(self.out.shape, self.out.dtype)
+        k, v = (plan.with_aligned_rows(each, cache) for each in (self.k, self.v))
+        yield replace(self, out=result, q=plan.with_aligned_rows(self.q, q), k=k, v=v)
+        if result is not self.out:
+            plan.call(Tensor.copy_, self.out, result)
+
+    def write_no_keys(self, plan: Plan) -> None:
+        plan.call(Tensor.zero_, self.out)
+        if self.lse is not None:
+            plan.call(Tensor.fill_, self.lse, -math.inf)
+
+
+def view(tensor: Tensor | None) -> Strided:
+    return ABSENT if tensor is None else Strided(tensor, *tensor.stride()[:4])
+
+
+def broadcast_view(tensor: Tensor | None) -> Strided:
+    """Returns a view with four dimensions, and stride 0 in those of one entry."""
+    if tensor is None:
+        return ABSENT
+    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return Strided(tensor, *[0] * (4 - len(strides)), *strides)
+
+
+def per_head(scale: Tensor | None) -> Strided:
+    return Strided(scale) if scale is not None and scale.numel() == 1 else view(scale)

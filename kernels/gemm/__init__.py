@@ -1,0 +1,1 @@
+"""The matmul, described once for every architecture: its request, its terms and its run-time arguments."""

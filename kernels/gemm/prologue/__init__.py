@@ -1,0 +1,1 @@
+"""What a matmul does to `a` before it multiplies. One file a term."""

@@ -1,0 +1,1 @@
+"""The RMS norm and the quantization in Triton."""

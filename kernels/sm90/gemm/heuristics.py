@@ -1,0 +1,177 @@
+"""Picks a config for a problem. These are pure functions; their constants were measured on an H100."""
+
+import functools
+import itertools
+from dataclasses import replace
+from typing import Any
+
+from cutlass_ops.kernels.gemm.cute.spec import MMA_ROWS, STAGE_K_BYTES, Problem, Variant
+from cutlass_ops.kernels.gemm.formats import packed
+from cutlass_ops.kernels.runtime.layout import ceil_div
+from cutlass_ops.kernels.sm90 import hardware
+from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
+
+TOKEN_TILES = (8, 16, 32, 64)
+_ODD_TOKEN_TILE = 96
+MIN_SPLIT_STEPS = 3
+_MAX_STAGES = 22
+_MANY_TILES = 8  # along M; with more, the last wave of tiles matters little
+_FEW_ROWS_A_GROUP, _MANY_ROWS_A_GROUP = 48, 768
+_LEVEL_TILE = 192, 128
+_FEW_LEVEL_TILES = 512  # Up to about four waves, the last one wastes more than levelling saves.
+_SHORT_K_BYTES = 2048  # Up to here the epilogue is a large part of a tile, and worth hiding.
+
+
+def choose(sm_count: int, problem: Problem) -> GemmConfig:
+    """Picks a config for one matmul, or a batch of equal ones."""
+    if problem.m <= TOKEN_TILES[-1] and problem.k_major[0]:
+        return _few_tokens(sm_count, problem)
+    candidates = _wide_candidates(min(ceil_div(problem.m, 128), _MANY_TILES + 1), problem.promote, problem.blockwise)
+    run = 64 if not all(problem.k_major[1:]) else 32 if problem.blockwise else 8
+    usable = (config for config in candidates if config.tile_n % (run * problem.sides) == 0)
+    best = min(usable, key=lambda config: _microseconds(config, sm_count, problem))
+    # TMA is slow to fill in missing rows, and the stages of a narrow tile are too short to hide that.
+    if problem.m <= _ODD_TOKEN_TILE and best.tile_n <= 96 and problem.k_major[0] and problem.sides == 1:
+        return _few_tokens(sm_count, problem)
+    return best
+
+
+def choose_grouped(problem: Problem, gathers: bool = False, may_level: bool = True) -> GemmConfig:
+    """Picks a config for groups of sizes that the host does not know, so they cannot be fitted to the chip."""
+    is_tall, is_long = problem.m >= _MANY_ROWS_A_GROUP, problem.k_bytes > 2 * _SHORT_K_BYTES
+    if problem.m <= _FEW_ROWS_A_GROUP and problem.k_major[0]:
+        # Tiles of four times the mean, so that few groups need a second tile and a second read of their weights.
+        if problem.m <= 4 or is_long:
+            return deepest(
+                16 if problem.m <= 4 else 64, MMA_ROWS * problem.sides, consumers=1, swap=True, read_once=True
+            )
+        return deepest(64, 128, pingpong=True, store_buffers=1, read_once=True)
+    # CTAs that share `a` work on the same rows, so a group's last, partial tile wastes no second CTA.
+    cluster: dict[str, Any] = {"cluster_n": 1 if gathers else 2}
+    if problem.promote:
+        wide = problem.k_bytes >= _SHORT_K_BYTES and not gathers
+        return deepest(128, 192 if wide else 128, store_buffers=1, **cluster)
+    if may_level and not gathers and not (is_long and is_tall) and _gains_by_levelling(problem):
+        return deepest(*_LEVEL_TILE, pingpong=True, swap=True, level=32, store_buffers=1, **cluster)
+    if problem.k_bytes <= _SHORT_K_BYTES or problem.n <= 128:
+        return deepest(128, 128, pingpong=True, store_buffers=1, **cluster)
+    if not is_tall:
+        return deepest(128, 256, store_buffers=2, **cluster)
+    # Large groups are limited by power, so the fewer bytes move the better. A tall tile takes least from the L2.
+    if not is_long and not gathers:
+        return deepest(256, 128, store_buffers=2, **cluster)
+    # With a longer K, the L2 no longer holds what a CTA that is half a tile ahead has read.
+    return deepest(128, 256, store_buffers=2, lockstep=True, **cluster)
+
+
+def _gains_by_levelling(problem: Problem) -> bool:
+    """Level tiles multiply fewer empty rows and take less from the L2, but are fewer and have a slower epilogue."""
+    tiles = problem.groups * ceil_div(problem.m, _LEVEL_TILE[0]) * ceil_div(problem.n, _LEVEL_TILE[1])
+    is_large = tiles > _FEW_LEVEL_TILES and problem.k_bytes > _SHORT_K_BYTES // 2
+    return problem.k_major[0] and problem.sides == 1 and is_large
+
+
+def all_grouped_configs(promote: bool, sides: int, gathers: bool) -> list[GemmConfig]:
+    shapes = itertools.product((2, 16, 512, 1024), (512, 4096, 8192), (1, 128))
+    problems = (Problem(rows, 1024, k_bytes, promote, groups, sides) for rows, k_bytes, groups in shapes)
+    return list(dict.fromkeys(choose_grouped(problem, gathers) for problem in problems))
+
+
+def choose_packed(sm_count: int, m: int, n: int, k: int) -> GemmConfig:
+    """Picks a config for weights that are widened in registers, and so always take WGMMA's rows."""
+    tile_m = next((size for size in TOKEN_TILES if size >= m), 128)
+    tiles, steps = ceil_div(m, tile_m) * ceil_div(n, 128), ceil_div(k, packed.TILE_K)
+    if m > 1024 and tiles > 8 * sm_count:
+        return deepest(192, 128, swap=True, store_buffers=1, cluster_n=2)
+    # With few tokens the time is that of widening, which two CTAs on an SM hide best. Clusters leave some SMs unused.
+    paired = tile_m <= 32
+    slots = sm_count * (1 + paired) * 7 // 8
+    splits = [split for split in ((6, 4, 2) if paired else (3, 2)) if steps >= split * MIN_SPLIT_STEPS]
+    split_k = next((split for split in splits if tiles * split <= slots or (paired and split == 2)), 1)
+    fields: dict[str, Any] = {"split_k": split_k, "store_buffers": int(not paired), "read_once": m <= tile_m}
+    return deepest(tile_m, 128, 1 + (paired and split_k > 1), swap=True, **fields)
+
+
+def all_packed_configs() -> list[GemmConfig]:
+    shapes = itertools.product((*TOKEN_TILES, 128, 256, 2048), (128, 3072, 6144, 2**20), (128, 4096))
+    return list(dict.fromkeys(choose_packed(132, *shape) for shape in shapes))
+
+
+def specify(variant: Variant, config: GemmConfig) -> GemmSpec:
+    """Returns the spec, with the config's stages refitted to the shared memory that this variant needs."""
+    if variant.footprint != config.footprint:
+        shallow = replace(config, stages=2, footprint=variant.footprint, store_buffers=min(config.store_buffers, 1))
+        config = _deepened(shallow, min(2, *(hardware.ctas_that_fit(each.shared.end) for each in (config, shallow))))
+    return GemmSpec(
+        **vars(replace(variant, aligned_out=variant.aligned_out and config.store_buffers > 0)), config=config
+    )
+
+
+def all_configs(promote: bool, sides: int = 1, blockwise: bool = False) -> list[GemmConfig]:
+    """Returns every config that `choose` can return."""
+    heights = (*TOKEN_TILES, _ODD_TOKEN_TILE) if sides == 1 else TOKEN_TILES
+    skinny = [_skinny(tile_m, split_k, sides) for tile_m in heights for split_k in (1, 2, 4)]
+    wide = [config for m_tiles in range(1, _MANY_TILES + 2) for config in _wide_candidates(m_tiles, promote, blockwise)]
+    return list(dict.fromkeys(skinny + wide))
+
+
+def deepest(tile_m: int, tile_n: int, ctas_per_sm: int = 1, **fields: Any) -> GemmConfig:
+    """Returns the config with as many stages as shared memory holds."""
+    return _deepened(GemmConfig(tile_m, tile_n, 2, **fields), ctas_per_sm)
+
+
+def _deepened(config: GemmConfig, ctas_per_sm: int) -> GemmConfig:
+    free = hardware.SHARED_PER_SM // ctas_per_sm - hardware.SHARED_RESERVED - config.shared.end
+    return replace(config, stages=min(config.stages + free // (config.stage_bytes + 16), _MAX_STAGES))
+
+
+def _few_tokens(sm_count: int, problem: Problem) -> GemmConfig:
+    tile_m = next((size for size in TOKEN_TILES if size >= problem.m), _ODD_TOKEN_TILE)
+    tiles = problem.groups * ceil_div(problem.n, MMA_ROWS * problem.sides)
+    return _skinny(tile_m, _split_to_fill(sm_count, tiles, ceil_div(problem.k_bytes, STAGE_K_BYTES)), problem.sides)
+
+
+def _split_to_fill(sm_count: int, tiles: int, steps: int) -> int:
+    """The time is that of reading the weights, so K is split only until the chip is full."""
+    return next((split for split in (4, 2) if tiles * split <= sm_count and steps >= split * MIN_SPLIT_STEPS), 1)
+
+
+def _skinny(tile_m: int, split_k: int, sides: int) -> GemmConfig:
+    # Clusters of four do not divide the chip's groups of SMs evenly, and fit only if two CTAs can share an SM.
+    return deepest(tile_m, MMA_ROWS * sides, 1 + (split_k > 2), consumers=1, swap=True, split_k=split_k, read_once=True)
+
+
+@functools.cache
+def _wide_candidates(m_tiles: int, promote: bool, blockwise: bool) -> tuple[GemmConfig, ...]:
+    """`m_tiles` counts tiles of 128 rows."""
+    cluster_m = 2 if m_tiles % 2 == 0 or m_tiles > _MANY_TILES else 1
+    common = {"cluster_m": cluster_m, "read_once": m_tiles <= cluster_m, "store_buffers": 1}
+    # The odd widths only serve to fill one or two waves of tiles exactly.
+    widths = [32, 64, 96, 128, 192] + ([] if m_tiles > _MANY_TILES else [160] if promote else [160, 224])
+    # Ping-pong leaves the tensor cores idle while its one working consumer promotes.
+    configs = [deepest(128, width, pingpong=width == 128 and not promote, **common) for width in widths]
+    if promote:
+        if not blockwise:  # There the 192 columns are faster.
+            configs.append(deepest(256, 128, cluster_n=2, store_buffers=2))
+    else:
+        configs.append(deepest(128, 256, **common | {"store_buffers": 2}))
+        if m_tiles > _MANY_TILES:
+            configs[widths.index(128)] = deepest(128, 128, pingpong=True, cluster_n=2, store_buffers=1)
+    splits = [(64, 2), (64, 4), (96, 2)]
+    configs += [deepest(128, width, split_k=split, store_buffers=1, read_once=m_tiles == 1) for width, split in splits]
+    return tuple(configs)
+
+
+def _microseconds(config: GemmConfig, sm_count: int, problem: Problem) -> float:
+    """Returns an estimate of the time, good enough to rank configs."""
+    down = ceil_div(problem.m, config.tile_m * config.cluster_m)
+    tiles = problem.groups * down * ceil_div(problem.n, config.tile_n * config.cluster_n)
+    usable = sm_count if config.cluster <= 2 else sm_count * 7 // 8
+    waves = ceil_div(tiles, max(1, usable // config.cluster))
+    size = config.tile_m * config.tile_n / 128**2
+    # A step is held up by the tensor cores or by the L2, and both slow down as more of the chip works.
+    busy = tiles * config.cluster / (waves * sm_count)
+    fetched = (config.tile_m / config.cluster_n + config.tile_n / config.cluster_m) / 128
+    step = max(0.15, 0.04 + size * (0.27 + 0.06 * busy), 0.15 * fetched * busy)
+    epilogue = 0.7 * size * (1 if config.pingpong else waves) + (0.9 * waves if config.split_k > 1 else 0)
+    return waves * ceil_div(problem.k_bytes, STAGE_K_BYTES * config.split_k) * step + epilogue

@@ -1,0 +1,78 @@
+"""Launches every matmul on Hopper."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from cutlass_ops.kernels.gemm.cute import launch as cute
+from cutlass_ops.kernels.gemm.cute.spec import KNOWN_SIZES, Problem, Variant
+from cutlass_ops.kernels.gemm.epilogue.activation import Activation
+from cutlass_ops.kernels.gemm.query import Query, has_too_many_rows
+from cutlass_ops.kernels.gemm.request import Form, Request, promotes
+from cutlass_ops.kernels.runtime import tuned
+from cutlass_ops.kernels.runtime.plan import Plan
+from cutlass_ops.kernels.runtime.target import Target
+from cutlass_ops.kernels.sm90.gemm import candidates
+from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
+from cutlass_ops.kernels.sm90.gemm.heuristics import choose, choose_grouped, choose_packed, specify
+
+_HUGE_WEIGHT_BYTES = 192 * 2**20
+_MANY_ROWS = 2048
+
+
+def launch(plan: Plan, request: Request | list[Request], config: GemmConfig | None = None) -> None:
+    cute.launch(plan, request, partial(_select, plan.target, config))
+
+
+def _select(target: Target, config: Any, problem: Problem, variant: Variant, widths: tuple[int, ...]) -> GemmSpec:
+    sm_count, (m, n, k_bytes), gathers = target.sm_count, problem[:3], variant.gather is not None
+    if variant.packed:
+        default, to_try = choose_packed(sm_count, m, n, k_bytes // 2), partial(candidates.packed, m, k_bytes // 2)
+    elif variant.form in KNOWN_SIZES:
+        # A batch fills the chip in other ways than one matmul, so more tiles are worth timing on it.
+        wider = problem._replace(blockwise=False) if variant.form == Form.BATCHED else problem
+        default, to_try = choose(sm_count, problem), partial(candidates.dense, sm_count, wider)
+    else:
+        # Level tiles have an epilogue for each height, so it must be a short one: staged, and with no activation.
+        is_short = variant.aligned_out and variant.epilogue.out.itemsize == 2 and not variant.epilogue.has(Activation)
+        default = choose_grouped(problem, gathers, may_level=is_short and variant.form != Form.RAGGED_K)
+        to_try = partial(candidates.grouped, problem, gathers)
+    subject = cute.tuning_subject(problem, variant, widths)
+    return tuned.pick(target, config, default, to_try, partial(specify, variant), kernel="sm90_gemm", **subject)
+
+
+def describe(target: Target, **sizes: Any) -> str:
+    query = Query(**sizes)
+    m, n, promote = query.rows_per_group, query.columns, promotes(query.dtype, query.fast_accum)
+    problem = Problem(m, n, query.k * query.dtype.itemsize, promote, query.groups, query.gate_sides)
+    if query.bits:
+        config = choose_packed(target.sm_count, m, n, query.k)
+    elif query.op == "grouped_mm":
+        config = choose_grouped(problem, query.gathers)
+    else:
+        config = choose(target.sm_count, problem._replace(blockwise=query.blockwise))
+    return config.name + "_blockwise" * query.blockwise + query.suffix
+
+
+def loses_to_stock(target: Target, **sizes: Any) -> str | None:
+    query = Query(**sizes)
+    m, n, k = query.m, query.n, query.k
+    match query.op:
+        case "scaled_mm" if query.dtype != torch.int8 and not query.stock_is_triton:
+            if query.blockwise and m > 512:
+                return "cuBLAS is faster on blockwise scales with more than 512 rows"
+            if m >= 4096 and (k >= 8192 or n >= 16384):
+                return "at this size both run into the card's power limit, and stock is a few percent faster"
+            if m > 256 and k % 32:
+                return "stock is faster on many rows that do not start on 32 bytes"
+        case "mm" if m <= 16 and 2 * n * k > _HUGE_WEIGHT_BYTES:
+            return "cuBLAS reads so large a weight faster"
+        case "mm" | "merged_mm" if query.dtype.itemsize == 2:
+            return has_too_many_rows(m)
+        # With very many rows the pass over both products that stock needs costs more than cuBLAS gains.
+        case "dual_mm" if query.dtype.itemsize == 2 and m < _MANY_ROWS:
+            return has_too_many_rows(m)
+        case "mixed_mm" if m > _MANY_ROWS:
+            return f"with more than {_MANY_ROWS} rows, widening the weight once for cuBLAS is faster"
+    return None
