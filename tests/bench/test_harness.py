@@ -143,9 +143,10 @@ def test_the_old_json_stays_until_there_is_a_result(log, tmp_path):
 
 
 def test_the_host_suite_times_calls_and_loads(log, monkeypatch):
-    monkeypatch.setattr(host, "_CALLS", {"scaled_mm": Matmul(16, 16, 16, "fast"), "decode_attention": Decode(1, 4)})
+    small = {"scaled_mm": (Matmul(16, 16, 16, "fast"), ""), "decode_attention": (Decode(1, 4), "")}
+    monkeypatch.setattr(host, "_CALLS", small)
     monkeypatch.setattr(host, "_CALLS_A_ROUND", 1)
-    results = session.run([replace(host.SUITE, cases=host.SUITE.cases[1::2])], 1, None)
+    results = session.run([replace(host.SUITE, cases=host.SUITE.cases[1:4:2])], 1, None)
     assert [list(result.microseconds) for result in results.values()] == [["ours", "compile"], ["ours", "torch"]]
     assert [event.worker.environment["CUTLASS_OPS_KERNELS"] for event in log] == ["cute"] * 3
     assert log[0].worker is not log[1].worker

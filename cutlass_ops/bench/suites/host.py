@@ -10,19 +10,32 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+import cutlass_ops
 from cutlass_ops import settings
-from cutlass_ops.bench.baselines import like
 from cutlass_ops.bench.cases import OURS, Case, Result, Suite, Target
 from cutlass_ops.bench.harness import Harness, forced_kernels
 from cutlass_ops.bench.inputs import Inputs
-from cutlass_ops.bench.kernel_case import check
-from cutlass_ops.bench.suites.attention import Decode
-from cutlass_ops.bench.suites.matmul import Matmul
+from cutlass_ops.bench.kernel_case import KernelCase, Problem, check
+from cutlass_ops.bench.reference import EPS
+from cutlass_ops.bench.suites.attention import Decode, Fmha
+from cutlass_ops.bench.suites.formats import Mixed
+from cutlass_ops.bench.suites.grouped import Experts
+from cutlass_ops.bench.suites.matmul import Matmul, Mm
+from cutlass_ops.bench.suites.quantize import Norm
 from cutlass_ops.utils.worker import WorkerError
 
 _CALLS_A_ROUND = 100  # Few enough for the launch queue, so that the host never waits for the GPU.
 _ROUNDS = 31
-_CALLS = {"scaled_mm": Matmul(16, 4096, 4096, "fast"), "decode_attention": Decode(1, 1024)}
+_CALLS: dict[str, tuple[KernelCase, str]] = {  # each op that PyTorch has as one call, and that call's name
+    "scaled_mm": (Matmul(16, 4096, 4096, "fast"), "torch._scaled_mm"),
+    "decode_attention": (Decode(1, 1024), "SDPA"),
+    "attention": (Fmha(1, 256), "SDPA"),
+    "mm": (Mm(16, 4096, 4096), "torch.mm"),
+    "mixed_mm": (Mixed(16, 4096, 4096, 4), "torch._weight_int4pack_mm"),
+    "grouped_mm": (Experts(8, 1024, 1024, 8, "bf16"), "torch._grouped_mm"),
+    "rms_norm": (Norm(16, 4096), "F.rms_norm"),
+}
+_LOADED = "scaled_mm", "decode_attention"
 
 
 @dataclass(frozen=True)
@@ -45,10 +58,22 @@ class HostCost(Case):
         loaded.microseconds["compile"] = compiled.microseconds[OURS]
         return loaded
 
+    def problem(self) -> Problem:
+        """Returns the op's case with both sides called as a user would: no backend chosen by hand, nothing compiled."""
+        problem = _CALLS[self.op][0].problem(Inputs("cuda"))
+        args = problem.ours[0].args
+        if self.op == "attention":
+            problem.ours = [partial(cutlass_ops.attention, *args)]
+        if self.op.endswith("attention"):
+            problem.baselines = {"torch": [partial(F.scaled_dot_product_attention, *args, enable_gqa=True)]}
+        elif self.op == "rms_norm":
+            problem.baselines = {"torch": [partial(F.rms_norm, args[0], args[1].shape, args[1], EPS)]}
+        elif self.op == "mixed_mm":
+            del problem.baselines["cublas"]
+        return problem
+
     def time_calls(self, ours_only: bool) -> Result:
-        problem = _CALLS[self.op].problem(Inputs("cuda"))
-        if self.op == "decode_attention":  # Choosing a backend by hand would add to the baseline's host time.
-            problem.baselines = {"torch": like(problem.ours, partial(F.scaled_dot_product_attention, enable_gqa=True))}
+        problem = self.problem()
         if ours_only:
             problem.baselines = {}
         result, timed = check(self, problem)
@@ -59,7 +84,7 @@ class HostCost(Case):
     def time_first_call(self) -> Result:
         for module in ("triton",) if settings.kernels() == "triton" else ("cutlass.cute", "tvm_ffi"):
             importlib.import_module(module)
-        problem = _CALLS[self.op].problem(Inputs("cuda"))
+        problem = self.problem()
         torch.cuda.synchronize()
         start = time.perf_counter()
         problem.ours[0]()
@@ -82,8 +107,7 @@ SUITE = Suite(
     "host",
     "Host time: a cached kernel's first call in a new process, and an eager call",
     [  # The loads come first, while the cache is empty.
-        *(Target(f"loading a cached {op}", [HostCost("load", op)], limit_ms=50) for op in _CALLS),
-        Target("an eager scaled_mm, over torch._scaled_mm", [HostCost("call", "scaled_mm")], 1.0),
-        Target("an eager decode_attention, over SDPA", [HostCost("call", "decode_attention")], 1.0),
+        *(Target(f"loading a cached {op}", [HostCost("load", op)], limit_ms=50) for op in _LOADED),
+        *(Target(f"an eager {op}, over {stock}", [HostCost("call", op)], 1.0) for op, (_, stock) in _CALLS.items()),
     ],
 )
