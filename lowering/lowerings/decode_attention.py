@@ -12,7 +12,7 @@ from cutlass_ops.ops import decode_attention
 
 
 def _lower(given: dict[str, Any]) -> Any:
-    if REPLACES in V.graph.current_node.meta:
+    if REPLACES in V.graph.current_node.meta or given["seqlens"] is not None:
         patches.apply("small_kernels")
     return lower_attention(decode_attention.OPERATOR, given)
 
