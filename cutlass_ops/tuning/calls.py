@@ -16,7 +16,7 @@ from cutlass_ops.tuning.accuracy import Draw
 Operands = dict[str, Any]
 
 _STREAMED = ("b", "b0", "b1", "bs", "data", "k", "v")  # In a model, these come from memory and not from the L2.
-_STEERING = ("offs", "gather", "seqlens", "mask", "page_table")  # Their values decide how much work there is.
+_INDICES = ("offs", "gather", "seqlens", "mask", "page_table")  # Their values decide how much work there is.
 _IMPLIED = ("out_dtype", "return_lse")  # by the outputs, of which a trial has only the first
 _VARIATIONS = 6  # of those values
 _PERIOD = 1_000_003  # A tensor repeats its values after so many: a prime, so that no two rows are alike.
@@ -84,18 +84,18 @@ class Call:
         return " ".join(words)
 
     def operands(self, exact: bool = False, copies: int = 1) -> list[Operands]:
-        """Sets of arguments to take in turn. With `exact`, the tensor cores lose nothing of a matmul's sums."""
+        """Returns sets of arguments to take in turn. With `exact`, the tensor cores lose nothing of a matmul's sums."""
         maker = _Maker(self, exact)
-        first = {name: _each(x, maker.filled, name) for name, x in self.arguments if name not in _STEERING}
+        first = {name: _each(x, maker.filled, name) for name, x in self.arguments if name not in _INDICES}
         streamed = [(name, x) for name, x in self.arguments if name in _STREAMED]
         sets = [
             first,
             *(first | {name: _each(x, maker.filled, name) for name, x in streamed} for _ in range(1, copies)),
         ]
-        steering = [(name, x) for name, x in self.arguments if name in _STEERING]
+        indices = [(name, x) for name, x in self.arguments if name in _INDICES]
         variations = [
-            {name: x and maker.steering(name, x, turn) for name, x in steering}
-            for turn in range(_VARIATIONS if any(x for _, x in steering) else 1)
+            {name: x and maker.indices(name, x, turn) for name, x in indices}
+            for turn in range(_VARIATIONS if any(x for _, x in indices) else 1)
         ]
         count = len(variations) * ceil_div(copies, len(variations))
         return [sets[turn % copies] | variations[turn % len(variations)] for turn in range(count)]
@@ -128,12 +128,12 @@ class _Maker:
             return draw.integers(shape, dtype, -2, 2, step)
         return (step * draw.normal(shape, torch.float32)).to(dtype)
 
-    def steering(self, name: str, like: Like, turn: int) -> Tensor:
+    def indices(self, name: str, like: Like, turn: int) -> Tensor:
         shape = [size if step else 1 for size, step in zip(like.shape, like.strides, strict=True)]
-        values = self._steering_values(name, like.dtype, shape, turn)
+        values = self._index_values(name, like.dtype, shape, turn)
         return values.to(self._draw.device, like.dtype).contiguous().expand(like.shape)
 
-    def _steering_values(self, name: str, dtype: torch.dtype, shape: list[int], turn: int) -> Tensor:
+    def _index_values(self, name: str, dtype: torch.dtype, shape: list[int], turn: int) -> Tensor:
         named, draw = self._named, self._on_host
         if name == "offs":  # Each row goes to a group at random.
             a, b, out = (named[each].shape for each in ("a", "b", "out"))
@@ -152,7 +152,7 @@ class _Maker:
 
 
 def _lengths(batch: int, capacity: int, turn: int) -> Tensor:
-    """A cache fills as a model generates, so a choice must suit it ragged, full and a quarter full."""
+    """Returns ragged, full or quarter-full lengths. A cache fills as a model generates, so a choice must suit all."""
     ragged = [capacity * (row + 1) // (batch + 1) for row in range(batch)]
     return torch.tensor((ragged, [capacity] * batch, [capacity // 4] * batch)[turn % 3], device="cpu").clamp(min=1)
 

@@ -23,11 +23,11 @@ from cutlass_ops.tuning.accuracy import WrongResultError, compare
 from cutlass_ops.tuning.calls import Call, Operands
 from cutlass_ops.utils.errors import first_line
 
-Contender = Callable[[Operands], Any]
+Candidate = Callable[[Operands], Any]
 
 
 class Way(enum.Enum):
-    """Other ways to run a call are a config, and a Steering."""
+    """How a trial runs a call, where it is given neither a config nor a Steering."""
 
     USUAL = "as any caller would, with the tuning results"
     REFERENCE = "on the op's reference"
@@ -45,7 +45,7 @@ def why_no_timing(device: torch.device) -> str | None:
 
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """All else here needs this around it. Other threads' calls run as ever."""
+    """Shields trials from the program's modes, and must surround them. Other threads' calls run as ever."""
     with (
         _LOCK,
         mock.patch.object(dispatch, "kernel_for", partial(_steered, dispatch.kernel_for)),
@@ -69,7 +69,8 @@ def is_running() -> bool:
     return _way.get() is not None
 
 
-def contender(op: str, way: Any) -> Contender:
+def candidate(op: str, way: Any) -> Candidate:
+    """Returns a function that runs the op with a config, a Steering or a Way."""
     function = OPERATORS[op].run_into
 
     def run(operands: Operands) -> list[Tensor]:
@@ -84,20 +85,20 @@ def contender(op: str, way: Any) -> Contender:
 
 
 def offer_for(call: Call, operands: Operands) -> Offer | None:
-    """None if the call runs on no kernel of ours."""
+    """Returns the configs that the launcher offers for the call, or None if it runs on no kernel of ours."""
     try:
         if dispatch.kernel_for(call.op, call.device):
-            contender(call.op, Steering.OFFER)(operands)
+            candidate(call.op, Steering.OFFER)(operands)
     except Offer as offer:
         return offer.with_traceback(None)
     return None
 
 
-def faults(op: str, operands: Operands, contenders: Mapping[str, Contender]) -> dict[str, str]:
-    """What is wrong with each that fails, disagrees with the reference or does not repeat its own bits."""
-    expected = _result(contender(op, Way.REFERENCE), operands)
+def faults(op: str, operands: Operands, candidates: Mapping[str, Candidate]) -> dict[str, str]:
+    """Returns the fault of each candidate that fails, disagrees with the reference or does not repeat its own bits."""
+    expected = _result(candidate(op, Way.REFERENCE), operands)
     found = {}
-    for name, each in contenders.items():
+    for name, each in candidates.items():
         try:
             first, second = _result(each, operands), _result(each, operands)
             compare(first, expected)
@@ -114,13 +115,13 @@ def rotation(call: Call) -> list[Operands]:
     return call.operands(copies=timing.copies_needed(call.streamed_bytes))
 
 
-def microseconds(contenders: Mapping[str, Contender], sets: Sequence[Operands]) -> dict[str, float]:
-    return timing.time_interleaved({name: [partial(run, each) for each in sets] for name, run in contenders.items()})
+def microseconds(candidates: Mapping[str, Candidate], sets: Sequence[Operands]) -> dict[str, float]:
+    return timing.time_interleaved({name: [partial(run, each) for each in sets] for name, run in candidates.items()})
 
 
-def _result(run: Contender, operands: Operands) -> Tensor:
+def _result(run: Candidate, operands: Operands) -> Tensor:
     out = operands["out"]
-    out.copy_(torch.full((), torch.nan, device=out.device))  # It may hold the last contender's right answer.
+    out.copy_(torch.full((), torch.nan, device=out.device))  # It may hold the last candidate's right answer.
     return torch.cat(run(operands), -1)
 
 

@@ -24,7 +24,7 @@ _LEAST = "stock's matmuls"
 
 @dataclass
 class Tuner:
-    """It takes up each call and problem once. One that cannot be tuned is logged, and stays as it was."""
+    """Tunes each call and problem once. One that cannot be tuned is logged, and stays as it was."""
 
     again: bool = False  # also time what has a result
     tell: Callable[[str], None] = field(default=log.info)
@@ -65,18 +65,18 @@ class Tuner:
             return
         compiling.in_parallel(offer.specs.values())
         default, ways = offer.default, {offer.default: Steering.DEFAULT, **offer.others}
-        contenders = {name: trials.contender(call.op, way) for name, way in ways.items()}
-        faults = trials.faults(call.op, exact, contenders)
+        candidates = {name: trials.candidate(call.op, way) for name, way in ways.items()}
+        faults = trials.faults(call.op, exact, candidates)
         for name, fault in faults.items():
             self._fail("%s: %s is left out: %s", call, name, fault)
         if default in faults:
             return
         del exact
         sets = trials.rotation(call)
-        times = trials.microseconds({name: run for name, run in contenders.items() if name not in faults}, sets)
+        times = trials.microseconds({name: run for name, run in candidates.items() if name not in faults}, sets)
         best = min(times, key=times.__getitem__)
         if _beats(times, best, default):  # The best of many is often a lucky one.
-            times |= trials.microseconds({name: contenders[name] for name in (default, best)}, sets)
+            times |= trials.microseconds({name: candidates[name] for name in (default, best)}, sets)
         choice = best if _beats(times, best, default) else None
         details = {"call": str(call), "kernels": _family(call.op, offer.card), "default": default}
         self._keep(offer.card, CONFIGS, offer.subject, choice, times, details)
@@ -88,11 +88,11 @@ class Tuner:
             self.known += 1
             return
         _, whole, least = problem.posed()
-        contenders: dict[str, trials.Contender] = {OURS: trials.contender(call.op, trials.Way.USUAL)}
+        candidates: dict[str, trials.Candidate] = {OURS: trials.candidate(call.op, trials.Way.USUAL)}
         reason = problem.why_no_stock(card)
         if whole and not reason:
-            contenders[STOCK] = whole
-            faults = trials.faults(call.op, call.operands(exact=True)[0], contenders)
+            candidates[STOCK] = whole
+            faults = trials.faults(call.op, call.operands(exact=True)[0], candidates)
             if OURS in faults:
                 self._fail("%s is not timed against stock: %s", problem, faults[OURS])
                 return
@@ -102,9 +102,9 @@ class Tuner:
             self.tell(f"{problem}: stock is not timed: {reason}")
             return
         if least and least is not whole:
-            contenders[_LEAST] = least
+            candidates[_LEAST] = least
         sets = trials.rotation(call)
-        timings = [trials.microseconds(contenders, sets) for _ in range(2)]
+        timings = [trials.microseconds(candidates, sets) for _ in range(2)]
         choice = None
         if all(_beats(times, STOCK, OURS) for times in timings):
             choice = STOCK

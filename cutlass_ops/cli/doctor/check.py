@@ -28,7 +28,7 @@ class Check(abc.ABC):
 
     @abc.abstractmethod
     def call(self, draw: Draw) -> Callable[[], Any]:
-        """The op's public function, bound to new inputs."""
+        """Returns the op's public function, bound to new inputs."""
 
     @contextmanager
     def with_config(self) -> Iterator[None]:
@@ -45,7 +45,7 @@ class Check(abc.ABC):
             yield
 
     def run(self, device: torch.device | str, family: str) -> None:
-        """Raises WrongResultError, or whatever the kernel raises."""
+        """Runs the check. Raises WrongResultError, or whatever the kernel raises."""
         call = self.call(Draw(device))
         with self.with_config():
             # All stay alive, and the reference comes last: no output can find the right answer already in its memory.

@@ -178,7 +178,7 @@ class SmallTerms(Check):
 
 
 def checks(op: str, specs: Sequence[Any], sm_count: int) -> Iterator[Check]:
-    """One for each spec; then the terms, layouts and forms that no spec has, on the launcher's own choice of config."""
+    """Yields a check of each spec; then, on the default config, of the terms, layouts and forms that no spec has."""
     of_specs = [_of_spec(op, spec, sm_count) for spec in specs if isinstance(spec, TileSpec)]
     yield from of_specs
     for dtype, rows in itertools.product(dict.fromkeys(check.a for check in of_specs), _ROWS):
@@ -196,7 +196,7 @@ def checks(op: str, specs: Sequence[Any], sm_count: int) -> Iterator[Check]:
 
 
 def _of_spec(op: str, spec: TileSpec, sm_count: int) -> Matmul:
-    """Every CTA gets several tiles, the last ones are partial, and K goes round the pipeline."""
+    """Returns a check in which every CTA gets several tiles, the last ones partial, and K goes round the pipeline."""
     config = spec.config
     height = config.tile_m * config.cluster_m
     k = STAGE_K_BYTES // spec.a.itemsize * (config.stages * config.split_k + 1) + 48
