@@ -65,7 +65,8 @@ class HostCost(Case):
         if self.op == "attention":
             problem.ours = [partial(cutlass_ops.attention, *args)]
         if self.op.endswith("attention"):
-            problem.baselines = {"torch": [partial(F.scaled_dot_product_attention, *args, enable_gqa=True)]}
+            q, k, v = args
+            problem.baselines = {"torch": [partial(F.scaled_dot_product_attention, q, k, v, enable_gqa=True)]}
         elif self.op == "rms_norm":
             problem.baselines = {"torch": [partial(F.rms_norm, args[0], args[1].shape, args[1], EPS)]}
         elif self.op == "mixed_mm":
