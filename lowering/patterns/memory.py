@@ -33,6 +33,11 @@ _LIBRARY_CALLS = (
     aten._grouped_mm.default,
     aten._scaled_grouped_mm.default,
 )
+# Inductor lists these among its fallbacks, but writes them itself where it can.
+_SORTS_AND_SCANS = (
+    aten.sort.default, aten.sort.stable, aten.cumsum.default, aten.cumprod.default, aten.cummax.default,
+    aten.cummin.default, aten.logcumsumexp.default,
+)  # fmt: skip
 
 
 def is_extern(node: Node) -> bool:
@@ -54,6 +59,8 @@ def is_in_memory(node: Node, inside: Collection[Node]) -> bool:
 
 def reads_memory(reader: Node) -> bool:
     """Returns whether the node needs its inputs stored, as an extern kernel, a `copy_` and the output do."""
+    if is_pointwise(reader) or is_call(reader, *_SORTS_AND_SCANS):
+        return False
     return reader.op == "output" or is_extern(reader) or is_call(reader, aten.copy_.default)
 
 
