@@ -12,7 +12,7 @@ class Strided(NamedTuple):
     strides: Sizes
 
     def expand(self, shape: Sizes) -> "Strided":
-        """As `Tensor.expand`, but spare leading dimensions of size 1 are dropped."""
+        """Broadcasts as `Tensor.expand` does, but drops spare leading dimensions of size 1."""
         own = zip(reversed(self.shape), reversed(self.strides), reversed(shape), strict=False)
         strides = [stride if size == full else 0 for size, stride, full in own]
         return Strided(shape, (0,) * (len(shape) - len(strides)) + tuple(reversed(strides)))

@@ -62,7 +62,7 @@ def partner_dtypes(a: torch.Tensor) -> tuple[torch.dtype, ...]:
 
 
 def check_scaling(operands: torch.dtype, fast_accum: bool, **is_given: bool) -> None:
-    """FP8 operands need each of these scales. Others take none, and no fast accumulation."""
+    """Checks that FP8 operands have each of these scales, and that others have none, and no fast accumulation."""
     is_scaled = operands in FP8
     for name, given in is_given.items():
         if is_scaled and not given:

@@ -25,7 +25,7 @@ def pull_back(grad: Tensor, function: Callable[..., Tensor], *sums: Tensor) -> t
 
 
 def is_column_major(b: Tensor) -> bool:
-    """A gradient is made in the layout of its weight, or autograd would copy it."""
+    """Returns whether `b` is column-major. Its gradient is made in the same layout, or autograd would copy it."""
     return b.stride(-2) == 1
 
 
@@ -38,10 +38,10 @@ def with_gradient(
     residual: Tensor | None = None,
 ) -> Tensor:
     """Returns the result of `run`, a matmul of one or two sides, with its gradient attached."""
-    return _Sides.apply(run, activation, residual, a, *bs, *biases)
+    return _MatmulFunction.apply(run, activation, residual, a, *bs, *biases)
 
 
-class _Sides(torch.autograd.Function):
+class _MatmulFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         run, ctx.activation, _, *tensors = args

@@ -30,14 +30,14 @@ def integer_range(bits: int, signed: bool) -> tuple[int, int]:
 
 
 def data_like(k: int, n: int, bits: int, signed: bool) -> tuple[tuple[int, ...], torch.dtype]:
-    """The shape and dtype of the packed integers."""
+    """Returns the shape and dtype of the packed integers."""
     if bits == 8:
         return (n, k), integer_dtype(signed)
     return ((n + BLOCK_N - 1) // BLOCK_N, (k + BLOCK_K - 1) // BLOCK_K, _BLOCK_WORDS), torch.int32
 
 
 def pack(q: Tensor, bits: int) -> Tensor:
-    """From the plain integers `[K, N]`, which are in range."""
+    """Packs the plain integers `[K, N]`, which must be in range."""
     if bits == 8:
         return q.T.clone(memory_format=torch.contiguous_format)
     k, n = q.shape
@@ -49,7 +49,7 @@ def pack(q: Tensor, bits: int) -> Tensor:
 
 
 def unpack(data: Tensor, k: int, n: int, bits: int, signed: bool) -> Tensor:
-    """The plain integers `[K, N]`; for 8 bits, a view."""
+    """Returns the plain integers `[K, N]`; for 8 bits, a view."""
     if bits == 8:
         return data.T
     n_blocks, k_blocks, _ = data.shape
@@ -65,7 +65,7 @@ def _reorder(values: Tensor, blocks: tuple[int, int], source: tuple[str, ...], t
 
 
 def dequantize(q: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-    """`(q - zeros) * scales` in fp32, `[K, N]`."""
+    """Returns `(q - zeros) * scales` in fp32, `[K, N]`."""
     (k, n), groups = q.shape, scales.shape[0]
     values = q.float().reshape(groups, k // groups, n)
     if zeros is not None:
@@ -79,7 +79,7 @@ def check_bits(bits: int) -> None:
 
 
 def check_scales(scales: Tensor, k: int, n: int | None, device: torch.device) -> None:
-    """`n` is None where the scales are what tells it."""
+    """Checks the scales' dtype, device and shape. `n` is None where N is taken from the scales."""
     check_tensor("scales", scales, FLOATS, device)
     if scales.ndim != 2 or (n is not None and scales.shape[1] != n):
         is_ambiguous = scales.ndim == 1 and k == n == scales.shape[0]
@@ -109,7 +109,7 @@ def check_tensors(
 
 
 def check_range(name: str, values: Tensor, low: int, high: int, context: str) -> None:
-    """Reads the integers on the host."""
+    """Checks that the integers are from `low` to `high`, which reads them on the host."""
     if values.numel() and not values.is_meta:
         least, most = map(int, values.aminmax())
         if least < low or most > high:
@@ -117,6 +117,6 @@ def check_range(name: str, values: Tensor, low: int, high: int, context: str) ->
 
 
 def check_integers(name: str, values: Tensor, bits: int, signed: bool, *, is_zero_point: bool = False) -> None:
-    """A zero point may be one past the largest integer."""
+    """Checks that the integers fit in `bits` bits. A zero point may be one past the largest."""
     low, high = integer_range(bits, signed)
     check_range(name, values, low, high + is_zero_point, f"for {bits} {'signed' if signed else 'unsigned'} bits")

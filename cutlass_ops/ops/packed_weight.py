@@ -75,15 +75,15 @@ class PackedWeight(nn.Module):
 
     @property
     def group_size(self) -> int:
-        """K, if the scales are per channel."""
+        """The number of rows that share a scale, which is K if the scales are per channel."""
         return self.k // self.scales.shape[0]
 
     def unpack(self) -> Tensor:
-        """The plain integers `[K, N]`: int8 if they are signed, else uint8."""
+        """Returns the plain integers `[K, N]`: int8 if they are signed, else uint8."""
         return self._in_order(self._stored_integers()).clone(memory_format=torch.contiguous_format)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The weight `[K, N]`, computed in fp32."""
+        """Returns the weight `[K, N]`, computed in fp32."""
         return self._in_order(packed_layout.dequantize(self._stored_integers(), self.scales, self.zeros)).to(dtype)
 
     def _stored_integers(self) -> Tensor:
@@ -128,7 +128,7 @@ class PackedWeight(nn.Module):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any], prefix: str = "") -> Self:
-        """The weight whose `state_dict` entries start with `prefix`, such as `"layers.0.weight."`. Copies nothing."""
+        """Returns the weight whose `state_dict` keys start with `prefix`, such as `"layers.0.weight."`, uncopied."""
         header = _read_header(f"{prefix}header", state.get(f"{prefix}header"))
         tensors = [state.get(prefix + name) for name in _TENSORS]
         expected = (True, True, header.has_zeros, header.has_permutation)
@@ -180,7 +180,7 @@ class PackedWeight(nn.Module):
         )
 
     def _make_room_for(self, saved: "PackedWeight") -> None:
-        """A tensor that already fits stays where it is, as a captured graph may read it."""
+        """Reallocates the tensors that differ from `saved`'s. The others stay, as a captured graph may read them."""
         device = self.device
         self._take_format(saved)
         for name in _TENSORS:

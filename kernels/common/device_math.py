@@ -35,5 +35,5 @@ def sigmoid(x: Float32) -> Float32:
 
 
 def tanh(x: Float32) -> Float32:
-    """Good to 2e-7 absolute. The hardware's own tanh has 11 bits, which a softcap of 50 would magnify."""
+    """Returns tanh to 2e-7 absolute. The hardware's has 11 bits, an error that a softcap of 50 would magnify."""
     return 1.0 - 2.0 * sigmoid(-2.0 * x)

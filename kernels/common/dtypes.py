@@ -1,4 +1,4 @@
-"""torch's dtypes, as the DSL's types."""
+"""Maps torch's dtypes to the DSL's types."""
 
 from typing import Any
 

@@ -1,8 +1,8 @@
-"""What a profiler calls a CuTe kernel."""
+"""Names CuTe kernels for profilers."""
 
 from typing import Any
 
 
 def name_kernel(kernel: Any, name: str) -> None:
-    """By default the DSL adds about 200 characters that describe the arguments."""
+    """Names a kernel, without the 200 or so characters about its arguments that the DSL adds by default."""
     kernel.set_name_prefix(f"cutlass_ops_{name}", remove_cutlass_symbol=True, keep_mangled_name=False)

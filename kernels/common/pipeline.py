@@ -26,7 +26,7 @@ class Pipeline:
     stages: int
 
     def init(self, producers: int, consumers: int) -> None:
-        """One thread calls this, with the number of arrivals that fill a stage and that empty it."""
+        """Sets the number of arrivals that fill a stage and that empty it. One thread calls this."""
         for stage in range(self.stages):
             cute.arch.mbarrier_init(self.full(stage), producers)
             cute.arch.mbarrier_init(self.empty(stage), consumers)
@@ -41,7 +41,7 @@ class Pipeline:
         return barrier_at(self.address + (self.stages + self.stage(step)) * BARRIER_BYTES)
 
     def wait_full(self, step: Int32, from_peer: bool = False) -> None:
-        """`from_peer` says that an arrival hands over what another CTA wrote."""
+        """Waits until a step's stage is full. `from_peer` also acquires what another CTA wrote."""
         (ptx.wait_for_peer if from_peer else cute.arch.mbarrier_wait)(self.full(step), self._phase(step))
 
     def wait_empty(self, step: Int32, from_peer: bool = False) -> None:

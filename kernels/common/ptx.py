@@ -39,13 +39,13 @@ def _tuple(results: Any) -> tuple[Any, ...]:
 
 
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
-    """A choice with no branch. The result has the type of `if_true`."""
+    """Selects without a branch. The result has the type of `if_true`."""
     kind = type(if_true)
     return kind(cutlass.select_(Boolean(condition), if_true, kind(if_false)))
 
 
 def pick(index: Int32, options: Sequence[Any]) -> Any:
-    """`options[index]` with no branch. The options are values, or tuples of them."""
+    """Returns `options[index]` without a branch. The options are values, or tuples of them."""
     if isinstance(options[0], tuple):
         return tuple.__new__(type(options[0]), [pick(index, fields) for fields in zip(*options, strict=True)])
     chosen = options[0]
@@ -55,7 +55,7 @@ def pick(index: Int32, options: Sequence[Any]) -> Any:
 
 
 def shared_base() -> Int32:
-    """The address of dynamic shared memory, aligned for any swizzle."""
+    """Returns the address of dynamic shared memory, aligned for any swizzle."""
     return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
 
 
@@ -68,19 +68,19 @@ def global_pointer(kind: Any, address: Int64, alignment: int) -> cute.Pointer:
 
 
 def load(dtype: torch.dtype, address: Int64) -> Any:
-    """One element of global memory."""
+    """Loads one element of global memory."""
     return cute.make_tensor(global_pointer(dsl_type(dtype), address, dtype.itemsize), cute.make_layout(1))[0]
 
 
 def load_or_zero(dtype: torch.dtype, address: Int64, when: Boolean) -> Any:
-    """One element of global memory as Int32, or widened to Float32. Nothing is read unless `when` holds."""
+    """Loads one element of global memory as Int32, or widened to Float32. Nothing is read unless `when` holds."""
     load = f"@p ld.global.u{8 * dtype.itemsize} {{$w0}}, [a];"
     code = f"{{ .reg .pred p; .reg .b64 a; setp.ne.b32 p, {{$r1}}, 0; mov.b64 a, {{$r0}}; mov.b32 {{$w0}}, 0; {load} }}"
     return from_bits(dtype, _asm(code, [Int32], address, Int32(when)))
 
 
 def from_bits(dtype: torch.dtype, word: Int32) -> Any:
-    """The element in the low bits of a word, as Int32 or Float32."""
+    """Returns the element in the low bits of a word, as Int32 or Float32."""
     if not dtype.is_floating_point:
         return word << 16 >> 16 if dtype == torch.int16 else word
     return word.bitcast(Float32) if dtype == torch.float32 else unpack(dtype, word)[0]
@@ -91,18 +91,18 @@ def load_global(kind: Any, count: int, address: Int64) -> tuple[Any, ...]:
 
 
 def load_shared(kind: Any, count: int, address: Int32, when: Boolean | None = None) -> tuple[Any, ...]:
-    """Where `when` is false the values are undefined."""
+    """Loads `count` words of shared memory. Where `when` is false, the values are undefined."""
     code = f"ld.shared{_width(count)} {_vector('w', count)}, [{{$r0}}];"
     return _tuple(_asm(code, [kind] * count, address, when=when))
 
 
 def load_global_bits(size: int, address: Int64) -> Int32:
-    """So many bytes, in the low bits of a word."""
+    """Loads `size` bytes into the low bits of a word."""
     return _asm(f"ld.global.u{8 * size} {{$w0}}, [{{$r0}}];", [Int32], address)
 
 
 def load_shared_bits(size: int, address: Int32) -> Int32:
-    """So many bytes, in the low bits of a word."""
+    """Loads `size` bytes into the low bits of a word."""
     return _asm(f"ld.shared.u{8 * size} {{$w0}}, [{{$r0}}];", [Int32], address)
 
 
@@ -111,7 +111,7 @@ def store_global(address: Int64, words: Sequence[Any], when: Boolean | None = No
 
 
 def store_global_bits(size: int, address: Int64, word: Int32, when: Boolean) -> None:
-    """So many of a word's low bytes."""
+    """Stores the low `size` bytes of `word`."""
     _asm(f"st.global.b{8 * size} [{{$r0}}], {{$r1}};", [], address, word, when=when)
 
 
@@ -149,14 +149,14 @@ def store_rounded(
 
 
 def pack(dtype: torch.dtype, low: Float32, high: Float32) -> Any:
-    """Two values, rounded, in one register. FP8 saturates."""
+    """Rounds two values and packs them into one register. FP8 saturates."""
     if dtype.itemsize == 1:
         return _asm(f"cvt.rn.satfinite.{_PTX_TYPES[dtype]}x2.f32 {{$w0}}, {{$r0}}, {{$r1}};", [Int16], high, low)
     return _asm(f"cvt.rn.{_PTX_TYPES[dtype]}x2.f32 {{$w0}}, {{$r0}}, {{$r1}};", [Int32], high, low)
 
 
 def unpack(dtype: torch.dtype, word: Int32) -> tuple[Float32, Float32]:
-    """The low and the high half of a word of bf16 or fp16."""
+    """Returns the low and the high half of a word of bf16 or fp16."""
     if dtype == torch.bfloat16:
         return (word << 16).bitcast(Float32), (word & -0x10000).bitcast(Float32)
     code = "{ .reg .b16 a, b; mov.b32 { a, b }, {$r0}; cvt.f32.f16 {$w0}, a; cvt.f32.f16 {$w1}, b; }"
@@ -164,14 +164,14 @@ def unpack(dtype: torch.dtype, word: Int32) -> tuple[Float32, Float32]:
 
 
 def widen_fp8(dtype: torch.dtype, word: Int32) -> tuple[Int32, Int32]:
-    """Four FP8 values as two words of fp16, exactly."""
+    """Converts four FP8 values to two words of fp16, exactly."""
     convert = f"cvt.rn.f16x2.{_PTX_TYPES[dtype]}x2"
     code = f"{{ .reg .b16 a, b; mov.b32 {{ a, b }}, {{$r0}}; {convert} {{$w0}}, a; {convert} {{$w1}}, b; }}"
     return _asm(code, [Int32] * 2, word)
 
 
 def pack_bytes(dtype: torch.dtype, values: Sequence[Float32]) -> Int32:
-    """Four values, rounded to int8 or FP8 and saturated, in one word."""
+    """Rounds four values to int8 or FP8, with saturation, and packs them into one word."""
     if dtype == torch.int8:
         rounds = " ".join(f"cvt.rni.s32.f32 x{i}, {{$r{i}}};" for i in range(4))
         join = "cvt.pack.sat.s8.s32.b32"
@@ -181,12 +181,12 @@ def pack_bytes(dtype: torch.dtype, values: Sequence[Float32]) -> Int32:
 
 
 def fma(a: Float32, b: Float32, c: Float32) -> Float32:
-    """`a * b + c`, rounded once."""
+    """Returns `a * b + c`, rounded once."""
     return _asm("fma.rn.f32 {$w0}, {$r0}, {$r1}, {$r2};", [Float32], a, b, c)
 
 
 def multiply_wide(word: Int32, factor: int) -> tuple[Int32, Int32]:
-    """The low and the high word of an unsigned product."""
+    """Returns the low and the high word of an unsigned product."""
     code = f"{{ .reg .b64 x; mul.wide.u32 x, {{$r0}}, {factor}; mov.b64 {_vector('w', 2)}, x; }}"
     return _asm(code, [Int32] * 2, word)
 
@@ -201,12 +201,12 @@ def permute_bytes(low: Int32, high: Int32 | int, selector: Int32 | int) -> Int32
 
 
 def mask_and_set(word: Int32, mask: int, bits: int, invert: bool = False) -> Int32:
-    """`word & mask | bits`, or the same of `~word`. Written out, the two constants would take two instructions."""
+    """Returns `word & mask | bits`, or the same of `~word`, in one instruction where the plain form takes two."""
     return _asm(f"lop3.b32 {{$w0}}, {{$r0}}, {mask}, {bits}, {0xAE if invert else 0xEA};", [Int32], word)
 
 
 def pairwise(operation: str, dtype: torch.dtype, *words: Int32) -> Int32:
-    """ "sub", "mul" or "fma" on words of two bf16 or fp16 values."""
+    """Applies "sub", "mul" or "fma" to words of two bf16 or fp16 values."""
     # Through registers: an operand may fold to a constant, which the instructions do not take.
     moves = " ".join(f"mov.b32 x{i}, {{$r{i}}};" for i in range(len(words)))
     operands = ", ".join(f"x{i}" for i in range(len(words)))
@@ -215,13 +215,13 @@ def pairwise(operation: str, dtype: torch.dtype, *words: Int32) -> Int32:
 
 
 def load_matrices(address: Int32, transpose: bool = False) -> tuple[Int32, ...]:
-    """Four 8×8 matrices of 16-bit values. Lane `l` gives the address of row `l % 8` of matrix `l // 8`."""
+    """Loads four 8×8 16-bit matrices. Lane `l` gives the address of row `l % 8` of matrix `l // 8`."""
     code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if transpose else ''}.shared.b16 {_vector('w', 4)}, [{{$r0}}];"
     return _asm(code, [Int32] * 4, address)
 
 
 def store_matrices(address: Int32, words: Sequence[Int32], transpose: bool = False) -> None:
-    """The reverse of `load_matrices`."""
+    """Stores four 8×8 matrices, addressed as in `load_matrices`."""
     name = f"stmatrix.sync.aligned.m8n8.x4{'.trans' if transpose else ''}.shared.b16"
     _asm(f"{name} [{{$r0}}], {_vector('r', 4, 1)};", [], address, *words)
 
@@ -236,7 +236,7 @@ def copy_async(
 
 
 def finish_copies() -> None:
-    """A thread may not exit before its `copy_async`s have landed."""
+    """Waits for this thread's `copy_async`s, which must land before it exits."""
     cute.arch.cp_async_commit_group()
     cute.arch.cp_async_wait_group(0)
 
@@ -246,7 +246,7 @@ def prefetch_l2(address: Int64, when: Boolean | None = None) -> None:
 
 
 def mma(dtype: torch.dtype, a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32]) -> tuple[Float32, ...]:
-    """A warp's `a @ b + c` on 16×16, 16×8 and 16×8 fragments."""
+    """Returns a warp's `a @ b + c` for 16×16, 16×8 and 16×8 fragments."""
     kind = _PTX_TYPES[dtype]
     # Through registers: `a` may fold to a constant, which the instruction does not take.
     moves = " ".join(f"mov.b32 a{i}, {{$r{i}}};" for i in range(4))

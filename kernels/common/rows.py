@@ -25,7 +25,7 @@ class Scales(enum.Enum):
 
 @dataclass(frozen=True)
 class RowRequest:
-    """The tensors are 2D and not empty, and the outputs are contiguous."""
+    """The operands of one call. The tensors are 2D and not empty, and the outputs are contiguous."""
 
     out: Tensor
     x: Tensor

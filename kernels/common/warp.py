@@ -1,4 +1,4 @@
-"""Sums and exchanges across the lanes of a warp. Every lane must call."""
+"""Reductions and shuffles across the lanes of a warp. Every lane must call."""
 
 from collections.abc import Callable
 
@@ -11,12 +11,12 @@ from cutlass_ops.kernels.common import ptx
 _DISTANCES = (1, 2, 4, 8, 16)
 
 
-def total(value: Int32) -> Int32:
+def reduce_sum(value: Int32) -> Int32:
     return Int32(cute.arch.warp_redux_sync(value, "add"))
 
 
 def running_total(value: Int32) -> Int32:
-    """The sum over this lane and those below it."""
+    """Returns the sum over this lane and those below it."""
     for distance in _DISTANCES:
         value += from_below(value, distance, Int32(0))
     return value
@@ -38,11 +38,11 @@ def from_below(value: Int32, distance: int, otherwise: Int32) -> Int32:
 
 
 def from_partner(value: Float32, distance: int) -> Float32:
-    """From the lane whose index differs in the bits of `distance`."""
+    """Returns `value` of the lane whose index is this lane's XOR `distance` (a butterfly shuffle)."""
     return Float32(cute.arch.shuffle_sync_bfly(value, distance))
 
 
-def across_quad(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
+def quad_reduce(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
     """Reduces over the four lanes that share a row of an MMA's result."""
     for distance in (1, 2):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))

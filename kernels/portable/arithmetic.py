@@ -12,7 +12,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def bound(count: tl.tensor) -> tl.tensor:
-    """An argument of `range`. With a recent NumPy, the interpreter of Triton 3.6 takes no tensor there."""
+    """Returns `count` as a bound of `range`. With a recent NumPy, Triton 3.6's interpreter takes no tensor there."""
     if _INTERPRETED:
         return count.handle.data.item()
     else:
@@ -39,16 +39,16 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     if _INTERPRETED:
-        return tl.dot(to_fp32(a), to_fp32(b), sums)
+        return tl.dot(to_fp32(a), to_fp32(b), acc)
     else:
-        return tl.dot(a, b, sums)
+        return tl.dot(a, b, acc)
 
 
 @triton.jit
 def from_fp8(bits: tl.tensor, code: tl.constexpr, native: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Exact, for fp16 and bf16."""
+    """Converts FP8 bits to fp16 or bf16, exactly."""
     if code == "e5m2":
         half = (bits.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif native:
@@ -62,7 +62,7 @@ def from_fp8(bits: tl.tensor, code: tl.constexpr, native: tl.constexpr, dtype: t
 
 @triton.jit
 def to_fp8(x: tl.tensor, code: tl.constexpr) -> tl.tensor:
-    """From fp32, rounded once to nearest even, and saturated."""
+    """Converts fp32 to FP8 bits, rounded once to nearest even, and saturated."""
     fraction: tl.constexpr = 3 if code == "e4m3" else 2
     bias: tl.constexpr = 7 if code == "e4m3" else 15
     largest: tl.constexpr = 0x7E if code == "e4m3" else 0x7B

@@ -2,7 +2,7 @@
 
 import torch
 
-from cutlass_ops.kernels.common.attention.arguments import Dropping
+from cutlass_ops.kernels.common.attention.arguments import DropoutArgs
 from cutlass_ops.kernels.common.attention.request import AttentionRequest, broadcast_view
 from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.attend import config as rules
@@ -42,11 +42,8 @@ def launch(plan: Plan, request: AttentionRequest, config: Config | None = None) 
         request.write_no_keys(plan)
         return
     config = config or rules.for_prefill(plan.target, head_size, bias is not None)
-    blocks, paged, listed = (
-        ceil_div(queries, config.rows),
-        request.page_table is not None,
-        request.is_mask_worth_planning,
-    )
+    blocks = ceil_div(queries, config.rows)
+    paged, listed = request.page_table is not None, request.is_mask_worth_planning
     run = 1
     if bias is not None and broadcast_view(bias).stride3 == 1:
         run = 16 // bias.itemsize if has_aligned_rows(bias) and request.capacity * bias.itemsize % 16 == 0 else 1
@@ -54,11 +51,11 @@ def launch(plan: Plan, request: AttentionRequest, config: Config | None = None) 
         config.rows, config.keys, rules.padded(head_size), config.warps, rules.stages(config, paged),
         paged=paged, listed=listed, masked=bias is not None, mask_run=run, dropout=request.seed is not None,
     )  # fmt: skip
-    dropping = Dropping(program.null(torch.int64) if request.seed is None else request.seed, *request.dropout_terms)
+    dropout = DropoutArgs(program.null(torch.int64) if request.seed is None else request.seed, *request.dropout_terms)
 
     with request.aligned(plan, out=16, q=16, cache=16) as request:
         problem, lists = problem_of(request, blocks), no_lists()
         if listed:
             lists = list_keys(plan, problem, PlanForm(config.keys, rows=16, keys=512, mask_run=run), 1, config.rows)
-        arguments = problem, outputs_of(request), lists, dropping
+        arguments = problem, outputs_of(request), lists, dropout
         program.launch(plan, cutlass_ops_portable_attention, batch * heads * blocks, form, *arguments)

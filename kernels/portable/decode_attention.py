@@ -47,8 +47,8 @@ def launch(plan: Plan, request: AttentionRequest, config: Config | None = None) 
     if request.capacity == 0:  # There is nothing to list.
         request = replace(request, mask=None)
     k, v = request.k, request.v
-    is_in_runs = k.itemsize > 1 or (k.shape[3] % 16 == 0 and has_aligned_rows(k) and has_aligned_rows(v))
-    alignment = 16 if is_in_runs else 8
+    is_aligned = k.itemsize > 1 or (k.shape[3] % 16 == 0 and has_aligned_rows(k) and has_aligned_rows(v))
+    alignment = 16 if is_aligned else 8
     with request.aligned(plan, out=16, q=16, cache=alignment) as request:
         _launch_aligned(
             plan, request, config or rules.for_decode(plan.target, request.rows, k.shape[3], k.itemsize), alignment
@@ -64,7 +64,7 @@ def _launch_aligned(plan: Plan, request: AttentionRequest, config: Config, align
     if mask is not None:
         lists = list_keys(plan, problem, _PLAN, heads // kv_heads, queries)
         if mask.dtype == torch.bool and not (problem.mask.stride1 or problem.mask.stride2):
-            mask, problem = None, problem._replace(mask=broadcast(None))  # The lists say all there is to it.
+            mask, problem = None, problem._replace(mask=broadcast(None))  # The lists replace the mask.
     form = Form(
         config.rows, config.keys, rules.padded(head_size), config.warps, rules.stages(config, listed + paged),
         fp8=_FP8.get(k.dtype, ""), native_fp8=capability(target.arch) >= 89, cache_alignment=alignment, paged=paged,
@@ -76,9 +76,11 @@ def _launch_aligned(plan: Plan, request: AttentionRequest, config: Config, align
         target, request.num_splits, units, reach, kernel="triton_decode", q=q.shape, kv_heads=kv_heads, cache=k.dtype,
         seqlens=request.seqlens is not None, paged=paged, masked=listed,
     ) or rules.splits(target, config, units, reach)  # fmt: skip
-    pieces = decode.pieces_for(plan, q, splits)
-    arguments = problem, outputs, lists, pieces, per_head(request.k_scale), float(request.softcap or 0)
+    partials = decode.partials_for(plan, q, splits)
+    arguments = problem, outputs, lists, partials, per_head(request.k_scale), float(request.softcap or 0)
     program.launch(plan, decode.cutlass_ops_portable_decode, units * splits, form, *arguments)
     if splits > 1:
         combine, combine_form = decode.cutlass_ops_portable_combine, decode.CombineForm(form.dims)
-        program.launch(plan, combine, batch * heads * queries, combine_form, problem.sizes, head_size, outputs, pieces)
+        program.launch(
+            plan, combine, batch * heads * queries, combine_form, problem.sizes, head_size, outputs, partials
+        )

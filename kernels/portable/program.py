@@ -56,7 +56,7 @@ def launch(plan: Plan, kernel: Any, programs: int, form: Form, *arguments: Any) 
 
 
 def run(kernel: Any, device: torch.device, programs: int, form: Form, *arguments: Any) -> None:
-    """Tensors of one-byte elements arrive as uint8."""
+    """Launches or interprets a kernel. Tensors of one-byte elements arrive as uint8."""
     if not isinstance(kernel, triton.JITFunction):
         _interpret(kernel, programs, form, arguments)
         return
@@ -76,7 +76,7 @@ def build(kernel: Any, arch: str, form: Form, types: tuple[Any, ...]) -> Compile
 
 
 def _on_device(kernel: Any, index: int, form: Form, types: tuple[Any, ...]) -> CompiledKernel:
-    """Threads that build at once all get the copy that is kept."""
+    """Returns the kernel loaded on a device. Threads that build it at once all get the same copy."""
     key = kernel, index, form, types
     if (loaded := _LOADED.get(key)) is None:
         loaded = _LOADED.setdefault(key, build(kernel, gpu_target(index).arch, form, types))

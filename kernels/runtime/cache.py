@@ -27,17 +27,17 @@ _STAND_IN_LOCK = threading.Lock()
 
 
 def entry(name: str, identity: str, build: Callable[[Path], None]) -> Path:
-    """The path of a whole entry. If there is none, `build` writes the object file to the path that it is given."""
+    """Returns the path of an intact entry. If there is none, `build` writes the object file to the path it is given."""
     key = hashlib.sha256(f"{identity}\n{source_digest()}".encode()).hexdigest()[:32]
     path = settings.cache_dir() / "kernels" / f"{name}-{key}.o"
     try:
-        return _made_whole(path, build)
+        return _ensure_entry(path, build)
     except OSError as error:
         reason = error.strerror
     try:
         with _STAND_IN_LOCK:
             folder = Path(_stand_in(path.parent, reason).name)
-        return _made_whole(folder / path.name, build)
+        return _ensure_entry(folder / path.name, build)
     except OSError as error:
         error.add_note(f"Nor can the kernel be written to {path.parent} ({reason}). Set CUTLASS_OPS_CACHE_DIR.")
         raise
@@ -45,7 +45,7 @@ def entry(name: str, identity: str, build: Callable[[Path], None]) -> Path:
 
 @functools.cache
 def source_digest() -> str:
-    """Changes with any file of the kernels. A first call waits for this, and pathlib would take twice as long."""
+    """Returns a hash of the kernels' source. A first call waits for it, and pathlib would take twice as long."""
     root = str(Path(__file__).parent.parent)
     digest = hashlib.sha256()
     for path in sorted(f"{top}/{name}" for top, _, names in os.walk(root) for name in names if name.endswith(".py")):
@@ -54,8 +54,8 @@ def source_digest() -> str:
     return digest.hexdigest()
 
 
-def _made_whole(path: Path, build: Callable[[Path], None]) -> Path:
-    if _is_whole(path):
+def _ensure_entry(path: Path, build: Callable[[Path], None]) -> Path:
+    if _is_intact(path):
         return path
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
@@ -64,7 +64,7 @@ def _made_whole(path: Path, build: Callable[[Path], None]) -> Path:
             stack.enter_context(FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS))
             for abandoned in path.parent.glob(f"{path.stem}.draft*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
-        if not _is_whole(path):
+        if not _is_intact(path):
             scratch = tempfile.TemporaryDirectory(prefix=f"{path.stem}.draft", dir=path.parent)
             draft = Path(stack.enter_context(scratch)) / path.name
             build(draft)
@@ -74,7 +74,7 @@ def _made_whole(path: Path, build: Callable[[Path], None]) -> Path:
     return path
 
 
-def _is_whole(path: Path) -> bool:
+def _is_intact(path: Path) -> bool:
     try:
         stored = path.read_bytes()
     except OSError:

@@ -43,7 +43,7 @@ def load(spec: KernelSpec) -> Callable[[int, int], None]:
 
 @functools.cache
 def _loaded_once(path: Path) -> Callable[..., None]:
-    """Of two threads that load at once, one would hold a copy that is freed while a CUDA graph may still use it."""
+    """Loads a file once. With two copies, one could be freed while a CUDA graph still uses it."""
     import cutlass.cute as cute
 
     return cute.runtime.load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]

@@ -1,4 +1,4 @@
-"""Which kernel runs an op on a device: the best in the table that the settings and the machine allow."""
+"""Picks the kernel for an op on a device: the best in the table that the settings and the machine allow."""
 
 import functools
 import logging
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 
 
 def choose(op: str, target: Target | None, family: str | None = None) -> Choice:
-    """A CPU is the target None. The family is by default that of CUTLASS_OPS_KERNELS."""
+    """Picks an op's kernels. The target of a CPU is None, and the family defaults to CUTLASS_OPS_KERNELS."""
     family = family or settings.kernels()
     if family == "reference":
         return Choice(None, "CUTLASS_OPS_KERNELS is reference")
@@ -45,13 +45,13 @@ def choose(op: str, target: Target | None, family: str | None = None) -> Choice:
 
 
 def why_no_kernel(op: str, target: Target | None) -> str | None:
-    """Why the op cannot run on a kernel of ours there, or None if it can."""
+    """Returns why the op cannot run on a kernel of ours there, or None if it can."""
     choice = choose(op, target)
     return None if choice.kernels else choice.reason
 
 
 def why_unverified(op: str, target: Target) -> str | None:
-    """Why compiled graphs must not use the op yet. A card on which nothing has passed gets none of our ops."""
+    """Returns why compiled graphs must not use the op yet. A card on which nothing has passed gets none of our ops."""
     if choose(op, target).is_unverified:
         return _unverified(target)
     if any(choose(other, target).is_unverified for other in OPS) and not verified.passed(target):
@@ -73,7 +73,7 @@ def _fallback_module(op: str, target: Target) -> ModuleType | None:
 
 
 def best_family(target: Target) -> str:
-    """The value of CUTLASS_OPS_KERNELS that gives each op the card's best kernel, and none its reference."""
+    """Returns the value of CUTLASS_OPS_KERNELS that gives each op the card's best kernel, and none its reference."""
     chosen = [choose(op, target, "auto").kernels for op in OPS]
     families = {kernels.family for kernels in chosen if kernels}
     return "auto" if len(families) > 1 and all(chosen) else min(families, default="triton")
@@ -122,10 +122,10 @@ def _kernel_for(op: str, device: torch.device, family: str, _is_interpreted: boo
         _warn_once(f"cutlass_ops uses its Triton kernels, because {reason}")
     launch = kernels.module(op).launch
     fallback = _fallback_module(op, target) if kernels.lacks_forms and target else None
-    return _handing_off(launch, fallback.launch) if fallback else launch
+    return _with_fallback(launch, fallback.launch) if fallback else launch
 
 
-def _handing_off(first: Callable[..., None], second: Callable[..., None]) -> Callable[..., None]:
+def _with_fallback(first: Callable[..., None], second: Callable[..., None]) -> Callable[..., None]:
     def launch(*args: Any, **kwargs: Any) -> None:
         try:
             return first(*args, **kwargs)

@@ -48,7 +48,7 @@ def dotted(version: tuple[int, ...]) -> str:
 
 @functools.cache
 def driver_cuda() -> tuple[int, int] | None:
-    """The newest CUDA version that the driver supports, or None without a driver."""
+    """Returns the newest CUDA version that the driver supports, or None without a driver."""
     version = ctypes.c_int()
     try:
         failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -59,7 +59,7 @@ def driver_cuda() -> tuple[int, int] | None:
 
 @functools.cache
 def driver() -> str | None:
-    """Such as "580.65.06 (CUDA 13.0)"."""
+    """Returns the driver's version, such as "580.65.06 (CUDA 13.0)", or None without a driver."""
     cuda = driver_cuda()
     return cuda and f"{_driver_release() or 'unknown release'} (CUDA {dotted(cuda)})"
 

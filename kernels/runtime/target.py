@@ -36,14 +36,14 @@ def capability(arch: str) -> int:
 
 
 def named_target(arch: str) -> Target:
-    """A typical card of an architecture, for work without a GPU."""
+    """Returns a typical card of an architecture, for work without a GPU."""
     if arch not in _NAMED:
         raise ValueError(f"target is {arch!r}; it must be one of {', '.join(_NAMED)}")
     return _NAMED[arch]
 
 
 def target_of(device: torch.device) -> Target | None:
-    """The card behind a device, or None if it is not an NVIDIA GPU."""
+    """Returns the card behind a device, or None if it is not an NVIDIA GPU."""
     if device.type != "cuda" or torch.version.cuda is None:
         return None
     return gpu_target(torch.cuda.current_device() if device.index is None else device.index)

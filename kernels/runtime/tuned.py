@@ -1,4 +1,4 @@
-"""Where a launcher picks its config, a tuning result may overrule it. The tuner learns its candidates there too.
+"""Lets a tuning result overrule a launcher's config, and tells the tuner the launcher's candidates.
 
 The results are read once in a process, so that its eager calls and its compiled graphs agree.
 """
@@ -24,8 +24,8 @@ T = TypeVar("T")
 S = TypeVar("S")
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-_FEWEST_KEYS_A_SPLIT = 128
-_MOST_SPLITS_AN_SM = 8
+_MIN_KEYS_PER_SPLIT = 128
+_MAX_SPLITS_PER_SM = 8
 
 
 class Steering(enum.Enum):
@@ -36,7 +36,7 @@ class Steering(enum.Enum):
 
 
 class Offer(Exception):
-    """What a launch could be tuned to. `subject` says all that decides which configs fit it."""
+    """Carries a launch's candidate configs to the tuner. `subject` has all that decides which configs fit."""
 
     def __init__(
         self, card: Target, subject: dict[str, Any], default: T, candidates: Iterable[T], spec_of: Callable[[T], Any]
@@ -77,7 +77,7 @@ def pick(
 
 def pick_splits(card: Target, given: Any, units: int, keys: int, **subject: Any) -> int | None:
     """Picks decode's number of splits, whose default is None. Each of `units` reads at most `keys` keys."""
-    most = max(1, min(keys // _FEWEST_KEYS_A_SPLIT, _MOST_SPLITS_AN_SM * card.sm_count // units))
+    most = max(1, min(keys // _MIN_KEYS_PER_SPLIT, _MAX_SPLITS_PER_SM * card.sm_count // units))
     tried: list[int | None] = [splits for splits in _SPLITS if splits <= most]
     return pick(card, given, None, lambda: tried, lambda splits: splits, keys=keys, **subject)
 
@@ -109,7 +109,7 @@ def entries(card: Target, section: str) -> dict[str, Entry]:
 
 
 def find(card: Target, section: str, subject: dict[str, Any]) -> Entry | None:
-    """The subject is already `plain`."""
+    """Returns the entry for `subject`, which has been through `plain`, or None."""
     return entries(card, section).get(tuning_file.key(subject))
 
 

@@ -38,7 +38,7 @@ class TuningFileError(Exception):
 
 @dataclass
 class Results:
-    """Of one kind of card. Each section goes from the `key` of what an entry is for to the entry."""
+    """The results of one kind of card. Each section maps the `key` of an entry's subject to the entry."""
 
     created: str = ""
     sections: dict[str, dict[str, Entry]] = field(default_factory=lambda: {name: {} for name in SECTIONS})

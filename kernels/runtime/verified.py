@@ -23,12 +23,12 @@ FORMAT = 1
 
 @functools.cache
 def passed(target: Target) -> frozenset[str]:
-    """Read once in a process, so that its eager calls and its compiled graphs agree."""
+    """Returns the ops that passed. They are read once in a process, so that eager calls and compiled graphs agree."""
     return frozenset(op for op, has_passed in outcomes(target).items() if has_passed)
 
 
 def outcomes(target: Target) -> dict[str, bool]:
-    """For each op that was tried, whether it passed."""
+    """Returns whether each op that was tried passed."""
     try:
         stored = json.loads(path_of(target).read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -40,7 +40,7 @@ def outcomes(target: Target) -> dict[str, bool]:
 
 
 def record(target: Target, new: Mapping[str, bool]) -> None:
-    """Keeps the outcomes of the other ops. Raises OSError if the cache folder cannot be written."""
+    """Stores these outcomes beside those of the other ops. Raises OSError if the cache folder cannot be written."""
     path = path_of(target)
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=path.parent) as scratch:

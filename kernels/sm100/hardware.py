@@ -19,15 +19,15 @@ def dsl_arch(arch: str) -> str:
 
 
 def tmem_allocation(columns: int) -> int:
-    """How many columns to allocate, to use so many: a power of two."""
+    """Returns the size of the allocation that holds `columns` columns, which is a power of two."""
     return max(TMEM_MIN_COLUMNS, 1 << (columns - 1).bit_length())
 
 
 def tmem_offset(lane: int, column: int) -> int:
-    """What to add to an address in tensor memory."""
+    """Returns the offset of a lane and a column from an address in tensor memory."""
     return (lane << 16) + column
 
 
 def first_lane(warp: int) -> int:
-    """A warp can reach only the 32 lanes of tensor memory from this one."""
+    """Returns the first of the 32 lanes of tensor memory that a warp can access."""
     return 32 * (warp & 3)

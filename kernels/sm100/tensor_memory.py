@@ -24,7 +24,7 @@ def allocate(columns: int, slot: Int32, pair: bool = False) -> None:
 
 
 def free(columns: int, address: Int32, pair: bool = False) -> None:
-    """The warp that allocated calls this, once no warp of the CTA, or of the pair, will touch the memory again."""
+    """Frees the columns. The warp that allocated them calls, once no warp of the CTA or pair will touch them again."""
     cute.arch.dealloc_tmem(pointer(address), columns, is_two_cta=pair)
 
 
@@ -33,23 +33,23 @@ def pointer(address: Int32) -> cute.Pointer:
 
 
 def fence_before_sync() -> None:
-    """Goes between a thread's tcgen05 instructions and its arrival at a barrier."""
+    """Orders a thread's tcgen05 instructions before its arrival at a barrier."""
     cute.arch.inline_ptx("tcgen05.fence::before_thread_sync;", write_only_types=[], read_only_args=[])
 
 
 def fence_after_sync() -> None:
-    """Goes between a thread's wait at a barrier and its tcgen05 instructions."""
+    """Orders a thread's tcgen05 instructions after its wait at a barrier."""
     cute.arch.inline_ptx("tcgen05.fence::after_thread_sync;", write_only_types=[], read_only_args=[])
 
 
 def commit(barrier: cute.Pointer, pair: bool = False) -> None:
-    """One arrival, when all of this warp's MMAs so far are done. In a pair, both CTAs get it."""
+    """Arrives once on `barrier` when this warp's MMAs so far are done. In a pair, it arrives in both CTAs."""
     with cute.arch.elect_one():
         tcgen05.commit(barrier, _BOTH_CTAS if pair else None, cta_group(pair))
 
 
 def load_fragments(address: Int32, octets: int) -> tuple[Float32, ...]:
-    """16 lanes by `octets` (a power of two) runs of 8 columns, four values a run, laid out as `mma.sync`'s result."""
+    """Loads 16 lanes by `8 * octets` columns (a power of two), in the layout of `mma.sync`'s accumulator."""
     registers = ", ".join(f"{{$w{i}}}" for i in range(4 * octets))
     # One statement with its wait, so that no use of the registers can be moved between the two.
     load = f"tcgen05.ld.sync.aligned.16x256b.x{octets}.b32 {{ {registers} }}, [{{$r0}}];"

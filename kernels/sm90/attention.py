@@ -2,7 +2,7 @@
 
 import torch
 
-from cutlass_ops.kernels.common.attention.arguments import Dropping, Features, PrefillArguments, Work
+from cutlass_ops.kernels.common.attention.arguments import DropoutArgs, Features, PrefillArguments, Work
 from cutlass_ops.kernels.common.attention.request import AttentionRequest, broadcast_view, view
 from cutlass_ops.kernels.runtime.layout import ceil_div, has_aligned_rows
 from cutlass_ops.kernels.runtime.plan import Plan
@@ -51,15 +51,15 @@ def launch(plan: Plan, request: AttentionRequest) -> None:
     spec = config.choose(request.features, staged, planned, request.seed is not None, not request.scale > 1e-30)
 
     blocks = ceil_div(queries, TILE_ROWS)
-    items = batch * heads * blocks
-    ctas = min(items, plan.target.sm_count)
-    counter = plan.zeros([1], torch.int32) if items > ctas else None
+    work_tiles = batch * heads * blocks
+    ctas = min(work_tiles, plan.target.sm_count)
+    counter = plan.zeros([1], torch.int32) if work_tiles > ctas else None
     states = None
     if planned:
         extents = (size if stride else 1 for size, stride in zip((batch, heads, blocks), bias_view[1:4], strict=True))
         states = plan.empty((*extents, ceil_div(capacity, spec.tile_keys)), torch.uint8)
     group = min(max(_GROUP_BYTES // (4 * capacity * head_size), 1) * (heads // request.k.shape[1]), batch * heads)
-    dropping = Dropping(view(request.seed).address, *request.dropout_terms)
+    dropout = DropoutArgs(view(request.seed).address, *request.dropout_terms)
     with request.aligned(plan, out=8, q=16, cache=16) as request:
         attention = request.arguments(blocks, Work(ctas))
-        plan.launch(spec, PrefillArguments(attention, group, view(counter).address, broadcast_view(states), dropping))
+        plan.launch(spec, PrefillArguments(attention, group, view(counter).address, broadcast_view(states), dropout))

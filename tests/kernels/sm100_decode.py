@@ -10,26 +10,26 @@ from cutlass_ops.kernels.common.attention.arguments import AttentionArguments
 from cutlass_ops.kernels.common.attention.logits import mma_dtype
 from cutlass_ops.kernels.sm100.decode.config import LANES, DecodeSpec
 from cutlass_ops.kernels.sm100.decode.kernel import Decode
-from cutlass_ops.kernels.sm100.decode.products import TensorCores
-from cutlass_ops.kernels.sm100.decode.shared import consumer_thread, meet
+from cutlass_ops.kernels.sm100.decode.mma import TensorCores
+from cutlass_ops.kernels.sm100.decode.shared import consumer_thread, sync_consumers
 
 
 @dataclass(frozen=True)
 class Loops(TensorCores):
     """They read the operands through the layouts from which the tensor cores' descriptors are made."""
 
-    def open(self):
+    def allocate(self):
         cute.arch.sync_threads()
 
-    def close(self):
+    def free(self):
         cute.arch.sync_threads()
 
     def multiply(self, a, b, transposed, step):
         dtype, depth = mma_dtype(self.spec.features), LANES if transposed else self.spec.depth
         a, b = a.tensor(dtype, transposed), b.tensor(dtype)
-        meet()
+        sync_consumers()
         blocks = [_dots(a, b, first + consumer_thread(), depth) for first in range(0, cute.size(a, [0]), LANES)]
-        meet()
+        sync_consumers()
         return [[sums[row] for row in range(self.spec.rows)] for sums in blocks]
 
 

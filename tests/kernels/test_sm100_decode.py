@@ -18,7 +18,7 @@ from cutlass_ops.kernels.sm90 import decode_attention as hopper
 from cutlass_ops.kernels.sm100 import decode_attention, hardware
 from cutlass_ops.kernels.sm100.decode import config
 from cutlass_ops.kernels.sm100.decode.config import LANES, MMA_DEPTH, RUN, DecodeSpec, swizzled
-from cutlass_ops.kernels.sm100.decode.products import tiled_mma
+from cutlass_ops.kernels.sm100.decode.mma import tiled_mma
 from cutlass_ops.kernels.sm100.decode.shared import matrix_layout
 from tests.helpers import BF16, E4M3, E5M2, FP16, FP32
 from tests.kernels.disassembly import machine_code
@@ -83,10 +83,10 @@ def test_memory_fits_and_is_aligned():
         assert spec.ctas_per_sm * spec.tmem_columns <= hardware.TMEM_COLUMNS
         assert spec.tmem_columns in (32, 64) and spec.tmem_columns >= spec.rows * spec.width // LANES
         assert all(offset % 1024 == 0 for offset in (*plan[:4], spec.stage_bytes))  # the period of the swizzle
-        assert all(offset % 16 == 0 for offset in (plan.exchange, spec.exchange_stride, plan.decays, plan.entries))
+        assert all(offset % 16 == 0 for offset in (plan.exchange, spec.exchange_stride, plan.row_scales, plan.entries))
         assert plan.pipeline % 8 == plan.done % 8 == plan.tmem_slot % 4 == 0
         # What is multiplied has been filled, and what is filled has room.
-        assert spec.features.head_size <= spec.depth <= spec.side_bytes // spec.features.cache.itemsize <= spec.width
+        assert spec.features.head_size <= spec.depth <= spec.row_bytes // spec.features.cache.itemsize <= spec.width
 
 
 @pytest.mark.parametrize(

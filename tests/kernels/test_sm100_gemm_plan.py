@@ -14,7 +14,7 @@ from cutlass_ops.kernels.gemm.epilogue.gate import Gate
 from cutlass_ops.kernels.gemm.epilogue.row_weight import RowWeight
 from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.sm100 import hardware
-from cutlass_ops.kernels.sm100.gemm.config import ACCUMULATOR_SLOTS, OCTETS_A_LOAD, GemmConfig
+from cutlass_ops.kernels.sm100.gemm.config import ACCUMULATOR_SLOTS, OCTETS_PER_LOAD, GemmConfig
 from cutlass_ops.kernels.sm100.gemm.heuristics import choose, choose_grouped, dense_configs, grouped_configs, specify
 from tests.helpers import BF16, E4M3
 
@@ -94,7 +94,7 @@ def test_a_sum_is_read_from_the_column_that_its_weight_was_loaded_to(config, gat
 
     assert sorted(loaded) == list(itertools.product(sides, range(spec.out_tile_n)))
     assert [spec.accumulator_column(*column) for column in loaded] == list(range(config.tile_n))
-    assert spec.store_row_bytes // 2 % (8 * OCTETS_A_LOAD) == 0
+    assert spec.store_row_bytes // 2 % (8 * OCTETS_PER_LOAD) == 0
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def card(monkeypatch):
         note(f"split{arguments[-1]}" if arguments[-1] else "default")
         return real(*arguments)
 
-    def pieces_for(plan, q, splits, real=decode.pieces_for):
+    def partials_for(plan, q, splits, real=decode.partials_for):
         note(f"split{splits}")
         return real(plan, q, splits)
 
@@ -92,7 +92,7 @@ def card(monkeypatch):
     monkeypatch.setattr(triton_launch, "_add_launches", lambda plan, spec, *_: note(spec.config.name))
     monkeypatch.setattr(program, "run", lambda *_: None)
     monkeypatch.setattr(triton_launch.compiler, "run", lambda *_: None)
-    monkeypatch.setattr(decode, "pieces_for", pieces_for)
+    monkeypatch.setattr(decode, "partials_for", partials_for)
     monkeypatch.setattr(timing, "time_interleaved", time_interleaved)
     monkeypatch.setattr(timing, "copies_needed", lambda nbytes: 2)
     monkeypatch.setattr(trials, "why_no_timing", lambda _, real=trials.why_no_timing: real(torch.device("cuda")))

@@ -54,7 +54,7 @@ def _by_sdpa(
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     group = q.shape[1] // k.shape[1]
     if bias is None and seqlens is None and window is None and (not causal or q.shape[2] == k.shape[2]):
-        q, k, v = map(_fresh, (q, k, v))
+        q, k, v = map(_contiguous_copy, (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=bool(group > 1))
 
     # SDPA takes a mask in the queries' dtype only.
@@ -64,7 +64,7 @@ def _by_sdpa(
     live = keys_in_reach(q, k.shape[2], seqlens, window, causal)
     in_use = live.any(2)[..., None]  # The other slots may hold NaN.
     # The one fused kernel that gives a mask's gradient has no GQA.
-    k, v = (_fresh(x.to(dtype).where(in_use, 0).repeat_interleave(group, dim=1)) for x in (k, v))
+    k, v = (_contiguous_copy(x.to(dtype).where(in_use, 0).repeat_interleave(group, dim=1)) for x in (k, v))
 
     added = q.new_zeros((), dtype=dtype) if bias is None or bias.dtype == torch.bool else bias
     if bias is not None:
@@ -72,9 +72,9 @@ def _by_sdpa(
     # Some backends make NaN of a row with no live key. It sees every key instead, and its result is dropped.
     has_key = live.any(-1, keepdim=True)
     mask = added.where(live, -math.inf).where(has_key, 0).contiguous()
-    return F.scaled_dot_product_attention(_fresh(q.to(dtype)), k, v, mask, scale=scale).where(has_key, 0)
+    return F.scaled_dot_product_attention(_contiguous_copy(q.to(dtype)), k, v, mask, scale=scale).where(has_key, 0)
 
 
-def _fresh(x: Tensor) -> Tensor:
-    """Our op takes any strides and address, and SDPA's fused kernels do not."""
+def _contiguous_copy(x: Tensor) -> Tensor:
+    """Returns a contiguous, aligned copy. Our op takes any strides and address, and SDPA's fused kernels do not."""
     return x.clone(memory_format=torch.contiguous_format)

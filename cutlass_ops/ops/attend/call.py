@@ -1,4 +1,4 @@
-"""What the two attention ops share: each says its call as a request, for a kernel or for the reference."""
+"""What the two attention ops share: each describes its call as a request, for a kernel or for the reference."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from cutlass_ops.ops.operator import Call, Launch, Output
 
 
 class AttentionCall(Call):
-    """The second output is the log-sum-exp, which has no elements unless it is asked for."""
+    """A call of an attention op. Its second output is the log-sum-exp, which is empty unless it is asked for."""
 
     q: Tensor
     return_lse: bool

@@ -6,19 +6,9 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from cutlass_ops.ops.checks import HALF, INDICES, check_tensor, refuse_shape, refuse_type
+from cutlass_ops.ops.checks import HALF, INDICES, check_tensor, refuse_shape
 
 MAX_HEAD_SIZE = 256
-
-
-def check_number(name: str, number: object) -> None:
-    if number is not None and not isinstance(number, (int, float)):
-        refuse_type(name, number, "a number or None")
-
-
-def check_flag(name: str, flag: object) -> None:
-    if not isinstance(flag, bool):
-        refuse_type(name, flag, "True or False")
 
 
 def checked_capacity(

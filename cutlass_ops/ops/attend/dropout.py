@@ -13,12 +13,12 @@ _ROUNDS = 10
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """From PyTorch's generator for the device, so it follows `manual_seed` and changes at each replay of a graph."""
+    """Draws a seed from the device's generator, so it follows `manual_seed` and changes at each replay of a graph."""
     return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=device)
 
 
 def philox(counter: Sequence[Tensor], key: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Philox4x32-10, on unsigned 32-bit words that are held in int64 tensors and broadcast."""
+    """Computes Philox4x32-10 on unsigned 32-bit words that are held in int64 tensors and broadcast."""
     (c0, c1, c2, c3), (k0, k1) = counter, key
     for _ in range(_ROUNDS):
         # A product may wrap into the sign, which leaves its 64 bits as they are.
@@ -30,7 +30,7 @@ def philox(counter: Sequence[Tensor], key: Sequence[Tensor]) -> tuple[Tensor, Te
 
 
 def keep_mask(seed: Tensor, shape: Sequence[int], p: float, origin: tuple[int, int] = (0, 0)) -> Tensor:
-    """Bool `[B, Hq, Q, S]`. For a slice of a larger call, `origin` is its first sequence and head.
+    """Returns bool `[B, Hq, Q, S]`. For a slice of a larger call, `origin` is its first sequence and head.
 
     Key `j` of query `i` takes the counter `(j // 32 * 4 + j % 8 // 2, i, head, sequence)`, the word `j % 32 // 8` of
     its output, and of that the low half if `j` is even.
@@ -51,5 +51,5 @@ def keep_mask(seed: Tensor, shape: Sequence[int], p: float, origin: tuple[int, i
 
 
 def dropout_factors(seed: Tensor, shape: Sequence[int], p: float, origin: tuple[int, int] = (0, 0)) -> Tensor:
-    """What each weight is multiplied by, in fp32."""
+    """Returns the fp32 factor that dropout multiplies each weight by."""
     return keep_mask(seed, shape, p, origin).float() * (0 if p == 1 else 1 / (1 - p))

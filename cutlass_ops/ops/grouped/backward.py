@@ -44,13 +44,13 @@ class Stacked(torch.autograd.Function):
         if row_weight is not None:
             grad = grad * row_weight.float().unsqueeze(1)
         if not is_linear:
-            grad = _through_activation(grad, sums, ctx.term)
+            grad = _activation_backward(grad, sums, ctx.term)
         rounded = grad.to(a.dtype).contiguous()
 
         if needs_a and gather is None:
             grad_a = matmul(rounded, b.mT, offs)
         elif needs_a:
-            grad_a = _add_into_rows(matmul(rounded, b.mT, offs, out_dtype=torch.float32), gather, a.shape[0])
+            grad_a = _scatter_add(matmul(rounded, b.mT, offs, out_dtype=torch.float32), gather, a.shape[0])
         if needs_b:
             read = a if gather is None else Gather(gather).apply(a)
             grad_b = matmul(rounded.mT, read, offs).mT if is_column_major(b) else matmul(read.mT, rounded, offs)
@@ -82,7 +82,7 @@ class Listed(torch.autograd.Function):
         if ctx.term is not None:
             sums = op(a, b, [], [], bias, out_dtype=torch.float32)
             pairs = zip(grads, sums, strict=True)
-            grads = tuple(_through_activation(*pair, ctx.term) for pair in pairs)
+            grads = tuple(_activation_backward(*pair, ctx.term) for pair in pairs)
         rounded = [grad.to(a[0].dtype).contiguous() for grad in grads]
 
         grad_a = matmul(rounded, _transposed(b)) if needs_a else [None] * groups
@@ -105,11 +105,11 @@ def _activate(sums: Tensor, term: Term | None) -> Tensor:
     return sums if term is None else term.apply(torch, sums)
 
 
-def _through_activation(grad: Tensor, sums: Tensor, term: Term) -> Tensor:
+def _activation_backward(grad: Tensor, sums: Tensor, term: Term) -> Tensor:
     return pull_back(grad, lambda whole: _activate(whole, term), sums)[0]
 
 
-def _add_into_rows(grad: Tensor, gather: Tensor, rows: int) -> Tensor:
+def _scatter_add(grad: Tensor, gather: Tensor, rows: int) -> Tensor:
     """Undoes a gather. `index_add` would use atomics on a GPU, and give other bits on every run."""
     total = grad.new_zeros(rows + 1, grad.shape[1])
     return total.index_put_((Gather(gather).source_rows(rows),), grad, accumulate=True)[:rows]

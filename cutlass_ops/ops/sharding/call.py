@@ -1,4 +1,4 @@
-"""Runs an op on each rank's share of its DTensors, moving those that are not where the split needs them."""
+"""Runs an op on each rank's shard of its DTensors, moving those that are not where the split needs them."""
 
 import functools
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger("cutlass_ops")
 _ADDED = ("bias", "biases", "residual")
 
 
-def call_on_shares(_: type, op: Any, types: object, args: Sequence[Any], kwargs: Arguments) -> Any:
+def call_on_shards(_: type, op: Any, types: object, args: Sequence[Any], kwargs: Arguments) -> Any:
     defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
     given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
     mesh = _mesh_of(given)
@@ -31,7 +31,7 @@ def call_on_shares(_: type, op: Any, types: object, args: Sequence[Any], kwargs:
     rule = RULES[op._opname](given)
     split = Split(rule, given, mesh)
 
-    def share(name: str, tensor: Tensor) -> Tensor:
+    def local_shard(name: str, tensor: Tensor) -> Tensor:
         letters = rule.large.get(name) or rule.others.get(name, "")
         placements = split.placements(tensor, letters)
         if name in rule.large and isinstance(tensor, DTensor) and is_gathered(tensor.placements, placements):
@@ -43,12 +43,12 @@ def call_on_shares(_: type, op: Any, types: object, args: Sequence[Any], kwargs:
     if mesh.get_coordinate() is None:
         results = [torch.empty(0, dtype=like.dtype, device=mesh.device_type) for like in tensors_in(whole)]
     else:
-        shares = {name: _map(functools.partial(share, name), argument) for name, argument in given.items()}
+        shards = {name: _map(functools.partial(local_shard, name), argument) for name, argument in given.items()}
         if EXPERTS in split.axes:
             by_expert = split.placements(given["offs"], EXPERTS)
-            results = [run_own_experts(op, shares, lambda vector: _local(vector, mesh, by_expert))]
+            results = [run_own_experts(op, shards, lambda vector: _local(vector, mesh, by_expert))]
         else:
-            results = tensors_in(op(**shares))
+            results = tensors_in(op(**shards))
 
     outputs = []
     for index, (result, like) in enumerate(zip(results, tensors_in(whole), strict=True)):
@@ -58,7 +58,7 @@ def call_on_shares(_: type, op: Any, types: object, args: Sequence[Any], kwargs:
 
 
 def refuse_gradient(_: type, op: Any, types: object, args: Sequence[Any], kwargs: Arguments) -> DTensor:
-    """It raises when it runs, but must give a result while it is traced."""
+    """Runs `_refuse_gradient` on the local shard. That raises, but must give a result while it is traced."""
     grad, *rest = args
     return DTensor.from_local(op(grad.to_local(), *rest, **kwargs), grad.device_mesh)
 
@@ -76,7 +76,7 @@ def _mesh_of(given: Arguments) -> DeviceMesh:
 
 
 def _checked_outputs(op: Any, given: Arguments) -> Any:
-    """Of the whole call, on the meta device. The shares of invalid arguments could pass for valid."""
+    """Runs the unsharded call on the meta device, since the shards of invalid arguments could pass for valid."""
     with _disable_current_modes():
         return op(**tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), given))
 

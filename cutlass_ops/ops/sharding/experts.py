@@ -9,14 +9,14 @@ from cutlass_ops.ops.matmul import group_bounds
 from cutlass_ops.ops.sharding.rules import Arguments
 
 
-def run_own_experts(op: Callable[..., Tensor], shares: Arguments, own_part: Callable[[Tensor], Tensor]) -> Tensor:
-    """`shares` has all the rows and offsets. `own_part` cuts this rank's experts from a vector over all of them.
+def run_own_experts(op: Callable[..., Tensor], shards: Arguments, own_part: Callable[[Tensor], Tensor]) -> Tensor:
+    """Runs this rank's experts on all the rows. `own_part` slices them from a vector over all experts.
 
     The first group starts at row 0, so the rows are rotated until this rank's come first. The host reads no offset.
     """
-    gather, row_weight = shares["gather"], shares["row_weight"]
-    rows = (shares["a"] if gather is None else gather).shape[0]
-    bounds = group_bounds(shares["offs"], rows)
+    gather, row_weight = shards["gather"], shards["row_weight"]
+    rows = (shards["a"] if gather is None else gather).shape[0]
+    bounds = group_bounds(shards["offs"], rows)
     start, ends = own_part(bounds[:-1])[:1], own_part(bounds[1:])
     position = torch.arange(rows, device=bounds.device)
     source = (position + start) % rows
@@ -25,4 +25,4 @@ def run_own_experts(op: Callable[..., Tensor], shares: Arguments, own_part: Call
         "gather": source if gather is None else gather[source],
         "row_weight": None if row_weight is None else row_weight[source],
     }
-    return op(**shares | rotated)[(position - start) % rows]
+    return op(**shards | rotated)[(position - start) % rows]

@@ -12,7 +12,7 @@ from cutlass_ops.ops.sharding.rules import Arguments, Rule
 
 
 class Split:
-    """Follows the first tensor that is already sharded along an axis that may be split. With none, ranks do it all."""
+    """The axis that each mesh dimension splits: that of the first tensor sharded along a splittable one, or None."""
 
     def __init__(self, rule: Rule, given: Arguments, mesh: DeviceMesh) -> None:
         self._rule, self.mesh = rule, mesh
@@ -30,7 +30,7 @@ class Split:
         return [Partial() if self._is_summed(axis) else placement for axis, placement in pairs]
 
     def times_added(self, letters: str) -> int:
-        """How many of the ranks whose results are summed hold the same part of a tensor."""
+        """Returns how many of the ranks whose results are summed hold the same part of a tensor."""
         return math.prod(
             self._ranks(axis) for axis in set(self.axes) if self._is_summed(axis) and axis not in [*letters]
         )
@@ -42,13 +42,13 @@ class Split:
         return math.prod(self.mesh.size(mesh_dim) for mesh_dim, other in enumerate(self.axes) if other == axis)
 
     def _divides(self, axis: str, mesh_dim: int) -> bool:
-        pieces = self._rule.pieces.get(axis)
-        return pieces is None or pieces % (self._ranks(axis) * self.mesh.size(mesh_dim)) == 0
+        chunks = self._rule.chunks.get(axis)
+        return chunks is None or chunks % (self._ranks(axis) * self.mesh.size(mesh_dim)) == 0
 
     def _sharded_axes(self, given: Arguments, mesh_dim: int) -> Iterator[str]:
         for name, letters in (self._rule.large | self._rule.others).items():
             for tensor in tensors_in(given.get(name)):
-                # The subclass of Shard is strided, and its shares are not stretches.
+                # The subclass of Shard is strided, and its shards are not contiguous.
                 if isinstance(tensor, DTensor) and type(placement := tensor.placements[mesh_dim]) is Shard:
                     axes = _axes_of(tensor, letters)
                     if placement.dim in axes:

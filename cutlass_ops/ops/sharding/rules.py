@@ -18,7 +18,7 @@ from cutlass_ops.ops.checks import FP8
 Arguments = dict[str, Any]
 
 EXPERTS = "e"  # groups that the offsets cut from the rows
-WHOLE = 1  # as a number of pieces
+WHOLE = 1  # as a number of chunks
 _BATCH = "01234567"
 
 
@@ -28,12 +28,12 @@ class Rule:
     large: dict[str, str]
     others: dict[str, str]
     outputs: tuple[str, ...]  # The last holds for any further ones.
-    # An axis that is here must be shared out in equal numbers of these pieces. The others may be split anywhere.
-    pieces: dict[str, int] = field(default_factory=dict)
+    # An axis that is here has this many chunks, which the ranks must share evenly. The others may be split anywhere.
+    chunks: dict[str, int] = field(default_factory=dict)
 
 
-def _pieces(**counts: list[int | None]) -> dict[str, int]:
-    """Each axis must suit all of its counts. None asks for nothing."""
+def _chunks(**counts: list[int | None]) -> dict[str, int]:
+    """Returns each axis's number of chunks: the gcd of its counts, of which None sets no constraint."""
     given = {axis: [int(count) for count in each if count is not None] for axis, each in counts.items()}
     return {axis: math.gcd(*each) for axis, each in given.items() if each}
 
@@ -42,37 +42,37 @@ def _whole_if(condition: object) -> int | None:
     return WHOLE if condition else None
 
 
-def _runs(size: int, length: int) -> int:
+def _block_count(size: int, length: int) -> int:
     return size // length if size % length == 0 else WHOLE
 
 
 def _blocks(b: Tensor, scale_b: Tensor | None, dim: int) -> int | None:
-    """The pieces of `b` along `dim`, where its scale has an entry for each block of that."""
+    """Returns the chunks of `b` along `dim` if its scale is blockwise there, or else None."""
     if scale_b is None or scale_b.ndim < 2 or scale_b.shape[dim] in (1, b.shape[dim]):
         return None
-    return _runs(b.shape[dim], BLOCK)
+    return _block_count(b.shape[dim], BLOCK)
 
 
 def _mm(given: Arguments) -> Rule:
-    """Also `scaled_mm`. A cast to FP8 saturates, and the zero point's term is in integers: neither can be summed."""
+    """Shards `mm` and `scaled_mm`. K stays whole under a saturating cast to FP8 or a zero point's integer term."""
     b, scale_b = given["b"], given.get("scale_b")
     is_nonlinear = given.get("activation") or given.get("azp") is not None or given.get("out_dtype") in FP8
     others = {"a": "mk", "scale_a": "mk", "scale_b": "kn", "bias": "n", "residual": "mn", "azp": "m_", "azp_adj": "n"}
-    pieces = _pieces(n=[_blocks(b, scale_b, -1)], k=[_blocks(b, scale_b, -2), _whole_if(is_nonlinear)])
-    return Rule({"b": "kn"}, others, ("mn",), pieces)
+    chunks = _chunks(n=[_blocks(b, scale_b, -1)], k=[_blocks(b, scale_b, -2), _whole_if(is_nonlinear)])
+    return Rule({"b": "kn"}, others, ("mn",), chunks)
 
 
 def _dual_mm(given: Arguments) -> Rule:
     rows, columns = f"{_BATCH}m_", f"{_BATCH}_n"
     others = {"a": rows, "scale_a": rows} | dict.fromkeys(("scale_b0", "scale_b1", "bias0", "bias1"), columns)
-    pieces = _pieces(n=[_blocks(given[f"b{side}"], given[f"scale_b{side}"], -1) for side in "01"])
-    return Rule({"b0": columns, "b1": columns}, others, (f"{_BATCH}mn",), pieces)
+    chunks = _chunks(n=[_blocks(given[f"b{side}"], given[f"scale_b{side}"], -1) for side in "01"])
+    return Rule({"b0": columns, "b1": columns}, others, (f"{_BATCH}mn",), chunks)
 
 
 def _merged_mm(given: Arguments) -> Rule:
-    """With several weights, a rank's columns of each are not one stretch of the output."""
+    """Shards `merged_mm`. With several weights N stays whole: a rank's columns would not be contiguous."""
     others = {"a": "mk", "scale_a": "m_", "scales_b": "n", "biases": "n"}
-    return Rule({"bs": "kn"}, others, ("mn",), _pieces(n=[_whole_if(len(given["bs"]) > 1)]))
+    return Rule({"bs": "kn"}, others, ("mn",), _chunks(n=[_whole_if(len(given["bs"]) > 1)]))
 
 
 def _mixed_mm(given: Arguments) -> Rule:
@@ -80,22 +80,22 @@ def _mixed_mm(given: Arguments) -> Rule:
     along_n: list[int | None] = []
     along_k = [None if groups == 1 else groups, _whole_if(given["activation"])]
     if given["bits"] == 4:
-        along_n.append(_runs(n, packed_layout.BLOCK_N))
-        along_k.append(_runs(k, packed_layout.BLOCK_K))
+        along_n.append(_block_count(n, packed_layout.BLOCK_N))
+        along_k.append(_block_count(k, packed_layout.BLOCK_K))
     data = "nk_" if given["bits"] == 4 else "nk"
     others = {"a": "mk", "scales": "kn", "zeros": "kn", "bias": "n"}
-    return Rule({"data": data}, others, ("mn",), _pieces(n=along_n, k=along_k))
+    return Rule({"data": data}, others, ("mn",), _chunks(n=along_n, k=along_k))
 
 
 def _grouped_mm(given: Arguments) -> Rule:
     a, b, scale_a, scale_b = (given[name] for name in ("a", "b", "scale_a", "scale_b"))
     along_k = [_whole_if(given["activation"] or given["gated"])]
     if a.ndim == b.ndim == 2:
-        # A flat scale holds each group's in turn, so a stretch of it is not a stretch of rows.
+        # A flat scale holds each group's in turn, so a range of it is not a range of rows.
         m, n = ([_whole_if(x is not None and x.ndim == 1 and x.numel() != 1)] for x in (scale_a, scale_b))
-        return Rule({}, {"a": "m_", "b": "n", "scale_a": "m", "scale_b": "n"}, ("mn",), _pieces(m=m, n=n))
+        return Rule({}, {"a": "m_", "b": "n", "scale_a": "m", "scale_b": "n"}, ("mn",), _chunks(m=m, n=n))
     if b.ndim == 2:
-        return Rule({"a": "mk"}, {"b": "k_", "scale_a": "m"}, ("m_",), _pieces(k=along_k))
+        return Rule({"a": "mk"}, {"b": "k_", "scale_a": "m"}, ("m_",), _chunks(k=along_k))
 
     along_n: list[int | None] = []
     if given["gated"]:
@@ -106,11 +106,11 @@ def _grouped_mm(given: Arguments) -> Rule:
         others |= {"scale_a": f"{rows}k", "scale_b": f"{group}kn"}
         along_n.append(_blocks(b, scale_b, -1))
         along_k.append(_blocks(b, scale_b, -2))
-    return Rule({"b": f"{group}kn"}, others, (f"{rows}n",), _pieces(n=along_n, k=along_k, **{group: [b.shape[0]]}))
+    return Rule({"b": f"{group}kn"}, others, (f"{rows}n",), _chunks(n=along_n, k=along_k, **{group: [b.shape[0]]}))
 
 
 def _grouped_mm_list(given: Arguments) -> Rule:
-    """All groups are split along the same axis, which is N or K."""
+    """Shards `grouped_mm_list`. All groups are split along the same axis, N or K."""
     bs, scales_b = given["b"], given["scale_b"] or [None] * len(given["b"])
     along_n, along_k = ([_blocks(b, scale, dim) for b, scale in zip(bs, scales_b, strict=True)] for dim in (-1, -2))
     along_n.append(_whole_if(given["gated"]))
@@ -118,20 +118,20 @@ def _grouped_mm_list(given: Arguments) -> Rule:
     # A 1D scale of `a` runs along M, and a 2D one ends in blocks of K.
     is_in_blocks = any(scale.ndim == 2 and scale.shape[1] != 1 for scale in given["scale_a"])
     others = {"a": "k", "scale_a": "k" if is_in_blocks else "", "scale_b": "kn", "bias": "n"}
-    return Rule({"b": "kn"}, others, ("n",), _pieces(n=along_n, k=along_k))
+    return Rule({"b": "kn"}, others, ("n",), _chunks(n=along_n, k=along_k))
 
 
 def _rows(given: Arguments) -> Rule:
-    """`rms_norm` and `quantize`."""
+    """Shards `rms_norm` and `quantize`."""
     granularity, axes = given.get("granularity"), f"{_BATCH}k"
     if granularity == "tensor":
         return Rule({}, {}, ("",))
     is_by_block = granularity == "block" and given.get("norm_weight") is None
-    return Rule({}, {"x": axes}, (axes,), {"k": _runs(given["x"].shape[-1], BLOCK) if is_by_block else WHOLE})
+    return Rule({}, {"x": axes}, (axes,), {"k": _block_count(given["x"].shape[-1], BLOCK) if is_by_block else WHOLE})
 
 
 def _attention(given: Arguments) -> Rule:
-    """Also `decode_attention`. A rank gets whole KV heads with their queries, or shares a single one."""
+    """Shards both attention ops. A rank gets whole KV heads with their queries, or shares a single one."""
     if given.get("dropout_p"):
         raise ValueError(
             f"dropout_p is {given['dropout_p']}; it must be 0 with DTensors, as the ranks would not draw one mask"

@@ -13,7 +13,7 @@ PLAN_KEY_OFFSET = 16  # after a bit for each of up to 128 keys
 
 @dataclass(frozen=True)
 class Features:
-    """An optional operand is named by its dtype."""
+    """The compile-time options of a call. An optional operand is given by its dtype, or None if it is absent."""
 
     q: torch.dtype
     cache: torch.dtype
@@ -23,7 +23,7 @@ class Features:
     page_table: torch.dtype | None = None
     sinks: torch.dtype | None = None
     softcap: bool = False
-    mask_by_key: bool = False  # The mask is bool and the same for all rows, so the plan says all there is to it.
+    mask_by_key: bool = False  # The mask is bool and equal for all rows, so the plan's bits replace it.
 
 
 class Strided(NamedTuple):
@@ -36,7 +36,7 @@ class Strided(NamedTuple):
     stride3: Any = 0
 
     def at(self, dtype: torch.dtype, *indices: Any) -> Any:
-        """The address of an element. Indices left out are 0."""
+        """Returns the address of an element. Indices left out are 0."""
         return self.address + sum(stride * i for stride, i in zip(self[1:], indices, strict=False)) * dtype.itemsize
 
 
@@ -44,7 +44,7 @@ ABSENT = Strided()
 
 
 class Sizes(NamedTuple):
-    """A *unit* is a block of the rows that attend to one KV head; row `r` of these is query `r % queries`."""
+    """The problem's sizes. A *unit* is a block of the query rows of one KV head; row `r` is query `r % queries`."""
 
     batch: Any = 0
     kv_heads: Any = 0
@@ -59,7 +59,7 @@ class Sizes(NamedTuple):
 
 
 class Work(NamedTuple):
-    """How the keys are shared out, and the scratch memory for that."""
+    """The split of the keys over the CTAs (split-KV), and the addresses of its workspace."""
 
     ctas: Any = 0
     splits: Any = 0  # for each unit; 0 shares all the tiles evenly instead
@@ -73,7 +73,7 @@ class Work(NamedTuple):
 
 
 class AttentionArguments(NamedTuple):
-    """The fields are numbers on the host, and Int64 or Float32 values inside a kernel."""
+    """An attention kernel's arguments: numbers on the host, and Int64 or Float32 values inside the kernel."""
 
     sizes: Sizes = Sizes()
     work: Work = Work()
@@ -93,17 +93,17 @@ class AttentionArguments(NamedTuple):
     nan_if_masked: Any = 0  # 1 if a row with no live key and no sink gives NaN instead of 0
 
 
-class Dropping(NamedTuple):
+class DropoutArgs(NamedTuple):
     seed: Any = 0  # an address
     threshold: Any = 0  # Weights whose 16 random bits are below it are dropped.
-    factor: Any = 1.0  # of those that are kept
+    factor: Any = 1.0  # scales the weights that are kept
 
 
 class PrefillArguments(NamedTuple):
-    """An *item* is a block of one head's queries; `sizes.row_blocks` counts them for each head."""
+    """A *work tile* is a block of one head's queries; each head has `sizes.row_blocks` of them."""
 
     attention: AttentionArguments = AttentionArguments()
     group: Any = 0  # how many heads are worked on side by side, so that their keys stay in the L2
-    counter: Any = 0  # the address of a zero, to count the items taken; 0 if each CTA has only one
+    counter: Any = 0  # the address of a zero, to count the work tiles taken; 0 if each CTA has only one
     states: Strided = ABSENT  # a byte for each tile of the mask
-    dropping: Dropping = Dropping()
+    dropout: DropoutArgs = DropoutArgs()

@@ -1,4 +1,4 @@
-"""Joins the partial results of split units, always in the same order."""
+"""The combine kernel of split-KV. It reduces the partial results of each split unit, always in the same order."""
 
 import cutlass
 import cutlass.cute as cute
@@ -15,11 +15,11 @@ from cutlass_ops.kernels.common.naming import name_kernel
 
 _WARPS = 4
 _WARP_COLUMNS = 128
-_PIECES_AT_ONCE = 18  # One sequence with eight KV heads takes one round of loads.
+_SPLITS_PER_ROUND = 18  # One sequence with eight KV heads takes one round of loads.
 
 
 class Combiner:
-    """A warp takes 128 columns of one row."""
+    """Launches the combine kernel, in which a warp reduces 128 columns of one row."""
 
     def __init__(self, features: Features, unit_rows: int) -> None:
         self.features = features
@@ -49,28 +49,28 @@ class Combiner:
         record = Record(*ptx.load_global(Int32, 4, output.record_address(record_index)))
         row = output.row(unit_at(arguments.sizes, record.unit), row_group * _WARPS + cute.arch.warp_idx())
         column = column_group * _WARP_COLUMNS + 4 * cute.arch.lane_idx()
-        if (record.pieces > 1) & row.real & (column < self.features.head_size):
-            state = cute.make_rmem_tensor(6, Float32)  # four weighted sums, the total and the peak
+        if (record.splits > 1) & row.real & (column < self.features.head_size):
+            state = cute.make_rmem_tensor(6, Float32)  # four accumulators, row_sum and row_max
             state.fill(0.0)
-            state[5] = Float32(softmax.NO_LOGIT)
-            for first in cutlass.range(0, record.pieces, _PIECES_AT_ONCE, unroll=1):
-                self._add_pieces(state, output, record, row, column, first)
-            factor = output.close(row, state[5], state[4], column == 0)
+            state[5] = Float32(softmax.NEG_INF)
+            for first in cutlass.range(0, record.splits, _SPLITS_PER_ROUND, unroll=1):
+                self._add_splits(state, output, record, row, column, first)
+            factor = output.finalize(row, state[5], state[4], column == 0)
             words = [ptx.pack(self.features.q, state[i] * factor, state[i + 1] * factor) for i in (0, 2)]
             ptx.store_global(output.address(row) + 2 * column, words)
 
     @staticmethod
-    def _add_pieces(state: cute.Tensor, output: Output, record: Record, row: Row, column: Int32, first: Int32) -> None:
-        peaks, terms = [state[5]], [[state[i] for i in range(5)]]
-        for i in range(_PIECES_AT_ONCE):
-            piece = cutlass.min(first + i, record.pieces - 1)
+    def _add_splits(state: cute.Tensor, output: Output, record: Record, row: Row, column: Int32, first: Int32) -> None:
+        row_maxes, terms = [state[5]], [[state[i] for i in range(5)]]
+        for i in range(_SPLITS_PER_ROUND):
+            split = cutlass.min(first + i, record.splits - 1)
             address = output.partial_address(
-                ptx.select(piece == 0, record.first_slot, record.next_slot + piece - 1), row
+                ptx.select(split == 0, record.first_slot, record.next_slot + split - 1), row
             )
-            peak, total = ptx.load_global(Float32, 2, address + output.stats_offset)
-            peaks.append(ptx.select(first + i < record.pieces, peak, softmax.NO_LOGIT))
-            terms.append([*ptx.load_global(Float32, 4, address + 4 * column), total])
-        state[5] = softmax.highest(peaks)
-        weights = softmax.weights(peaks, state[5])
+            row_max, row_sum = ptx.load_global(Float32, 2, address + output.stats_offset)
+            row_maxes.append(ptx.select(first + i < record.splits, row_max, softmax.NEG_INF))
+            terms.append([*ptx.load_global(Float32, 4, address + 4 * column), row_sum])
+        state[5] = softmax.fmax_reduce(row_maxes)
+        weights = softmax.weights(row_maxes, state[5])
         for i in range(5):
             state[i] = sum(weight * term[i] for weight, term in zip(weights, terms, strict=True))

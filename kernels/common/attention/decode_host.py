@@ -13,8 +13,8 @@ from cutlass_ops.kernels.runtime.layout import ceil_div, has_aligned_rows, round
 from cutlass_ops.kernels.runtime.plan import Plan
 
 _UNSPLIT_TILES = 2  # Reading this many takes less than combining would.
-_TILES_FOR_TWO_CTAS = 16  # an SM; with fewer, the added pieces cost more to combine than a second CTA hides
-_TILES_TO_BE_ALONE = 4  # an SM; with fewer, an early start is worth more than an even spread
+_TILES_FOR_TWO_CTAS = 16  # per SM; with fewer, the added splits cost more to combine than a second CTA hides
+_TILES_TO_BE_ALONE = 4  # per SM; with fewer, an early start is worth more than an even spread
 _SHARED_PER_SM = 228 * 1024  # on Hopper and on Blackwell
 
 
@@ -36,15 +36,15 @@ class Spec(compiler.KernelSpec, Protocol):
 
 
 def launch(plan: Plan, request: AttentionRequest, choose: Callable[[Features, int, int], Spec]) -> None:
-    """`choose` is given the features, the rows of a KV head, and the bytes that one copy may take."""
+    """Launches the spec that `choose` returns for the features, a KV head's rows, and the bytes of one copy."""
     q, k, capacity = request.q, request.k, request.capacity
     (batch, _, queries, head_size), kv_heads = q.shape, k.shape[1]
     if request.out.numel() == 0:
         return
     if capacity == 0:  # There is nothing of these to read.
         request = replace(request, k=k[:, :, :0], v=request.v[:, :, :0], mask=None, page_table=None)
-    is_in_runs = has_aligned_rows(k) and has_aligned_rows(request.v) and head_size * k.itemsize % 16 == 0
-    copy_bytes = 16 if is_in_runs else 8
+    is_aligned = has_aligned_rows(k) and has_aligned_rows(request.v) and head_size * k.itemsize % 16 == 0
+    copy_bytes = 16 if is_aligned else 8
 
     features, mask = request.features, broadcast_view(request.mask)
     features = replace(features, mask_by_key=features.mask == torch.bool and not (mask.stride1 or mask.stride2))

@@ -1,4 +1,4 @@
-"""Where a row's results go: to the output if its unit is whole, else to a slot of partial results."""
+"""Addresses a row's results: in the output, or if its unit is split, in a slot of partial results."""
 
 import math
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Output:
-    """A slot holds, for each row of a unit, its weighted sum in fp32 and then its peak and total."""
+    """A slot holds, for each row of a unit, its fp32 accumulator and then its `row_max` and `row_sum`."""
 
     features: Features
     arguments: AttentionArguments
@@ -53,14 +53,14 @@ class Output:
     def record_address(self, index: Int32) -> Int64:
         return self.arguments.work.records + Int64(index) * RECORD_BYTES
 
-    def close(self, row: Row, peak: Float32, total: Float32, writes_lse: Boolean) -> Float32:
-        """Writes the log-sum-exp if it is wanted, and returns the factor for the row's weighted sum."""
+    def finalize(self, row: Row, row_max: Float32, row_sum: Float32, writes_lse: Boolean) -> Float32:
+        """Writes the log-sum-exp if it is wanted, and returns the factor for the row's accumulator."""
         arguments, dtype = self.arguments, self.features.sinks
         sink = None if dtype is None else Float32(ptx.load(dtype, arguments.sinks.at(dtype, row.head)))
-        factor, lse = softmax.close(peak, total, sink)
+        factor, lse = softmax.finalize(row_max, row_sum, sink)
         address = arguments.lse.at(torch.float32, row.unit.batch, row.head, row.query)
         ptx.store_global(address, [lse], when=writes_lse & row.real & (arguments.lse.address != 0))
-        factor = ptx.select((lse == softmax.NO_LOGIT) & (arguments.nan_if_masked != 0), Float32(math.nan), factor)
+        factor = ptx.select((lse == softmax.NEG_INF) & (arguments.nan_if_masked != 0), Float32(math.nan), factor)
         return factor * head_scale(arguments.v_scale, row.unit.kv_head)
 
 

@@ -1,4 +1,4 @@
-"""Where a key's row of the cache is."""
+"""Finds a key's row in a dense or paged KV cache."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class CacheRow:
 
 
 def page_of(features: Features, arguments: AttentionArguments, batch: Int32, key: Int32) -> Int32 | Int64:
-    """The table's entry as it stands, so that nothing waits for it yet. A dense cache is one page a sequence."""
+    """Returns the key's page unchecked, so that nothing waits for the load yet. A dense cache has a page a sequence."""
     if features.page_table is None:
         return batch
     column = cutlass.min(key, Int32(arguments.sizes.capacity) - 1) >> Int32(arguments.sizes.page_shift)

@@ -20,7 +20,7 @@ from cutlass_ops.kernels.common.attention.arguments import (
     Features,
 )
 from cutlass_ops.kernels.common.attention.masking import Masking, Span
-from cutlass_ops.kernels.common.attention.softmax import NO_LOGIT
+from cutlass_ops.kernels.common.attention.softmax import NEG_INF
 from cutlass_ops.kernels.common.integers import bits_between, ceil_div, divide
 from cutlass_ops.kernels.common.naming import name_kernel
 
@@ -36,7 +36,7 @@ class Plan:
     tile_keys: int
 
     def count(self, list_index: Int32) -> Int32:
-        """At least 1: an empty list has one tile with no key."""
+        """Returns the length of a list. It is at least 1: an empty list has one tile with no key."""
         return ptx.load(torch.int32, self.count_address(list_index))
 
     def count_address(self, list_index: Int32) -> Int64:
@@ -80,28 +80,28 @@ class Planner:
     def kernel(self, arguments: AttentionArguments, runs: Int32, warps: Int32, cluster: Int32) -> None:
         plan, lane = Plan(arguments, self.tile_keys), cute.arch.lane_idx()
         list_index, rank = divide(cute.arch.block_idx()[0], cluster)
-        member = rank * warps + cute.arch.warp_idx()
+        warp_id = rank * warps + cute.arch.warp_idx()
         cute.arch.griddepcontrol_launch_dependents()
-        self._meet(cluster)  # Every CTA's shared memory exists.
+        self._sync_cluster(cluster)  # Every CTA's shared memory exists.
         cute.arch.griddepcontrol_wait()
 
         listed, counts = Int32(0), Int32(0)
         for first_run in cutlass.range(0, runs, warps * cluster, unroll=1):
-            first_key = (first_run + member) * _RUN_KEYS
+            first_key = (first_run + warp_id) * _RUN_KEYS
             word = self._read_run(arguments, list_index, first_key)  # Lane `i` has word `i`.
             tile, within = divide(lane, self.tile_words)
             filled = Int32(cute.arch.vote_ballot_sync(word != 0))
             live = (filled >> tile * self.tile_words & (1 << self.tile_words) - 1) != 0
             leaders = Int32(cute.arch.vote_ballot_sync(live & (within == 0)))
 
-            before, total = self._exchange(ptx.shared_base() + counts, member, warps, cluster, cute.arch.popc(leaders))
+            before, total = self._scan(ptx.shared_base() + counts, warp_id, warps, cluster, cute.arch.popc(leaders))
             entry = plan.entry_address(list_index, listed + before + cute.arch.popc(leaders & (1 << lane - within) - 1))
             ptx.store_global(entry + 4 * within, [word], when=live)
             ptx.store_global(entry + PLAN_KEY_OFFSET, [first_key + 32 * lane], when=live & (within == 0))
             listed += total
             counts ^= _COUNTS_BYTES  # A slow warp may still be reading the other half.
 
-        if member == 0:
+        if warp_id == 0:
             nothing = (listed == 0) & (lane < PLAN_ENTRY_BYTES // 4)
             ptx.store_global(plan.entry_address(list_index, Int32(0)) + 4 * lane, [Int32(0)], when=nothing)
             ptx.store_global(plan.count_address(list_index), [cutlass.max(listed, 1)], when=lane == 0)
@@ -118,31 +118,31 @@ class Planner:
             for query in cutlass.range(Int32(arguments.sizes.queries), unroll=1):
                 row, span = masking.row_address(batch, kv_head * ratio + head, query), masking.span(length, query)
                 if (mask.stride3 == 1) & (starts & 15 == 0) & (self.features.mask == torch.bool):
-                    word |= _aligned_bools(row, span, first_key + 32 * lane)
+                    word |= _read_aligned_bools(row, span, first_key + 32 * lane)
                 else:
                     for half in cutlass.range(2, unroll=1):
-                        word |= _any_entries(masking, row, span, first_key, 16 * half)
+                        word |= _read_strided(masking, row, span, first_key, 16 * half)
         return word
 
     @cute.jit
-    def _exchange(self, counts: Int32, member: Int32, warps: Int32, cluster: Int32, own: Int32) -> tuple[Int32, Int32]:
-        """The sum of `own` over the cluster's warps before this one, and over all of them."""
+    def _scan(self, counts: Int32, warp_id: Int32, warps: Int32, cluster: Int32, own: Int32) -> tuple[Int32, Int32]:
+        """Returns the sum of `own` over the cluster's warps before this one, and over all of them."""
         lane = cute.arch.lane_idx()
         if cluster > 1:
-            ptx.store_peer(counts + 4 * member, lane, own, when=lane < cluster)
+            ptx.store_peer(counts + 4 * warp_id, lane, own, when=lane < cluster)
         else:
-            ptx.store_shared(counts + 4 * member, [own], when=lane == 0)
-        self._meet(cluster)
-        theirs = ptx.load_shared(Int32, 4, counts + 16 * lane)
-        return self._sum_below(theirs, member), self._sum_below(theirs, warps * cluster)
+            ptx.store_shared(counts + 4 * warp_id, [own], when=lane == 0)
+        self._sync_cluster(cluster)
+        warp_counts = ptx.load_shared(Int32, 4, counts + 16 * lane)
+        return self._sum_below(warp_counts, warp_id), self._sum_below(warp_counts, warps * cluster)
 
     @staticmethod
-    def _sum_below(theirs: tuple[Int32, ...], end: Int32) -> Int32:
+    def _sum_below(warp_counts: tuple[Int32, ...], end: Int32) -> Int32:
         first = 4 * cute.arch.lane_idx()
-        return warp.total(sum(ptx.select(first + i < end, count, 0) for i, count in enumerate(theirs)))
+        return warp.reduce_sum(sum(ptx.select(first + i < end, count, 0) for i, count in enumerate(warp_counts)))
 
     @cute.jit
-    def _meet(self, cluster: Int32) -> None:
+    def _sync_cluster(self, cluster: Int32) -> None:
         if cluster > 1:
             cute.arch.cluster_arrive()
             cute.arch.cluster_wait()
@@ -150,8 +150,8 @@ class Planner:
             cute.arch.sync_threads()
 
 
-def _aligned_bools(row: Int64, span: Span, first_key: Int32) -> Int32:
-    """The bits of the 32 keys from `first_key`, read by this lane alone."""
+def _read_aligned_bools(row: Int64, span: Span, first_key: Int32) -> Int32:
+    """Returns the bits of the 32 keys from `first_key`, read by this lane alone."""
     word = Int32(0)
     for half in (0, 16):
         readable = cutlass.min(first_key + half, cutlass.max(span.end - 1, 0) & -16)
@@ -161,10 +161,10 @@ def _aligned_bools(row: Int64, span: Span, first_key: Int32) -> Int32:
     return word & bits_between(span.first - first_key, span.end - first_key)
 
 
-def _any_entries(masking: Masking, row: Int64, span: Span, first_key: Int32, first_word: Int32) -> Int32:
-    """Sixteen words of a run, each read by the whole warp and kept by its own lane."""
+def _read_strided(masking: Masking, row: Int64, span: Span, first_key: Int32, first_word: Int32) -> Int32:
+    """Reads 16 words of a run's bits. The whole warp reads each word, and lane `i` returns word `i`."""
     lane, word = cute.arch.lane_idx(), Int32(0)
     biases = [masking.bias(row, span, first_key + 32 * (first_word + i) + lane) for i in range(16)]
     for i, bias in enumerate(biases):
-        word = ptx.select(lane == first_word + i, ~Int32(cute.arch.vote_ballot_sync(bias == NO_LOGIT)), word)
+        word = ptx.select(lane == first_word + i, ~Int32(cute.arch.vote_ballot_sync(bias == NEG_INF)), word)
     return word

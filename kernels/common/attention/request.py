@@ -57,13 +57,13 @@ class AttentionRequest:
 
     @property
     def is_mask_worth_planning(self) -> bool:
-        """A prefill's plan reads the mask once more, which an additive one is worth only if heads or rows share it."""
+        """Whether to classify a prefill's mask first. That reads it again, so an additive one must be broadcast."""
         view = broadcast_view(self.mask)
         return self.mask is not None and (self.mask.dtype == torch.bool or not (view.stride1 and view.stride2))
 
     @property
     def dropout_terms(self) -> tuple[int, float]:
-        """The threshold and the factor of `Dropping`."""
+        """The threshold and the factor of `DropoutArgs`."""
         threshold = round(self.dropout_p * _DROPOUT_LEVELS)
         return threshold, 0.0 if threshold == _DROPOUT_LEVELS else 1 / (1 - self.dropout_p)
 
@@ -89,7 +89,7 @@ class AttentionRequest:
 
     @contextmanager
     def aligned(self, plan: Plan, *, out: int, q: int, cache: int) -> Iterator["AttentionRequest"]:
-        """Gives the request with its rows aligned to so many bytes. An output that is not is written through a copy."""
+        """Yields the request with rows aligned to the given bytes. An unaligned output is written through a copy."""
         result = self.out if has_aligned_rows(self.out, out) else plan.empty(self.out.shape, self.out.dtype)
         k, v = (plan.with_aligned_rows(each, cache) for each in (self.k, self.v))
         yield replace(self, out=result, q=plan.with_aligned_rows(self.q, q), k=k, v=v)

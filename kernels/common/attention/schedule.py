@@ -1,8 +1,8 @@
 """Shares the tiles of keys among the CTAs, from lengths and masks that only the device knows.
 
-All units' live tiles are laid end to end, and each CTA takes an equal stretch. A stretch is cut into *segments*
-where one unit ends and the next begins. A segment that is not its whole unit leaves a partial result in a slot,
-and a unit's first segment leaves a record that tells the combine kernel where its slots are.
+All units' live tiles are laid end to end, and each CTA takes an equal range, as in Stream-K. It is cut into
+*segments* where one unit ends and the next begins. A segment that is not its whole unit leaves a partial result in a
+slot, and a unit's first segment leaves a record that tells the combine kernel where its slots are.
 
 With a fixed number of splits, it is each unit's splits that are laid end to end, and each is a segment. Where a
 unit is cut then depends on its own length alone.
@@ -36,16 +36,16 @@ def unit_at(sizes: Sizes, index: Int32) -> Unit:
 
 
 class Record(NamedTuple):
-    """A split unit's partial results are in `first_slot`, and then in the slots from `next_slot` on."""
+    """Locates a split unit's partial results: in `first_slot`, and then in the slots from `next_slot` on."""
 
     unit: Int32
-    pieces: Int32  # Fewer than two need no combining.
+    splits: Int32  # Fewer than two need no combining.
     first_slot: Int32
     next_slot: Int32
 
 
-class Stretch(NamedTuple):
-    """One CTA's share. Its walk begins at `offset` into `unit`."""
+class WorkRange(NamedTuple):
+    """One CTA's range of tiles, which begins at `offset` into `unit`."""
 
     start: Int32
     end: Int32
@@ -66,13 +66,13 @@ class Segment:
     opens: Boolean  # whether it writes the record
     record_index: Int32
     record: Record
-    taken: Int32  # of the stretch
+    taken: Int32  # of the CTA's range
     closes: Boolean
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Every warp works this out for itself."""
+    """The tile scheduler of a decode kernel. Every warp computes the schedule for itself."""
 
     features: Features
     arguments: AttentionArguments
@@ -96,21 +96,21 @@ class Schedule:
         return self._lists() * self._units_per_list()
 
     def guess(self) -> "Schedule":
-        """A schedule from the lengths as they are now, while the kernel before this one may still be writing them."""
+        """Returns a schedule from the current lengths, which the previous kernel may still be writing."""
         return self if self.features.seqlens is None else replace(self, seen=self._lane_length())
 
-    def was_right(self) -> Boolean:
-        """Whether a guess holds. A warp remembers the lengths of 32 sequences; of more it cannot tell."""
+    def guess_holds(self) -> Boolean:
+        """Returns whether the guessed lengths were right. A warp remembers 32 of them, so with more it says False."""
         if self.seen is None:
             return Boolean(True)
         return (self._lists() <= 32) & (warp.count(self.seen != self._lane_length()) == 0)
 
     def first_key(self, segment: Segment, tile: Int32) -> Int32:
-        """Without a mask. Tiles begin at the window's edge, so a window costs what a cache of its size does."""
+        """Returns a tile's first key if there is no mask. Tiles begin at the window's edge, so only it is read."""
         return self.masking.whole_span(segment.length).first + tile * self.tile_keys
 
     @cute.jit
-    def stretch(self) -> Stretch:
+    def work_range(self) -> WorkRange:
         splits, lists, units = Int32(self.arguments.work.splits), self._lists(), self._units_per_list()
         start, end, share, unit, offset = Int32(0), Int32(0), Int32(0), Int32(0), Int32(0)
         if (splits > 0) | (not self.reads_memory):
@@ -123,7 +123,7 @@ class Schedule:
             for first in cutlass.range(0, lists, 128, unroll=1):
                 for i in cutlass.range_constexpr(4):
                     tiles += self._tiles_or_none(first + 32 * i + lane)
-            start, end, share = self._bounds(warp.total(tiles) * units)
+            start, end, share = self._bounds(warp.reduce_sum(tiles) * units)
 
             passed, behind, step = Int32(0), Int32(0), ptx.select(start < end, Int32(32), 0)
             while step == 32:
@@ -132,13 +132,13 @@ class Schedule:
                 is_behind = (behind + warp.running_total(work) <= start) & (passed + lane < lists - 1)
                 step = warp.count(is_behind)
                 passed += step
-                behind += warp.total(ptx.select(is_behind, work, 0))
+                behind += warp.reduce_sum(ptx.select(is_behind, work, 0))
             unit, offset = divide(start - behind, self._tiles(passed))
             unit += passed * units
-        return Stretch(start, end, share, unit, offset)
+        return WorkRange(start, end, share, unit, offset)
 
-    def segment(self, stretch: Stretch, position: Int32, unit_index: Int32, offset: Int32) -> Segment:
-        """The segment that begins at this position of the stretch, `offset` into a unit."""
+    def segment(self, cta_range: WorkRange, position: Int32, unit_index: Int32, offset: Int32) -> Segment:
+        """Returns the segment that begins at this position of the CTA's range, `offset` into a unit."""
         unit, cta = unit_at(self.arguments.sizes, unit_index), cute.arch.block_idx()[0]
         list_index = divide(unit_index, self._units_per_list())[0] if self.features.mask is not None else unit.batch
         tiles, splits = self._tiles(list_index), Int32(self.arguments.work.splits)
@@ -147,14 +147,14 @@ class Schedule:
         def either(if_fixed: Int32, if_even: Int32) -> Int32:
             return ptx.select(fixed, if_fixed, if_even)
 
-        taken = either(Int32(1), cutlass.min(tiles - offset, stretch.end - position))
+        taken = either(Int32(1), cutlass.min(tiles - offset, cta_range.end - position))
         span = either(ceil_div(tiles, cutlass.max(splits, 1)), taken)
         first_tile = either(offset * span, offset)
         # Shared evenly, CTA `c` has slot `c` for a unit that it goes on with, and `ctas + c` for one that it begins.
         ctas = Int32(self.arguments.work.ctas)
         first_slot = either(unit_index * splits, ctas + cta)
         next_slot = either(first_slot + 1, cta + 1)
-        pieces = either(ceil_div(tiles, span), 1 + ceil_div(tiles - span, stretch.share))
+        count = either(ceil_div(tiles, span), 1 + ceil_div(tiles - span, cta_range.share))
         return Segment(
             unit,
             list_index,
@@ -165,14 +165,14 @@ class Schedule:
             slot=ptx.select(offset == 0, first_slot, either(first_slot + offset, cta)),
             opens=offset == 0,
             record_index=either(unit_index, cta),
-            record=Record(unit_index, pieces, first_slot, next_slot),
+            record=Record(unit_index, count, first_slot, next_slot),
             taken=taken,
             closes=offset + taken == either(splits, tiles),
         )
 
     @staticmethod
     def after(segment: Segment, position: Int32, offset: Int32) -> tuple[Int32, Int32, Int32]:
-        """The position, unit and offset of the next segment."""
+        """Returns the position, unit and offset of the next segment."""
         unit = segment.unit.index + Int32(segment.closes)
         return position + segment.taken, unit, ptx.select(segment.closes, Int32(0), offset + segment.taken)
 
@@ -183,7 +183,7 @@ class Schedule:
         return start, cutlass.min(start + share, total), share
 
     def _tiles(self, list_index: Int32) -> Int32:
-        """A unit with no key still has one tile, so that somebody writes its zeros."""
+        """Returns a unit's number of tiles. One with no key still has a tile, so that its zeros get written."""
         if self.features.mask is not None:
             return self.plan.count(list_index)
         length = self.masking.length(list_index)

@@ -1,4 +1,4 @@
-"""Sorts the tiles of a mask into those that drop everything, those that change nothing, and the rest."""
+"""Classifies a mask's tiles as empty (every key is dropped), full (no logit changes) or partial."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from cutlass_ops.kernels.common.attention.arguments import PrefillArguments, Str
 from cutlass_ops.kernels.common.integers import ceil_div, divide
 from cutlass_ops.kernels.common.naming import name_kernel
 
-DEAD, PLAIN, MIXED = 0, 1, 2
+EMPTY, FULL, PARTIAL = 0, 1, 2
 _WARPS = 4
 _LOADS_AT_ONCE = 8
 _PATTERNS = {  # a word of entries that drop their keys, and one of entries that change nothing
@@ -26,8 +26,8 @@ _PATTERNS = {  # a word of entries that drop their keys, and one of entries that
 
 
 @dataclass(frozen=True)
-class TileSorter:
-    """A warp reads a tile. What the mask broadcasts is read once."""
+class TileClassifier:
+    """The kernel that classifies the tiles, one for each warp. A broadcast dimension of the mask is read once."""
 
     dtype: torch.dtype
     tile_rows: int
@@ -57,26 +57,26 @@ class TileSorter:
         if batch < batches:
             first_row, first_key = block * self.tile_rows, tile * self.tile_keys
             rows = ptx.select(mask.stride2 == 0, Int32(1), Int32(sizes.queries) - first_row)
-            state = Int32(MIXED)  # A last, short tile is not looked at.
+            state = Int32(PARTIAL)  # A last, short tile is not looked at.
             if first_key + self.tile_keys <= Int32(sizes.capacity):
                 start = mask.at(self.dtype, batch, head, first_row, first_key)
-                state = self._sort(mask._replace(address=start), cutlass.min(rows, self.tile_rows))
+                state = self._classify(mask._replace(address=start), cutlass.min(rows, self.tile_rows))
             address = arguments.states.at(torch.uint8, batch, head, block, tile)
             ptx.store_global_bits(1, address, state, when=cute.arch.lane_idx() == 0)
 
     @cute.jit
-    def _sort(self, tile: Strided, rows: Int32) -> Int32:
+    def _classify(self, tile: Strided, rows: Int32) -> Int32:
         keeps, changes = Int32(0), Int32(0)
-        for first in cutlass.range(0, rows, _LOADS_AT_ONCE * 32 // self._lanes_a_row(), unroll=1):
-            keeps, changes = self._look(tile, first, rows, keeps, changes)
-        state = ptx.select(cute.arch.vote_any_sync(changes != 0), Int32(MIXED), PLAIN)
-        return ptx.select(cute.arch.vote_any_sync(keeps != 0), state, DEAD)
+        for first in cutlass.range(0, rows, _LOADS_AT_ONCE * 32 // self._row_lanes(), unroll=1):
+            keeps, changes = self._scan_rows(tile, first, rows, keeps, changes)
+        state = ptx.select(cute.arch.vote_any_sync(changes != 0), Int32(PARTIAL), FULL)
+        return ptx.select(cute.arch.vote_any_sync(keeps != 0), state, EMPTY)
 
-    def _look(self, tile: Strided, first: Int32, rows: Int32, keeps: Int32, changes: Int32) -> tuple[Int32, Int32]:
+    def _scan_rows(self, tile: Strided, first: Int32, rows: Int32, keeps: Int32, changes: Int32) -> tuple[Int32, Int32]:
         """Sets bits in `keeps` for an entry that keeps its key, and in `changes` for one that changes its logit."""
-        own_row, piece = divide(cute.arch.lane_idx(), self._lanes_a_row())
-        places = [cutlass.min(first + own_row + i * 32 // self._lanes_a_row(), rows - 1) for i in range(_LOADS_AT_ONCE)]
-        words = [word for row in places for word in self._read(tile, row, piece)]
+        own_row, part = divide(cute.arch.lane_idx(), self._row_lanes())
+        places = [cutlass.min(first + own_row + i * 32 // self._row_lanes(), rows - 1) for i in range(_LOADS_AT_ONCE)]
+        words = [word for row in places for word in self._read(tile, row, part)]
         dropped, unchanged = _PATTERNS[self.dtype]
         used = -1 if self.aligned or self.dtype.itemsize == 4 else 2 ** (8 * self.dtype.itemsize) - 1
         for word in words:
@@ -84,14 +84,14 @@ class TileSorter:
             changes |= word ^ unchanged & used
         return keeps, changes
 
-    def _read(self, tile: Strided, row: Int32, piece: Int32) -> Sequence[Int32]:
+    def _read(self, tile: Strided, row: Int32, part: Int32) -> Sequence[Int32]:
         size = self.dtype.itemsize
         if self.aligned:
-            return ptx.load_global(Int32, 4, tile.at(self.dtype, 0, 0, row) + 16 * piece)
-        keys = (first + piece for first in range(0, self.tile_keys, 32))
+            return ptx.load_global(Int32, 4, tile.at(self.dtype, 0, 0, row) + 16 * part)
+        keys = (first + part for first in range(0, self.tile_keys, 32))
         return [ptx.load_global_bits(size, tile.at(self.dtype, 0, 0, row, key)) for key in keys]
 
-    def _lanes_a_row(self) -> int:
+    def _row_lanes(self) -> int:
         return self.tile_keys * self.dtype.itemsize // 16 if self.aligned else 32
 
     def _extents(self, arguments: PrefillArguments) -> list[Int32]:

@@ -6,9 +6,9 @@ from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import Target
 
 COMBINED_AT_ONCE = 32  # splits
-_ROOMY = ("sm80", "sm87", "sm90", "sm100", "sm103", "sm110")  # The others have 99 KB of shared memory for a CTA.
-_FEWEST_KEYS = 128  # in a split; fewer take less to read than to combine
-_MOST_KEYS = 8192  # in a split, so that one long sequence among short ones is not left to a few SMs
+_LARGE_SMEM = ("sm80", "sm87", "sm90", "sm100", "sm103", "sm110")  # The others have 99 KB of shared memory for a CTA.
+_MIN_SPLIT_KEYS = 128  # in a split; fewer take less to read than to combine
+_MAX_SPLIT_KEYS = 8192  # in a split, so that one long sequence among short ones is not left to a few SMs
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ def padded(head_size: int) -> int:
 
 
 def for_decode(target: Target, rows: int, head_size: int, cache_itemsize: int) -> Config:
-    """`rows` attend to one KV head. The batch has no say, so that a sequence's bits need not depend on it."""
+    """Picks a config for a KV head of `rows` rows. It ignores the batch, so a sequence's bits need not depend on it."""
     dims = padded(head_size)
-    keys = max((8192 if target.arch in _ROOMY else 4096) // dims, 32)
+    keys = max((8192 if target.arch in _LARGE_SMEM else 4096) // dims, 32)
     if rows > 16:
         return Config(64 if dims <= 128 else 32, min(keys, 64), warps=4, buffers=2)
     # An FP8 tile has half the bytes and must be converted, so it takes more of them at once to keep the memory busy.
@@ -55,23 +55,23 @@ def for_decode(target: Target, rows: int, head_size: int, cache_itemsize: int) -
 
 
 def for_prefill(target: Target, head_size: int, biased: bool) -> Config:
-    """A bias takes registers, and room in each stage."""
-    dims, is_roomy = padded(head_size), target.arch in _ROOMY
+    """Picks a config. A bias takes registers and room in each stage, so it gets smaller tiles."""
+    dims, has_large_smem = padded(head_size), target.arch in _LARGE_SMEM
     if dims == 256:
-        return Config(64, 32, warps=4, buffers=2 if is_roomy else 1)
-    if is_roomy:
+        return Config(64, 32, warps=4, buffers=2 if has_large_smem else 1)
+    if has_large_smem:
         return Config(128, 32 if biased else 64, warps=8, buffers=2)
     return Config(64, 64 if dims == 64 and not biased else 32, warps=4, buffers=2)
 
 
 def splits(target: Target, config: Config, units: int, keys: int) -> int:
-    """Into how many parts decode cuts each of `units` runs of at most `keys` keys."""
-    to_fill = min(config.programs_per_sm * target.sm_count // units, keys // max(_FEWEST_KEYS, config.keys))
+    """Returns decode's number of splits, for `units` units of at most `keys` keys each."""
+    to_fill = min(config.programs_per_sm * target.sm_count // units, keys // max(_MIN_SPLIT_KEYS, config.keys))
     if to_fill > COMBINED_AT_ONCE:
         to_fill -= to_fill % COMBINED_AT_ONCE
-    return max(1, to_fill, min(ceil_div(keys, _MOST_KEYS), 16))
+    return max(1, to_fill, min(ceil_div(keys, _MAX_SPLIT_KEYS), 16))
 
 
 def stages(config: Config, lookups: int) -> int:
-    """Triton divides its stages among the loads that wait for each other: decode's plan, the page table, the cache."""
+    """Returns `num_stages`, which Triton divides among dependent loads: decode's plan, the page table, the cache."""
     return 1 + config.buffers * (1 + lookups)

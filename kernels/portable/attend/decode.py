@@ -1,7 +1,7 @@
 """Decode attention. A program takes a block of the rows of one KV head, and an equal share of the keys that they see.
 
 Row `r` of a KV head is query `r % queries` of its head `r // queries`. With more than one split, programs leave their
-pieces of the softmax in a workspace, and a second kernel merges those in a fixed order.
+partial results in a workspace, and a second kernel merges those in a fixed order.
 """
 
 from dataclasses import dataclass
@@ -17,15 +17,15 @@ from cutlass_ops.kernels.portable.arithmetic import bound, dot, narrow
 from cutlass_ops.kernels.portable.attend import masking, paging, softmax
 from cutlass_ops.kernels.portable.attend.config import COMBINED_AT_ONCE
 from cutlass_ops.kernels.portable.attend.problem import Outputs, Problem
-from cutlass_ops.kernels.portable.attend.softmax import NO_LOGIT
-from cutlass_ops.kernels.portable.attend.tensors import at, entry_or, spread
+from cutlass_ops.kernels.portable.attend.softmax import NEG_INF
+from cutlass_ops.kernels.portable.attend.tensors import at, entry_or, row_pointers
 from cutlass_ops.kernels.portable.program import strided
 from cutlass_ops.kernels.runtime.plan import Plan
 
-_PIECE_PADDING = 4  # floats after a piece's sums: its peak, its total, and two that keep the next piece aligned
+_PARTIAL_PADDING = 4  # floats after a partial accumulator: row_max, row_sum, and two that keep the next one aligned
 
 
-class Pieces(NamedTuple):
+class Partials(NamedTuple):
     splits: Any
     workspace: Strided  # [B, Hq, Q, splits, D + _PIECE_PADDING]
 
@@ -38,11 +38,11 @@ class CombineForm:
     stages: int = 1
 
 
-def pieces_for(plan: Plan, q: Tensor, splits: int) -> Pieces:
+def partials_for(plan: Plan, q: Tensor, splits: int) -> Partials:
     if splits == 1:
-        return Pieces(1, strided(None))
-    workspace = plan.empty((*q.shape[:3], splits, q.shape[3] + _PIECE_PADDING), torch.float32)
-    return Pieces(splits, Strided(workspace, *workspace.stride()[:4]))
+        return Partials(1, strided(None))
+    workspace = plan.empty((*q.shape[:3], splits, q.shape[3] + _PARTIAL_PADDING), torch.float32)
+    return Partials(splits, Strided(workspace, *workspace.stride()[:4]))
 
 
 @triton.jit
@@ -50,20 +50,20 @@ def cutlass_ops_portable_decode(
     problem: Problem,
     outputs: Outputs,
     plan: Strided,
-    pieces: Pieces,
+    partials: Partials,
     k_scale: Strided,
     softcap: tl.tensor,
     form: tl.constexpr,
 ) -> None:
     sizes, index = problem.sizes, tl.program_id(0)
     block, index = index % sizes.row_blocks, index // sizes.row_blocks
-    split, index = index % pieces.splits, index // pieces.splits
+    split, index = index % partials.splits, index // partials.splits
     kv_head, batch = index % sizes.kv_heads, index // sizes.kv_heads
     row = block * form.rows + tl.arange(0, form.rows)
     is_row = row < sizes.ratio * sizes.queries
     head, query = kv_head * sizes.ratio + tl.where(is_row, row // sizes.queries, 0), row % sizes.queries
 
-    pointers, exists = spread(at(problem.q, batch, head, query), is_row, problem.head_size, form.dims, 16)
+    pointers, exists = row_pointers(at(problem.q, batch, head, query), is_row, problem.head_size, form.dims, 16)
     q = tl.load(pointers, mask=exists, other=0)
     scale = problem.scale * entry_or(k_scale, kv_head, 1.0)
     length = masking.length_of(problem, batch)
@@ -75,10 +75,10 @@ def cutlass_ops_portable_decode(
         first, end = masking.span(sizes, length, 0, sizes.queries - 1)
         count = end - first
     tiles = tl.cdiv(count, form.keys)
-    share, spare = tiles // pieces.splits, tiles % pieces.splits
+    share, spare = tiles // partials.splits, tiles % partials.splits
     first_tile = split * share + tl.minimum(split, spare)
 
-    peak, total, sums = softmax.start(form.rows, form.dims)
+    row_max, row_sum, acc = softmax.init(form.rows, form.dims)
     for tile in range(bound(first_tile), bound(first_tile + share + (split < spare).to(tl.int32))):
         place = tile * form.keys + tl.arange(0, form.keys)
         is_key = place < count
@@ -86,45 +86,45 @@ def cutlass_ops_portable_decode(
         k, v = paging.read_tile(problem, batch, kv_head, keys, is_key, form)
         logits = dot(q, k.T, None) * scale
         if form.softcap:
-            logits = softmax.capped(logits, softcap)
+            logits = softmax.softcap(logits, softcap)
         if form.masked:
             rows = at(problem.mask, batch, head, query)
             logits = masking.apply_mask(logits, masking.read_mask(problem, rows, keys, is_row, 1))
         is_seen = is_key[None, :] & masking.within(keys[None, :], own_first[:, None], own_end[:, None])
-        peak, total, sums, weights = softmax.advance(peak, total, sums, tl.where(is_seen, logits, NO_LOGIT))
-        sums = dot(narrow(weights, q.dtype), v, sums)
+        row_max, row_sum, acc, weights = softmax.update(row_max, row_sum, acc, tl.where(is_seen, logits, NEG_INF))
+        acc = dot(narrow(weights, q.dtype), v, acc)
 
-    if pieces.splits == 1:
+    if partials.splits == 1:
         v_scale = entry_or(outputs.v_scale, kv_head, 1.0)
-        softmax.finish(outputs, batch, head, query, is_row, peak, total, sums, v_scale, problem.head_size)
+        softmax.finalize(outputs, batch, head, query, is_row, row_max, row_sum, acc, v_scale, problem.head_size)
     else:
-        piece = at(pieces.workspace, batch, head, query) + split * pieces.workspace.stride3
-        places, is_place = spread(piece, is_row, problem.head_size, form.dims, 16)
-        tl.store(places, sums, mask=is_place)
-        tl.store(piece + problem.head_size, peak, mask=is_row)
-        tl.store(piece + problem.head_size + 1, total, mask=is_row)
+        partial = at(partials.workspace, batch, head, query) + split * partials.workspace.stride3
+        places, is_place = row_pointers(partial, is_row, problem.head_size, form.dims, 16)
+        tl.store(places, acc, mask=is_place)
+        tl.store(partial + problem.head_size, row_max, mask=is_row)
+        tl.store(partial + problem.head_size + 1, row_sum, mask=is_row)
 
 
 @triton.jit
 def cutlass_ops_portable_combine(
-    sizes: Sizes, head_size: tl.tensor, outputs: Outputs, pieces: Pieces, form: tl.constexpr
+    sizes: Sizes, head_size: tl.tensor, outputs: Outputs, partials: Partials, form: tl.constexpr
 ) -> None:
-    """A program for each row."""
+    """Reduces the partial results of one row in each program."""
     index, heads = tl.program_id(0), sizes.kv_heads * sizes.ratio
     query, head, batch = index % sizes.queries, index // sizes.queries % heads, index // sizes.queries // heads
-    peak, total, sums = softmax.start(1, form.dims)
-    for step in range(bound(tl.cdiv(pieces.splits, form.pieces))):
+    row_max, row_sum, acc = softmax.init(1, form.dims)
+    for step in range(bound(tl.cdiv(partials.splits, form.pieces))):
         split = step * form.pieces + tl.arange(0, form.pieces)
-        is_split = split < pieces.splits
-        piece = at(pieces.workspace, batch, head, query) + split * pieces.workspace.stride3
-        pointers, exists = spread(piece, is_split, head_size, form.dims, 16)
-        their_sums = tl.load(pointers, mask=exists, other=0)
-        peaks = tl.load(piece + head_size, mask=is_split, other=NO_LOGIT)
-        totals = tl.load(piece + head_size + 1, mask=is_split, other=0)
-        top = tl.maximum(peak, tl.max(peaks, 0))
-        kept, weights = softmax.weight(peak, top), softmax.weight(peaks, top)
-        total = total * kept + tl.sum(weights * totals, 0)
-        sums = sums * kept[:, None] + tl.sum(weights[:, None] * their_sums, 0)[None, :]
-        peak = top
+        is_split = split < partials.splits
+        partial = at(partials.workspace, batch, head, query) + split * partials.workspace.stride3
+        pointers, exists = row_pointers(partial, is_split, head_size, form.dims, 16)
+        partial_acc = tl.load(pointers, mask=exists, other=0)
+        row_maxes = tl.load(partial + head_size, mask=is_split, other=NEG_INF)
+        row_sums = tl.load(partial + head_size + 1, mask=is_split, other=0)
+        new_max = tl.maximum(row_max, tl.max(row_maxes, 0))
+        row_scale, weights = softmax.weight(row_max, new_max), softmax.weight(row_maxes, new_max)
+        row_sum = row_sum * row_scale + tl.sum(weights * row_sums, 0)
+        acc = acc * row_scale[:, None] + tl.sum(weights[:, None] * partial_acc, 0)[None, :]
+        row_max = new_max
     v_scale, one = entry_or(outputs.v_scale, head // sizes.ratio, 1.0), tl.arange(0, 1)
-    softmax.finish(outputs, batch, head + one, query, one == 0, peak, total, sums, v_scale, head_size)
+    softmax.finalize(outputs, batch, head + one, query, one == 0, row_max, row_sum, acc, v_scale, head_size)

@@ -1,4 +1,4 @@
-"""Which weights dropout keeps: the numbers of `keep_mask` in the op's reference."""
+"""Dropout's random numbers, which are those of `keep_mask` in the op's reference."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ import triton.language as tl
 def levels(
     seed: tl.tensor, batch: tl.tensor, head: tl.tensor, query: tl.tensor, first_key: tl.tensor, keys: tl.constexpr
 ) -> tl.tensor:
-    """16 random bits for each of `[query, keys]`. `first_key` is a multiple of 32; a draw serves eight keys of 32."""
+    """Returns 16 random bits for each of `[query, keys]`. `first_key` is a multiple of 32; a draw serves 8 of 32."""
     rows: tl.constexpr = query.shape[0]
     zero = tl.zeros([rows, keys // 8], tl.uint32)
     column = first_key // 8 + tl.arange(0, keys // 8)

@@ -1,4 +1,4 @@
-"""Which keys a query sees."""
+"""Masking by sequence length, causality, sliding window and an explicit mask."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 from cutlass_ops.kernels.common.attention.arguments import Sizes
 from cutlass_ops.kernels.portable.arithmetic import to_fp32
 from cutlass_ops.kernels.portable.attend.problem import Problem
-from cutlass_ops.kernels.portable.attend.softmax import NO_LOGIT
+from cutlass_ops.kernels.portable.attend.softmax import NEG_INF
 from cutlass_ops.kernels.portable.attend.tensors import at, is_given
 
 
@@ -19,7 +19,7 @@ def length_of(problem: Problem, batch: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def span(sizes: Sizes, length: tl.tensor, first_query: tl.tensor, last_query: tl.tensor) -> tl.tuple:
-    """The first key that the length, causality and the window leave to any of these queries, and the end of those."""
+    """Returns the first and the end key that the length, causality and the window leave to any of these queries."""
     after = length - sizes.queries + 1
     first = tl.maximum(after + first_query - sizes.window, 0)
     return first, tl.maximum(tl.minimum(after + last_query + sizes.lookahead, length), first)
@@ -32,7 +32,7 @@ def within(keys: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def read_mask(problem: Problem, rows: tl.tensor, keys: tl.tensor, wanted: tl.tensor, run: tl.constexpr) -> tl.tensor:
-    """The entries `[rows, keys]`, or 0 past the mask's end and in rows that are not wanted."""
+    """Loads the mask's entries `[rows, keys]`, with 0 past its end and in rows that are not wanted."""
     if run > 1:
         pointers = tl.multiple_of(rows[:, None], [16, 16]) + keys[None, :]
     else:
@@ -42,12 +42,12 @@ def read_mask(problem: Problem, rows: tl.tensor, keys: tl.tensor, wanted: tl.ten
 
 @triton.jit
 def keeps(entries: tl.tensor) -> tl.tensor:
-    return entries != 0 if entries.dtype == tl.uint8 else to_fp32(entries) != NO_LOGIT
+    return entries != 0 if entries.dtype == tl.uint8 else to_fp32(entries) != NEG_INF
 
 
 @triton.jit
 def apply_mask(logits: tl.tensor, entries: tl.tensor) -> tl.tensor:
-    """A key that is dropped may have NaN for its logit, so adding -inf would not do."""
+    """Applies a mask with a select: a dropped key's logit may be NaN, so adding -inf would not do."""
     if entries.dtype != tl.uint8:
         logits += to_fp32(entries)
-    return tl.where(keeps(entries), logits, NO_LOGIT)
+    return tl.where(keeps(entries), logits, NEG_INF)

@@ -5,14 +5,14 @@ import triton.language as tl
 
 from cutlass_ops.kernels.portable.arithmetic import from_fp8
 from cutlass_ops.kernels.portable.attend.problem import Problem
-from cutlass_ops.kernels.portable.attend.tensors import at, spread
+from cutlass_ops.kernels.portable.attend.tensors import at, row_pointers
 
 
 @triton.jit
 def read_tile(
     problem: Problem, batch: tl.tensor, kv_head: tl.tensor, keys: tl.tensor, wanted: tl.tensor, form: tl.constexpr
 ) -> tl.tuple:
-    """K and V as `[keys, dims]` in q's dtype. A key that is not wanted, or not in the pool, is not read and gives 0."""
+    """Loads K and V as `[keys, dims]` in q's dtype. A key that is unwanted or outside the pool is 0, and unread."""
     sizes = problem.sizes
     if form.paged:
         page = tl.load(at(problem.page_table, batch, keys >> sizes.page_shift), mask=wanted, other=0)
@@ -26,7 +26,7 @@ def read_tile(
 
 @triton.jit
 def _read_rows(problem: Problem, rows: tl.tensor, wanted: tl.tensor, form: tl.constexpr) -> tl.tensor:
-    pointers, exists = spread(rows, wanted, problem.head_size, form.dims, form.cache_alignment)
+    pointers, exists = row_pointers(rows, wanted, problem.head_size, form.dims, form.cache_alignment)
     tile = tl.load(pointers, mask=exists, other=0)
     if form.fp8 != "":
         tile = from_fp8(tile, form.fp8, form.native_fp8, problem.q.address.dtype.element_ty)

@@ -3,17 +3,17 @@
 import triton
 import triton.language as tl
 
-from cutlass_ops.kernels.common.attention.arguments import Dropping, Strided
+from cutlass_ops.kernels.common.attention.arguments import DropoutArgs, Strided
 from cutlass_ops.kernels.portable.arithmetic import bound, dot, narrow
 from cutlass_ops.kernels.portable.attend import dropout, masking, paging, softmax
 from cutlass_ops.kernels.portable.attend.problem import Outputs, Problem
-from cutlass_ops.kernels.portable.attend.softmax import NO_LOGIT
-from cutlass_ops.kernels.portable.attend.tensors import at, spread
+from cutlass_ops.kernels.portable.attend.softmax import NEG_INF
+from cutlass_ops.kernels.portable.attend.tensors import at, row_pointers
 
 
 @triton.jit
 def cutlass_ops_portable_attention(
-    problem: Problem, outputs: Outputs, plan: Strided, dropping: Dropping, form: tl.constexpr
+    problem: Problem, outputs: Outputs, plan: Strided, dropout_args: DropoutArgs, form: tl.constexpr
 ) -> None:
     sizes, index = problem.sizes, tl.program_id(0)
     heads = sizes.kv_heads * sizes.ratio
@@ -24,7 +24,7 @@ def cutlass_ops_portable_attention(
     query = first_query + tl.arange(0, form.rows)
     is_row = query < sizes.queries
 
-    pointers, exists = spread(at(problem.q, batch, head, query), is_row, problem.head_size, form.dims, 16)
+    pointers, exists = row_pointers(at(problem.q, batch, head, query), is_row, problem.head_size, form.dims, 16)
     q = tl.load(pointers, mask=exists, other=0)
     length = masking.length_of(problem, batch)
     own_first, own_end = masking.span(sizes, length, query, query)
@@ -36,9 +36,9 @@ def cutlass_ops_portable_attention(
     else:
         tiles = tl.cdiv(end, form.keys) - first // form.keys
     if form.dropout:
-        seed = tl.load(dropping.seed)
+        seed = tl.load(dropout_args.seed)
 
-    peak, total, sums = softmax.start(form.rows, form.dims)
+    row_max, row_sum, acc = softmax.init(form.rows, form.dims)
     for tile in range(bound(tiles)):
         first_key = (tl.load(entries + 1 + tile) // form.keys if form.listed else first // form.keys + tile) * form.keys
         keys = first_key + tl.arange(0, form.keys)
@@ -48,10 +48,10 @@ def cutlass_ops_portable_attention(
             rows = at(problem.mask, batch, head, query)
             logits = masking.apply_mask(logits, masking.read_mask(problem, rows, keys, is_row, form.mask_run))
         if (first_key < common_first) | (first_key + form.keys > common_end):
-            logits = tl.where(masking.within(keys[None, :], own_first[:, None], own_end[:, None]), logits, NO_LOGIT)
-        peak, total, sums, weights = softmax.advance(peak, total, sums, logits)
+            logits = tl.where(masking.within(keys[None, :], own_first[:, None], own_end[:, None]), logits, NEG_INF)
+        row_max, row_sum, acc, weights = softmax.update(row_max, row_sum, acc, logits)
         if form.dropout:
-            is_kept = dropout.levels(seed, batch, head, query, first_key, form.keys) >= dropping.threshold
+            is_kept = dropout.levels(seed, batch, head, query, first_key, form.keys) >= dropout_args.threshold
             weights = tl.where(is_kept, weights, 0.0)
-        sums = dot(narrow(weights, q.dtype), v, sums)
-    softmax.finish(outputs, batch, head, query, is_row, peak, total, sums, dropping.factor, problem.head_size)
+        acc = dot(narrow(weights, q.dtype), v, acc)
+    softmax.finalize(outputs, batch, head, query, is_row, row_max, row_sum, acc, dropout_args.factor, problem.head_size)

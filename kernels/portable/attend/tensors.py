@@ -1,4 +1,4 @@
-"""Addressing, inside a kernel."""
+"""Computes pointers into tensors inside a kernel."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from cutlass_ops.kernels.portable.arithmetic import to_fp32
 
 @triton.jit
 def at(tensor: Strided, i: tl.tensor, j: tl.tensor = 0, k: tl.tensor = 0) -> tl.tensor:
-    """Pointers into a `Strided`, by its first three indices."""
+    """Returns pointers into a `Strided`, by its first three indices."""
     offset = tl.cast(i, tl.int64) * tensor.stride0 + tl.cast(j, tl.int64) * tensor.stride1
     return tensor.address + (offset + tl.cast(k, tl.int64) * tensor.stride2)
 
@@ -21,15 +21,15 @@ def is_given(tensor: Strided) -> tl.tensor:
 
 @triton.jit
 def entry_or(tensor: Strided, i: tl.tensor, default: tl.tensor) -> tl.tensor:
-    """Entries of an optional vector, in fp32."""
+    """Loads entries of an optional vector in fp32, or returns `default` if it is absent."""
     return tl.where(is_given(tensor), to_fp32(tl.load(at(tensor, i), mask=is_given(tensor))), default)
 
 
 @triton.jit
-def spread(
+def row_pointers(
     rows: tl.tensor, wanted: tl.tensor, head_size: tl.tensor, dims: tl.constexpr, alignment: tl.constexpr
 ) -> tl.tuple:
-    """From the starts of rows, which are aligned to so many bytes, to their elements, and which of those exist."""
+    """Returns pointers to the elements of rows whose starts are aligned to `alignment` bytes, and their mask."""
     run: tl.constexpr = alignment * 8 // rows.dtype.element_ty.primitive_bitwidth
     starts, dim = tl.multiple_of(rows[:, None], [alignment, alignment]), tl.arange(0, dims)[None, :]
     return starts + dim, wanted[:, None] & (dim < head_size // run * run)

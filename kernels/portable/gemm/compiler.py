@@ -23,7 +23,7 @@ _LOADED: dict[Hashable, Any] = {}
 def build(kernel: Any, args: tuple[Any, ...], spec: Spec | None, capability: int) -> Any:
     """Returns the compiled kernel, which Triton keeps on disk. It needs no GPU, and only the shape of `args` counts."""
     config = _TABLE_CONFIG if spec is None else spec.config
-    source = ASTSource(kernel, {"args": _mapped(lambda _: "i64", args), "spec": "constexpr"}, {"spec": spec})
+    source = ASTSource(kernel, {"args": _tree_map(lambda _: "i64", args), "spec": "constexpr"}, {"spec": spec})
     options = {"num_warps": config.warps, "num_stages": config.stages}
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
@@ -45,13 +45,13 @@ def _interpret(kernel: Any, grid: tuple[int, int], args: tuple[Any, ...], spec: 
 
     if device.type != "cpu":
         raise RuntimeError(f"TRITON_INTERPRET is 1, but the tensors are on {device}; they must be on the CPU")
-    scalars = _mapped(lambda x: tl.tensor(TensorHandle(numpy.array([x], numpy.int64), tl.int64), tl.int64), args)
+    scalars = _tree_map(lambda x: tl.tensor(TensorHandle(numpy.array([x], numpy.int64), tl.int64), tl.int64), args)
     with numpy.errstate(all="ignore"):
         kernel[grid](scalars, spec)
 
 
-def _mapped(function: Any, tree: Any) -> Any:
+def _tree_map(function: Any, tree: Any) -> Any:
     if not isinstance(tree, tuple):
         return function(tree)
-    fields = map(functools.partial(_mapped, function), tree)
+    fields = map(functools.partial(_tree_map, function), tree)
     return type(tree)(*fields) if hasattr(tree, "_fields") else tuple(fields)

@@ -8,26 +8,26 @@ from cutlass_ops.kernels.portable.arithmetic import to_fp32
 from cutlass_ops.kernels.portable.gemm.formulas import apply_epilogue
 from cutlass_ops.kernels.portable.gemm.mainloop import side_of
 from cutlass_ops.kernels.portable.gemm.memory import (
+    align_up,
     aligned_pointer,
     as_view,
     element,
     load,
-    multiple,
     pointer,
     rounded,
-    run_of,
+    vector_size,
 )
-from cutlass_ops.kernels.portable.gemm.operands import Lines, lines
+from cutlass_ops.kernels.portable.gemm.operands import Indices, indices
 from cutlass_ops.kernels.portable.gemm.tiles import Tile
 
 
 @triton.jit
 def write(
-    matmul: GemmArguments, tile: Tile, sources: Lines, first: tl.tensor, second: tl.tensor, spec: tl.constexpr
+    matmul: GemmArguments, tile: Tile, sources: Indices, first: tl.tensor, second: tl.tensor, spec: tl.constexpr
 ) -> None:
-    """`sources` are the rows of `a`, which a gather makes differ from those of the output."""
+    """Applies the epilogue and stores a tile. `sources` are the rows of `a`, not the output's if gathered."""
     at = tile.row + tl.arange(0, spec.tile_m)
-    rows = Lines(at, (at >= tile.row_begin) & (at < tile.row_end))
+    rows = Indices(at, (at >= tile.row_begin) & (at < tile.row_end))
     sides: tl.constexpr = spec.epilogue.sides
     shared: tl.tuple = ()
     columns: tl.tuple = ()
@@ -37,7 +37,7 @@ def write(
         for i in tl.static_range(len(matmul.weights[0].operands)):
             columns = columns + (_column_operand(matmul, tile, side, i, spec),)  # noqa: RUF005
     result = apply_epilogue(spec.epilogue, (first, second), shared, columns)
-    # A dead tile's sums are zeros already. And given a choice made straight on them, ptxas 12.8 drops the WGMMAs.
+    # A dead tile's accumulator is zero already. And given a select made straight on it, ptxas 12.8 drops the WGMMAs.
     if len(shared) + len(columns) > 0 and (spec.form.name == "RAGGED_M" or spec.form.name == "RAGGED_K"):
         result = tl.where(tile.is_live, result, 0.0)
     # On sm89 Triton's own cast to FP8 rounds twice.
@@ -48,7 +48,7 @@ def write(
 
 @triton.jit
 def _shared_operand(
-    matmul: GemmArguments, tile: Tile, sources: Lines, rows: Lines, i: tl.constexpr, spec: tl.constexpr
+    matmul: GemmArguments, tile: Tile, sources: Indices, rows: Indices, i: tl.constexpr, spec: tl.constexpr
 ) -> tl.tensor:
     view = as_view(matmul.operands[i])
     kind: tl.constexpr = element(spec.epilogue.shared_operands[i].content)
@@ -78,13 +78,13 @@ def _column_operand(
 
 @triton.jit
 def _addresses(
-    view: View, kind: tl.constexpr, matmul: GemmArguments, tile: Tile, rows: Lines, spec: tl.constexpr
+    view: View, kind: tl.constexpr, matmul: GemmArguments, tile: Tile, rows: Indices, spec: tl.constexpr
 ) -> tl.tuple:
     """Returns the addresses of the tile in a tensor shaped like the output, and their mask."""
-    columns = lines(tile.column, spec.tile_n, matmul.n.to(tl.int32), run_of(kind) if spec.aligned else 1)
+    columns = indices(tile.column, spec.tile_n, matmul.n.to(tl.int32), vector_size(kind) if spec.aligned else 1)
     i, j = rows.at.to(tl.int64)[:, None], columns.at[None, :]
     if spec.aligned:
-        addresses = aligned_pointer(view, tile.group, kind) + i * multiple(view.row_stride, run_of(kind)) + j
+        addresses = aligned_pointer(view, tile.group, kind) + i * align_up(view.row_stride, vector_size(kind)) + j
     else:
         addresses = pointer(view.address, kind) + view.group_stride * tile.group + i * view.row_stride
         addresses += j * view.column_stride

@@ -1,4 +1,4 @@
-"""From a problem to a config, by arithmetic alone."""
+"""Picks a config for a problem, by arithmetic alone."""
 
 from dataclasses import replace
 
@@ -13,8 +13,8 @@ from cutlass_ops.kernels.runtime.target import Target, capability
 
 FEW_ROWS = (Config(16, 64, stages=5), Config(32, 64, stages=4))
 GATED_FEW_ROWS = (Config(16, 128, stages=4), Config(32, 128, stages=4))  # Each side fills the tensor cores' 64 rows.
-AWKWARD = Config(64, 64, depth=64, stages=2)
-AWKWARD_BLOCKWISE = Config(64, 64, warps=8, stages=2)  # A block is summed whole before it is scaled.
+VIA_REGISTERS = Config(64, 64, depth=64, stages=2)
+VIA_REGISTERS_BLOCKWISE = Config(64, 64, warps=8, stages=2)  # A block is summed whole before it is scaled.
 MANY_ROWS = (Config(64, 64), Config(64, 128), Config(128, 128, warps=8, stages=3), Config(128, 256, warps=8))
 _RATES = {64 * 64: 0.45, 64 * 128: 0.65, 128 * 128: 0.88, 128 * 256: 1.0}  # expected of a tile, by its area
 _SPLIT_BYTES = 1024  # the least of a row that is worth a split
@@ -29,8 +29,8 @@ def shared_memory(arch: str) -> int:
 
 def candidates(arch: str, variant: Variant) -> list[Config]:
     """Returns every config that `choose` may return, but for its splits."""
-    if variant.is_awkward:
-        return [AWKWARD_BLOCKWISE if variant.blockwise else AWKWARD]
+    if variant.loads_via_registers:
+        return [VIA_REGISTERS_BLOCKWISE if variant.blockwise else VIA_REGISTERS]
     epilogue, is_large = variant.epilogue, 90 <= capability(arch) < 120
     small, wide, square, widest = MANY_ROWS
     configs = [*(GATED_FEW_ROWS if epilogue.gate else FEW_ROWS), small]
@@ -69,7 +69,7 @@ def choose(target: Target, variant: Variant, m: int, n: int, k: int, groups: int
         return groups * ceil_div(rows, config.tile_m) * ceil_div(columns, config.tile_n)
 
     def time(config: Config) -> float:
-        # The widest has an SM to itself, so no other block's sums hide its start and its epilogue.
+        # The widest has an SM to itself, so no other block's MMAs hide its start and its epilogue.
         depth = k * variant.a.itemsize + (320 if config.tile_n == 256 else 1)
         area = config.tile_m * config.tile_n
         return ceil_div(tiles(config), target.sm_count) * area * depth / _RATES[area]

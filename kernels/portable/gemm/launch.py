@@ -112,7 +112,7 @@ def _variant(groups: Sequence[Request]) -> Variant:
     if first.gather and a is Layout.ROW_MAJOR:
         a = Layout.STRIDED
     if first.packed:
-        sides = [Layout.K_MAJOR if _is_in_runs(first.weights[0].data.mT) else Layout.STRIDED]
+        sides = [Layout.K_MAJOR if _is_vectorizable(first.weights[0].data.mT) else Layout.STRIDED]
     elif halves:  # The second half must start on a run.
         weights = [(group.weights[0].data, group.out.shape[-1]) for group in groups]
         sides = [_layout_of(part.mT for b, n in weights for part in (b, b[..., :n]))]
@@ -127,7 +127,7 @@ def _variant(groups: Sequence[Request]) -> Variant:
     )  # fmt: skip
 
 
-def _is_in_runs(matrix: Tensor) -> bool:
+def _is_vectorizable(matrix: Tensor) -> bool:
     """Returns whether the last dimension is made of whole, aligned runs of 16 bytes."""
     return matrix.shape[-1] * matrix.itemsize % ALIGNMENT == 0 and has_aligned_rows(matrix)
 
@@ -135,14 +135,14 @@ def _is_in_runs(matrix: Tensor) -> bool:
 def _layout_of(operands: Iterable[Tensor]) -> Layout:
     """Returns the layout that all of these `[..., rows, K]` have."""
     operands = [operand for operand in operands if operand.shape[-1]]
-    if all(map(_is_in_runs, operands)):
+    if all(map(_is_vectorizable, operands)):
         return Layout.K_MAJOR
-    return Layout.ROW_MAJOR if all(_is_in_runs(operand.mT) for operand in operands) else Layout.STRIDED
+    return Layout.ROW_MAJOR if all(_is_vectorizable(operand.mT) for operand in operands) else Layout.STRIDED
 
 
 def _has_aligned_out(request: Request) -> bool:
     tiles = (operand.content for operand in request.epilogue.operands if operand.is_tile)
-    return all(map(_is_in_runs, (*request.out.split(list(request.widths), -1), *tiles)))
+    return all(map(_is_vectorizable, (*request.out.split(list(request.widths), -1), *tiles)))
 
 
 def describe(target: Target, **sizes: Any) -> str:

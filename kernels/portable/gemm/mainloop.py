@@ -1,4 +1,4 @@
-"""Sums the products of one tile along K."""
+"""The mainloop: accumulates one tile's products along K."""
 
 import triton
 import triton.language as tl
@@ -6,8 +6,8 @@ import triton.language as tl
 from cutlass_ops.kernels.gemm.arguments import GemmArguments, WeightViews
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.kernels.portable.arithmetic import bound
-from cutlass_ops.kernels.portable.gemm.memory import element, load, multiple, run_of
-from cutlass_ops.kernels.portable.gemm.operands import Lines, lines, operand, packed_weight
+from cutlass_ops.kernels.portable.gemm.memory import align_up, element, load, vector_size
+from cutlass_ops.kernels.portable.gemm.operands import Indices, indices, operand, packed_weight
 from cutlass_ops.kernels.portable.gemm.spec import Arguments
 from cutlass_ops.kernels.portable.gemm.tiles import Tile
 
@@ -16,7 +16,7 @@ _RUN = tl.constexpr(16)  # elements: whole runs of 16 bytes in any dtype
 
 
 @triton.jit
-def products(args: Arguments, matmul: GemmArguments, tile: Tile, rows: Lines, spec: tl.constexpr) -> tl.tuple:
+def products(args: Arguments, matmul: GemmArguments, tile: Tile, rows: Indices, spec: tl.constexpr) -> tl.tuple:
     """Returns the accumulators of both sides, each `[tile_m, tile_n]`. Without a gate, the second is zeros."""
     kind: tl.constexpr = tl.int32 if element(spec.a).is_int() else tl.float32
     if spec.swaps:
@@ -27,7 +27,7 @@ def products(args: Arguments, matmul: GemmArguments, tile: Tile, rows: Lines, sp
 
     begin, end = tile.k_begin, tile.k_end
     if spec.form.name == "RAGGED_K":
-        begin = multiple(begin, _RUN)
+        begin = align_up(begin, _RUN)
         end = tl.maximum(end // _RUN * _RUN, begin)
     if spec.stage.name == "SPLIT":
         count = ((end + (spec.tile_k - 1)) // spec.tile_k).to(tl.int64)
@@ -35,12 +35,12 @@ def products(args: Arguments, matmul: GemmArguments, tile: Tile, rows: Lines, sp
         end = tl.minimum((count * (tl.program_id(1) + 1) // args.splits).to(tl.int32) * spec.tile_k, end)
     for step in range(bound((end - begin + (spec.tile_k - 1)) // spec.tile_k)):
         k = begin + step * spec.tile_k
-        first, second = _step(matmul, tile, rows, lines(k, spec.tile_k, end, spec.k_grain), k, first, second, spec)
+        first, second = _step(matmul, tile, rows, indices(k, spec.tile_k, end, spec.k_grain), k, first, second, spec)
 
     if spec.form.name == "RAGGED_K":  # One more step takes the two ends, which are not whole runs.
         i = tl.arange(0, 2 * _RUN)
         at = tl.where(i < _RUN, tile.k_begin + i, end + i - _RUN)
-        ends = Lines(at, at < tl.where(i < _RUN, tl.minimum(begin, tile.k_end), tile.k_end))
+        ends = Indices(at, at < tl.where(i < _RUN, tl.minimum(begin, tile.k_end), tile.k_end))
         first, second = _step(matmul, tile, rows, ends, begin, first, second, spec)
     if spec.swaps:
         first, second = tl.trans(first), tl.trans(second)
@@ -54,8 +54,8 @@ def products(args: Arguments, matmul: GemmArguments, tile: Tile, rows: Lines, sp
 def _step(
     matmul: GemmArguments,
     tile: Tile,
-    rows: Lines,
-    ks: Lines,
+    rows: Indices,
+    ks: Indices,
     k: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
@@ -75,22 +75,22 @@ def side_of(
     """Returns a side's weight, the first of its columns in this tile, and all of them."""
     n = matmul.n.to(tl.int32)
     if spec.halves:
-        weight, start = matmul.weights[0], index * multiple(n, grain)
+        weight, start = matmul.weights[0], index * align_up(n, grain)
     else:
         weight, start = matmul.weights[index], n * 0
-    return weight, start + tile.column, lines(start + tile.column, spec.tile_n, start + n, grain)
+    return weight, start + tile.column, indices(start + tile.column, spec.tile_n, start + n, grain)
 
 
 @triton.jit
 def _add_product(
-    matmul: GemmArguments, tile: Tile, rows: Lines, ks: Lines, k: tl.tensor, a: tl.tensor,
+    matmul: GemmArguments, tile: Tile, rows: Indices, ks: Indices, k: tl.tensor, a: tl.tensor,
     accumulator: tl.tensor, index: tl.constexpr, spec: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     layout: tl.constexpr = spec.layouts[1 + index].name
-    grain: tl.constexpr = run_of(element(spec.b)) if layout == "ROW_MAJOR" else 1
+    grain: tl.constexpr = vector_size(element(spec.b)) if layout == "ROW_MAJOR" else 1
     weight, column, columns = side_of(matmul, tile, index, grain, spec)
     if spec.epilogue.interleaved:
-        columns = lines(2 * tile.column + index * spec.tile_n, spec.tile_n, 2 * matmul.n.to(tl.int32), grain)
+        columns = indices(2 * tile.column + index * spec.tile_n, spec.tile_n, 2 * matmul.n.to(tl.int32), grain)
     if spec.packed is not None:
         b = packed_weight(matmul, tile, columns, ks, k, spec)
     else:
@@ -114,7 +114,7 @@ def _add_product(
 
 @triton.jit
 def _block_scales(
-    matmul: GemmArguments, weight: WeightViews, tile: Tile, rows: Lines, column: tl.tensor, columns: Lines,
+    matmul: GemmArguments, weight: WeightViews, tile: Tile, rows: Indices, column: tl.tensor, columns: Indices,
     k: tl.tensor, index: tl.constexpr, spec: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     by_row = load(matmul.a_scales, tl.float32, tile.group, rows.at, k // _BLOCK, rows.mask)

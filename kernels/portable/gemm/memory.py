@@ -20,19 +20,19 @@ def element(dtype: torch.dtype) -> Any:
 
 @triton.constexpr_function
 def stored(dtype: Any, has_fp8: bool) -> Any:
-    """The type that a pointer has."""
+    """Returns the element type of a pointer to `dtype`."""
     return tl.uint8 if dtype.is_fp8() and not has_fp8 else dtype
 
 
 @triton.constexpr_function
-def run_of(dtype: Any) -> int:
-    """The elements in 16 bytes."""
+def vector_size(dtype: Any) -> int:
+    """Returns the number of elements in 16 bytes."""
     return 128 // dtype.primitive_bitwidth
 
 
 @triton.jit
-def multiple(x: tl.tensor, grain: tl.constexpr) -> tl.tensor:
-    """Rounds up. On a multiple it changes nothing, but tells the compiler that runs of memory are whole."""
+def align_up(x: tl.tensor, grain: tl.constexpr) -> tl.tensor:
+    """Rounds `x` up to a multiple of `grain`. If it is one already, this only tells the compiler so."""
     return (x + (grain - 1)) // grain * grain
 
 
@@ -49,7 +49,7 @@ def pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def aligned_pointer(view: View, group: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    address = view.address + multiple(view.group_stride, run_of(dtype)) * group * (16 // run_of(dtype))
+    address = view.address + align_up(view.group_stride, vector_size(dtype)) * group * (16 // vector_size(dtype))
     return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
 
 
@@ -57,7 +57,7 @@ def aligned_pointer(view: View, group: tl.tensor, dtype: tl.constexpr) -> tl.ten
 def load(
     view: View, dtype: tl.constexpr, group: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """Elements at any strides, with 0 where the mask is off. Floats come as fp32."""
+    """Loads elements at any strides, with 0 where the mask is off. Floats come as fp32."""
     start = view.address.to(tl.pointer_type(dtype)) + view.group_stride * group
     values = tl.load(start + view.row_stride * rows + view.column_stride * columns, mask, 0)
     if dtype.is_floating():
@@ -66,8 +66,8 @@ def load(
 
 
 @triton.jit
-def for_product(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """From the stored type to one that holds the same values, and that the tensor cores take."""
+def to_mma_type(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Converts from the stored type to one that holds the same values, and that the tensor cores take."""
     if x.dtype != dtype:
         x = from_fp8(x, "e5m2" if dtype.is_fp8e5() else "e4m3", False, tl.float16)
     elif INTERPRETED and dtype.is_bf16():
@@ -77,7 +77,7 @@ def for_product(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rounded(x: tl.tensor, dtype: tl.constexpr, has_fp8: tl.constexpr) -> tl.tensor:
-    """From fp32 to the stored type, to nearest even. FP8 saturates."""
+    """Rounds fp32 to the stored type, to nearest even. FP8 saturates."""
     if stored(dtype, has_fp8) == dtype:
         result = narrow(x, dtype)
     else:

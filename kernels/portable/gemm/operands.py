@@ -7,20 +7,20 @@ import triton.language as tl
 
 from cutlass_ops.kernels.gemm.arguments import GemmArguments, Grouping, View
 from cutlass_ops.kernels.portable.gemm.memory import (
+    align_up,
     aligned_pointer,
     element,
-    for_product,
     load,
-    multiple,
     pointer,
     rounded,
-    run_of,
     stored,
+    to_mma_type,
+    vector_size,
 )
 from cutlass_ops.kernels.portable.gemm.tiles import Tile
 
 
-class Lines(NamedTuple):
+class Indices(NamedTuple):
     """Indices along one dimension, and which of them are read."""
 
     at: Any
@@ -28,41 +28,43 @@ class Lines(NamedTuple):
 
 
 @triton.jit
-def lines(first: tl.tensor, count: tl.constexpr, end: tl.tensor, grain: tl.constexpr) -> Lines:
-    """The mask is one for each run of `grain`, and memory must reach to the end of the last."""
+def indices(first: tl.tensor, count: tl.constexpr, end: tl.tensor, grain: tl.constexpr) -> Indices:
+    """Returns `count` indices from `first`, masked in whole runs of `grain`. Memory must reach to the last's end."""
     at = first + tl.arange(0, count)
-    return Lines(at, at < multiple(end, grain))
+    return Indices(at, at < align_up(end, grain))
 
 
 @triton.jit
-def gathered(grouping: Grouping, rows: Lines, dtype: tl.constexpr) -> Lines:
+def gathered(grouping: Grouping, rows: Indices, dtype: tl.constexpr) -> Indices:
     at = load(grouping.gather, dtype, 0, 0, rows.at, rows.mask).to(tl.int64)
     at = tl.where(at < 0, at + grouping.a_rows, at)
     mask = rows.mask & (at >= 0) & (at < grouping.a_rows)
-    return Lines(tl.where(mask, at, 0), mask)
+    return Indices(tl.where(mask, at, 0), mask)
 
 
 @triton.jit
-def operand(view: View, group: tl.tensor, rows: Lines, ks: Lines, index: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
-    """`index` is 0 for `a`, and counts on through the sides."""
+def operand(
+    view: View, group: tl.tensor, rows: Indices, ks: Indices, index: tl.constexpr, spec: tl.constexpr
+) -> tl.tensor:
+    """Loads a tile of an operand. `index` is 0 for `a`, and 1 or 2 for a side of `b`."""
     dtype: tl.constexpr = element(spec.a if index == 0 else spec.b)
     kind: tl.constexpr = stored(dtype, spec.has_fp8)
     layout: tl.constexpr = spec.layouts[index].name
     i, k = rows.at.to(tl.int64)[:, None], ks.at.to(tl.int64)[None, :]
     if layout == "K_MAJOR":
-        addresses = aligned_pointer(view, group, kind) + i * multiple(view.row_stride, run_of(dtype)) + k
+        addresses = aligned_pointer(view, group, kind) + i * align_up(view.row_stride, vector_size(dtype)) + k
     elif layout == "ROW_MAJOR":
-        addresses = aligned_pointer(view, group, kind) + i + k * multiple(view.column_stride, run_of(dtype))
+        addresses = aligned_pointer(view, group, kind) + i + k * align_up(view.column_stride, vector_size(dtype))
     else:
         addresses = pointer(view.address, kind) + view.group_stride * group + i * view.row_stride
         addresses += k * view.column_stride
     values = tl.load(addresses, rows.mask[:, None] & ks.mask[None, :], 0.0 if kind.is_floating() else 0)
-    return for_product(values, dtype)
+    return to_mma_type(values, dtype)
 
 
 @triton.jit
 def packed_weight(
-    matmul: GemmArguments, tile: Tile, columns: Lines, ks: Lines, k: tl.tensor, spec: tl.constexpr
+    matmul: GemmArguments, tile: Tile, columns: Indices, ks: Indices, k: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
     """Returns `(q - zeros) * scales` for the 64 of K from `k` on, rounded to the dtype of `a`."""
     tl.static_assert(spec.tile_k == 64)
@@ -80,12 +82,12 @@ def packed_weight(
         values -= _by_group(weight.zeros, element(spec.packed.zeros), columns, k, tile.k_end, spec.packed.group)
     if spec.packed.group != 0:
         values *= _by_group(weight.scales, element(spec.packed.scales), columns, k, tile.k_end, spec.packed.group)
-    return for_product(rounded(values, element(spec.a), False), element(spec.a))
+    return to_mma_type(rounded(values, element(spec.a), False), element(spec.a))
 
 
 @triton.jit
 def _by_group(
-    view: View, dtype: tl.constexpr, columns: Lines, k: tl.tensor, end: tl.tensor, group: tl.constexpr
+    view: View, dtype: tl.constexpr, columns: Indices, k: tl.tensor, end: tl.tensor, group: tl.constexpr
 ) -> tl.tensor:
     row = k // group if group != 0 else 0
     values = load(view, dtype, 0, row, columns.at, columns.mask).to(tl.float32)[:, None]
@@ -103,7 +105,7 @@ def _nibbles(view: View, column: tl.tensor, n: tl.tensor, k: tl.tensor, spec: tl
     word = (k // 64 % 2) * 128 + tl.arange(0, 128)[None, :]
     if spec.layouts[1].name == "K_MAJOR":
         start = tl.multiple_of(view.address.to(tl.pointer_type(tl.int32)), 16)
-        addresses = start + block * multiple(view.group_stride, 4) + (k // 128 * multiple(view.row_stride, 4) + word)
+        addresses = start + block * align_up(view.group_stride, 4) + (k // 128 * align_up(view.row_stride, 4) + word)
     else:
         addresses = pointer(view.address, tl.int32) + block * view.group_stride
         addresses += k // 128 * view.row_stride + word * view.column_stride

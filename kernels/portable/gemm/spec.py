@@ -73,7 +73,7 @@ class Variant:
         return promotes(self.a, self.fast_accum)
 
     @property
-    def is_awkward(self) -> bool:
+    def loads_via_registers(self) -> bool:
         """Whether an operand must pass through registers. The tensor cores transpose 16-bit operands only."""
         return Layout.STRIDED in self.layouts or (self.b.itemsize == 1 and Layout.ROW_MAJOR in self.layouts)
 
@@ -109,12 +109,12 @@ class Spec(Variant):
 
     @property
     def row_grain(self) -> int:
-        """What the first row of a tile is a multiple of."""
+        """The alignment of a tile's first row."""
         return 16 // self.a.itemsize if self.layouts[0] is Layout.ROW_MAJOR else 1
 
     @property
     def k_grain(self) -> int:
-        """What K is known to be a multiple of."""
+        """The number that K is known to be a multiple of."""
         is_padded = self.packed and self.packed.bits == 4  # Its blocks say nothing about K.
         runs = zip((self.a,) if is_padded else (self.a, self.b, self.b), self.layouts, strict=False)
         return max(16 // dtype.itemsize if layout is Layout.K_MAJOR else 1 for dtype, layout in runs)

@@ -1,4 +1,4 @@
-"""Which tile of which matmul a block computes. This is all that tells the forms apart."""
+"""The tile scheduler: finds the matmul and the tile of a block. Only this tells the forms apart."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from cutlass_ops.kernels.gemm.arguments import GemmArguments, View, WeightViews
-from cutlass_ops.kernels.portable.gemm.memory import INTERPRETED, as_view, element, load, pointer, run_of
+from cutlass_ops.kernels.portable.gemm.memory import INTERPRETED, as_view, element, load, pointer, vector_size
 
-_BAND = tl.constexpr(8)  # Blocks that run together cover this many tiles of rows, and so share operands in L2.
+_GROUP_M = tl.constexpr(8)  # Blocks that run together cover this many tiles of rows, and so share operands in L2.
 _OFFSETS_AT_ONCE = tl.constexpr(16 if INTERPRETED else 128)
 
 
@@ -28,52 +28,52 @@ def find(matmul: GemmArguments, spec: tl.constexpr) -> tl.tuple:
     """Returns the matmul that this block works on, and its tile."""
     index = tl.program_id(0)
     if spec.form.name == "RAGGED_M":
-        tile = _among_rows(matmul, index, spec)
+        tile = _ragged_m_tile(matmul, index, spec)
     elif spec.form.name == "MERGED":
         matmul, index = _member(matmul, index, spec)
-        tile = _whole(matmul, index, spec)
+        tile = _dense_tile(matmul, index, spec)
     elif spec.form.name == "LIST":
         matmul, index = _record(matmul, index, spec)
-        tile = _whole(matmul, index, spec)
+        tile = _dense_tile(matmul, index, spec)
     else:
-        tile = _whole(matmul, index, spec)
+        tile = _dense_tile(matmul, index, spec)
         if spec.form.name == "RAGGED_K":
-            tile = _along_k(matmul, tile)
+            tile = _ragged_k_tile(matmul, tile)
     return matmul, tile
 
 
 @triton.jit
-def _count(size: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+def _tile_count(size: tl.tensor, tile: tl.constexpr) -> tl.tensor:
     return (size.to(tl.int32) + (tile - 1)) // tile
 
 
 @triton.jit
-def _in_bands(index: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tl.tuple:
-    first = index // tiles_n // _BAND * _BAND
-    height = tl.maximum(tl.minimum(tiles_m - first, _BAND), 1)
+def _swizzle(index: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tl.tuple:
+    first = index // tiles_n // _GROUP_M * _GROUP_M
+    height = tl.maximum(tl.minimum(tiles_m - first, _GROUP_M), 1)
     within = index - first * tiles_n
     return first + within % height, within // height
 
 
 @triton.jit
-def _whole(matmul: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> Tile:
-    tiles_m, tiles_n = _count(matmul.m, spec.tile_m), _count(matmul.n, spec.tile_n)
+def _dense_tile(matmul: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> Tile:
+    tiles_m, tiles_n = _tile_count(matmul.m, spec.tile_m), _tile_count(matmul.n, spec.tile_n)
     group = index // (tiles_m * tiles_n)
-    i, j = _in_bands(index - group * tiles_m * tiles_n, tiles_m, tiles_n)
+    i, j = _swizzle(index - group * tiles_m * tiles_n, tiles_m, tiles_n)
     zero, m, k = index * 0, matmul.m.to(tl.int32), matmul.k.to(tl.int32)
     return Tile(group, i * spec.tile_m, j * spec.tile_n, zero, m, zero, k, zero == 0)
 
 
 @triton.jit
-def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+def _maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.maximum(x, y)
 
 
 @triton.jit
-def _among_rows(matmul: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> Tile:
-    """Offsets are read as their running maximum, clamped. The rows past the last are one more group."""
+def _ragged_m_tile(matmul: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> Tile:
+    """Finds a ragged tile. Offsets count as their clamped running maximum; rows past the last are one more group."""
     m, groups = matmul.m.to(tl.int32), matmul.groups.to(tl.int32)
-    offsets, tiles_n = matmul.grouping.offsets, _count(matmul.n, spec.tile_n)
+    offsets, tiles_n = matmul.grouping.offsets, _tile_count(matmul.n, spec.tile_n)
     wanted = index // tiles_n  # among all groups' tiles of rows
     group, begin, end, before = index * 0, index * 0, index * 0, index * 0
     scanned, reached, counted = index * 0, index * 0, index * 0
@@ -81,9 +81,9 @@ def _among_rows(matmul: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> 
         ids = scanned + tl.arange(0, _OFFSETS_AT_ONCE)
         previous = tl.where(ids > groups, m, load(offsets, tl.int32, 0, 0, ids - 1, (ids > 0) & (ids <= groups)))
         own = tl.where(ids >= groups, m, load(offsets, tl.int32, 0, 0, ids, ids < groups))
-        begins = tl.minimum(tl.maximum(tl.associative_scan(previous, 0, _larger), reached), m)
+        begins = tl.minimum(tl.maximum(tl.associative_scan(previous, 0, _maximum), reached), m)
         ends = tl.minimum(tl.maximum(begins, own), m)
-        counts = tl.where(ends > begins, _count(ends - begins // spec.row_grain * spec.row_grain, spec.tile_m), 0)
+        counts = tl.where(ends > begins, _tile_count(ends - begins // spec.row_grain * spec.row_grain, spec.tile_m), 0)
         afters = counted + tl.cumsum(counts, 0)
         # Every sequence here rises, so the groups up to the wanted one have its values as their maximum.
         is_reached = afters - counts <= wanted
@@ -92,7 +92,7 @@ def _among_rows(matmul: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> 
         reached, counted = _last(ends, afters, ids >= 0)
         scanned += _OFFSETS_AT_ONCE
     first = begin // spec.row_grain * spec.row_grain
-    i, j = _in_bands(index - before * tiles_n, _count(end - first, spec.tile_m), tiles_n)
+    i, j = _swizzle(index - before * tiles_n, _tile_count(end - first, spec.tile_m), tiles_n)
     is_live = group < groups
     k = tl.where(is_live, matmul.k.to(tl.int32), 0)
     end = tl.where(wanted < counted, end, begin)
@@ -107,7 +107,7 @@ def _last(x: tl.tensor, y: tl.tensor, mask: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _along_k(matmul: GemmArguments, tile: Tile) -> Tile:
+def _ragged_k_tile(matmul: GemmArguments, tile: Tile) -> Tile:
     offsets, begin, scanned = matmul.grouping.offsets, tile.group * 0, tile.group * 0
     while scanned < tile.group:
         ids = scanned + tl.arange(0, _OFFSETS_AT_ONCE)
@@ -119,7 +119,7 @@ def _along_k(matmul: GemmArguments, tile: Tile) -> Tile:
 
 
 @triton.jit
-def _either(condition: tl.tensor, x: View, y: View) -> View:
+def _select_view(condition: tl.tensor, x: View, y: View) -> View:
     return View(
         tl.where(condition, x.address, y.address),
         tl.where(condition, x.row_stride, y.row_stride),
@@ -129,11 +129,11 @@ def _either(condition: tl.tensor, x: View, y: View) -> View:
 
 
 @triton.jit
-def _either_weight(condition: tl.tensor, x: WeightViews, y: WeightViews) -> WeightViews:
+def _select_weight(condition: tl.tensor, x: WeightViews, y: WeightViews) -> WeightViews:
     operands: tl.tuple = ()
     for i in tl.static_range(len(x.operands)):
-        operands = operands + (_either(condition, x.operands[i], as_view(y.operands[i])),)  # noqa: RUF005
-    return WeightViews(_either(condition, x.b, y.b), x.scales, x.zeros, operands)
+        operands = operands + (_select_view(condition, x.operands[i], as_view(y.operands[i])),)  # noqa: RUF005
+    return WeightViews(_select_view(condition, x.b, y.b), x.scales, x.zeros, operands)
 
 
 @triton.jit
@@ -141,12 +141,12 @@ def _member(whole: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> tl.tu
     """Returns the member of a merged matmul as a matmul of its own, and the index among its tiles."""
     weight, n, column = whole.weights[0], whole.widths[0], whole.widths[0] * 0
     for i in tl.static_range(1, len(whole.weights)):
-        tiles = _count(whole.m, spec.tile_m) * _count(n, spec.tile_n)
+        tiles = _tile_count(whole.m, spec.tile_m) * _tile_count(n, spec.tile_n)
         is_past = index >= tiles
-        weight = _either_weight(is_past, whole.weights[i], weight)
+        weight = _select_weight(is_past, whole.weights[i], weight)
         index, column = tl.where(is_past, index - tiles, index), tl.where(is_past, column + n, column)
         n = tl.where(is_past, whole.widths[i], n)
-    address = whole.out.address + column * (16 // run_of(element(spec.epilogue.out)))
+    address = whole.out.address + column * (16 // vector_size(element(spec.epilogue.out)))
     out = View(address, whole.out.row_stride, whole.out.column_stride, whole.out.group_stride)
     member = GemmArguments(
         whole.m, n, whole.k, whole.groups, whole.a, whole.a_scales, (weight,), out, whole.operands, whole.grouping, ()
@@ -181,11 +181,7 @@ def _record(blank: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> tl.tu
     m, n, k = tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
     by_column: tl.constexpr = len(blank.weights[0].operands)
     weight = WeightViews(_view(words, 3), _view(words, 4), blank.weights[0].zeros, _views(words, 5, by_column))
-    a, a_scales, out, shared = (
-        _view(words, 0),
-        _view(words, 1),
-        _view(words, 2),
-        _views(words, 5 + by_column, len(blank.operands)),
-    )
+    a, a_scales, out = _view(words, 0), _view(words, 1), _view(words, 2)
+    shared = _views(words, 5 + by_column, len(blank.operands))
     group = GemmArguments(m, n, k, blank.groups, a, a_scales, (weight,), out, shared, blank.grouping, ())
     return group, index - tl.load(words).to(tl.int32)

@@ -44,7 +44,7 @@ def cutlass_ops_portable_rows(
     zero_scale: tl.tensor,
     form: tl.constexpr,
 ) -> None:
-    """Each program has `share` rows, and the first `spare` of them one more."""
+    """Processes `share` rows in each program, and one more in the first `spare` programs."""
     index, programs, steps = tl.program_id(0), tl.num_programs(0), tl.cdiv(k, form.columns)
     tensor_amax = tl.full([], 0, tl.int32)
     if form.scales == "tensor":
@@ -56,14 +56,14 @@ def cutlass_ops_portable_rows(
         row = tl.cast(turn, tl.int64) * programs + index
         amax = tensor_amax
         if form.norm or (form.scales == "row" or form.scales == "measure"):
-            squares, highest = tl.zeros([form.columns], tl.float32), tl.zeros([form.columns], tl.int32)
+            squares, amax_bits = tl.zeros([form.columns], tl.float32), tl.zeros([form.columns], tl.int32)
             for step in range(bound(steps)):
                 values = _read(x, row, step, k, form)
                 if form.norm:
                     squares += values * values
                     values *= _read(weight, 0, step, k, form)
-                highest = tl.maximum(highest, _magnitude(values))
-            amax = tl.max(highest, 0)
+                amax_bits = tl.maximum(amax_bits, _magnitude(values))
+            amax = tl.max(amax_bits, 0)
         if form.norm:
             factor = tl.div_rn(1.0, tl.sqrt_rn(tl.sum(squares, 0) / k + eps))
             amax = _magnitude(amax.to(tl.float32, bitcast=True) * factor)

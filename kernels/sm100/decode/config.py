@@ -20,7 +20,7 @@ _MIN_STAGES = 3  # a tile's K and V, and one on its way
 
 
 def swizzled(rows: int, row: Any, byte: int, own: Any) -> Any:
-    """Where byte `byte + own` of a row lies in a matrix that the tensor cores read. The two share no bit.
+    """Returns the offset of byte `byte + own` of a row in an operand of the MMA. The two share no bit.
 
     A matrix is cut into strips of columns, which follow one another. `own` is less than a strip's width.
     """
@@ -28,7 +28,7 @@ def swizzled(rows: int, row: Any, byte: int, own: Any) -> Any:
     return (strip * rows + row) * STRIP_BYTES + (own ^ (row & 7) * 16 ^ within)
 
 
-class SharedPlan(NamedTuple):
+class SharedOffsets(NamedTuple):
     """Offsets in shared memory. The first four are swizzled matrices."""
 
     stages: int
@@ -36,7 +36,7 @@ class SharedPlan(NamedTuple):
     q: int
     weights: int
     exchange: int
-    decays: int
+    row_scales: int
     entries: int
     pipeline: int
     done: int  # the barrier that the tensor cores arrive at
@@ -81,8 +81,8 @@ class DecodeSpec:
         return round_up(self.features.head_size, MMA_DEPTH)
 
     @property
-    def side_bytes(self) -> int:
-        """What is filled of a stage's row. The rest of V's reaches only results that are not written."""
+    def row_bytes(self) -> int:
+        """The bytes of a stage's row that are filled. The rest of V's affects only results that are not stored."""
         return round_up(self.features.head_size * self.features.cache.itemsize, 64)
 
     @property
@@ -99,7 +99,7 @@ class DecodeSpec:
 
     @property
     def run_stride(self) -> int:
-        """From one of a thread's runs to its next."""
+        """The distance, in keys or columns, between two runs of one thread."""
         return RUN * self.row_threads
 
     @property
@@ -109,11 +109,11 @@ class DecodeSpec:
 
     @property
     def tmem_columns(self) -> int:
-        """A column for each row and block of V. The logits, which are read first, use those of the first block."""
+        """One column for each row and block of V. The logits are read first, so they reuse the first block's."""
         return hardware.tmem_allocation(self.rows * self.width // LANES)
 
     @property
-    def shared(self) -> SharedPlan:
+    def shared(self) -> SharedOffsets:
         sizes = (
             self.stages * self.stage_bytes,
             self.widens * LANES * self.width * 2,
@@ -126,7 +126,7 @@ class DecodeSpec:
             _BARRIER_BYTES,
             4,
         )
-        return SharedPlan(*itertools.accumulate(sizes, initial=0))
+        return SharedOffsets(*itertools.accumulate(sizes, initial=0))
 
     @property
     def shared_bytes(self) -> int:
@@ -134,24 +134,24 @@ class DecodeSpec:
 
     @property
     def ctas_per_sm(self) -> int:
-        """Two, where registers and shared memory allow: one then works while the other waits for a product."""
+        """Two where registers and shared memory allow, so that one works while the other waits for an MMA."""
         fit = hardware.SHARED_PER_SM // (self.shared_bytes + hardware.SHARED_RESERVED)
         return min(2, fit) if self.copy_bytes == 16 else 1
 
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm100.decode.kernel import Decode
-        from cutlass_ops.kernels.sm100.decode.products import TensorCores
+        from cutlass_ops.kernels.sm100.decode.mma import TensorCores
 
         return Decode(self, TensorCores), AttentionArguments()
 
 
 def all_specs(features: Features, arch: str) -> list[DecodeSpec]:
-    """Every spec that `choose` can return for an aligned cache."""
+    """Returns every spec that `choose` can return for an aligned cache."""
     return list(dict.fromkeys(choose(features, rows, 16, arch) for rows in UNIT_ROWS))
 
 
 def choose(features: Features, rows: int, copy_bytes: int, arch: str) -> DecodeSpec:
-    """A KV head with more rows than a unit is read once for each unit."""
+    """Returns the spec for a KV head of `rows` rows. With more rows than a unit, it is read once for each unit."""
     few, many = UNIT_ROWS
     is_fp8 = features.cache.itemsize == 1
     if rows <= few or features.head_size > LANES:

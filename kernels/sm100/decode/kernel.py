@@ -2,7 +2,7 @@
 
 Four producer warps stream K and V through a pipeline, and run ahead across the ends of sequences. Four consumer warps
 walk the same segments in lockstep. For each tile they take `K @ q.T`, the softmax, and `V.T @ weights.T`, and wait for
-each product. Running sums stay in registers, so tensor memory never holds more than one product.
+each product. The output's accumulator stays in registers, so tensor memory holds one product at a time.
 """
 
 import cutlass
@@ -20,9 +20,9 @@ from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment
 from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.common.pipeline import Pipeline
 from cutlass_ops.kernels.sm100.decode.config import CONSUMER_WARPS, DecodeSpec
-from cutlass_ops.kernels.sm100.decode.products import TensorCores
+from cutlass_ops.kernels.sm100.decode.mma import TensorCores
 from cutlass_ops.kernels.sm100.decode.rows import Rows, begin
-from cutlass_ops.kernels.sm100.decode.shared import Stage, consumer_thread, q_matrix, ring_of, weights_matrix
+from cutlass_ops.kernels.sm100.decode.shared import Stage, consumer_thread, pipeline_of, q_matrix, weights_matrix
 
 
 class Decode:
@@ -53,7 +53,7 @@ class Decode:
     def kernel(self, arguments: AttentionArguments) -> None:
         spec = self.spec
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        pipeline, cores = ring_of(spec), self.cores(spec, warp)
+        pipeline, cores = pipeline_of(spec), self.cores(spec, warp)
         schedule = Schedule(spec.features, arguments, spec.tile_keys, 1)
 
         if warp == 0:
@@ -61,21 +61,21 @@ class Decode:
                 pipeline.init(32 * PRODUCER_WARPS, CONSUMER_WARPS)
         # In this order, no kernel holds tensor memory while it waits for a kernel that has yet to get its own.
         cute.arch.griddepcontrol_wait()
-        cores.open()
+        cores.allocate()
         cute.arch.griddepcontrol_launch_dependents()
 
         if warp < PRODUCER_WARPS:
             self._produce(schedule, pipeline, Loader(spec, schedule, warp))
         else:
             self._consume(schedule, pipeline, cores)
-        cores.close()
+        cores.free()
 
     @cute.jit
     def _produce(self, schedule: Schedule, pipeline: Pipeline, loader: Loader) -> None:
-        stretch = schedule.stretch()
-        position, unit, offset, step = stretch.start, stretch.unit, stretch.offset, Int32(0)
-        while position < stretch.end:
-            segment = schedule.segment(stretch, position, unit, offset)
+        cta_range = schedule.work_range()
+        position, unit, offset, step = cta_range.start, cta_range.unit, cta_range.offset, Int32(0)
+        while position < cta_range.end:
+            segment = schedule.segment(cta_range, position, unit, offset)
             last = segment.end_tile - 1
             lookup = loader.look_up(segment, cutlass.min(segment.first_tile, last))
             for tile in cutlass.range(segment.first_tile, segment.end_tile, unroll=1):
@@ -102,10 +102,10 @@ class Decode:
         own_record = output.record_address(cute.arch.block_idx()[0])
         ptx.store_global(own_record, [Int32(0)] * 4, when=records & (work.splits == 0))
 
-        stretch = schedule.stretch()
-        position, unit, offset, step = stretch.start, stretch.unit, stretch.offset, Int32(0)
-        while position < stretch.end:
-            segment = schedule.segment(stretch, position, unit, offset)
+        cta_range = schedule.work_range()
+        position, unit, offset, step = cta_range.start, cta_range.unit, cta_range.offset, Int32(0)
+        while position < cta_range.end:
+            segment = schedule.segment(cta_range, position, unit, offset)
             if segment.first_tile < segment.end_tile:
                 rows = begin(spec, schedule.masking, output, segment)
                 ptx.store_global(output.record_address(segment.record_index), segment.record, records & segment.opens)
@@ -122,12 +122,12 @@ class Decode:
         operand, biases = keys.operand(), rows.biases(keys.entry, first_key)
         (products,) = cores.multiply(operand, q_matrix(spec), False, step)
         self._release(pipeline, step)
-        rows.soften(products, biases)
+        rows.online_softmax(products, biases)
 
         pipeline.wait_full(step + 1)
         blocks = cores.multiply(values.operand(), weights_matrix(spec), True, step + 1)
         self._release(pipeline, step + 1)
-        rows.add(blocks)
+        rows.accumulate(blocks)
 
     @cute.jit
     def _release(self, pipeline: Pipeline, step: Int32) -> None:

@@ -1,4 +1,4 @@
-"""What lies in shared memory, and how threads write and read it."""
+"""The operands in shared memory, and how threads write and read them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from cutlass.cute.nvgpu import tcgen05
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES
-from cutlass_ops.kernels.common.attention.loader import Piece, own_bytes
+from cutlass_ops.kernels.common.attention.loader import Copy, lane_offsets
 from cutlass_ops.kernels.common.attention.paging import CacheRow
 from cutlass_ops.kernels.common.dtypes import dsl_type
 from cutlass_ops.kernels.common.integers import divide
@@ -20,22 +20,22 @@ from cutlass_ops.kernels.sm100.decode.config import LANES, RUN, STRIP_BYTES, Dec
 _CONSUMER_BARRIER = 1
 
 
-def meet() -> None:
-    """A barrier of the consumer threads."""
+def sync_consumers() -> None:
+    """Synchronizes the consumer threads on a named barrier."""
     cute.arch.barrier(barrier_id=_CONSUMER_BARRIER, number_of_threads=LANES)
 
 
 def consumer_thread() -> Int32:
-    """Also the thread's lane of tensor memory, as the consumers are a whole warpgroup."""
+    """Returns the thread's index in the consumer warpgroup, which is also its lane of tensor memory."""
     return cute.arch.thread_idx()[0] & LANES - 1
 
 
-def ring_of(spec: DecodeSpec) -> Pipeline:
+def pipeline_of(spec: DecodeSpec) -> Pipeline:
     return Pipeline(ptx.shared_base() + spec.shared.pipeline, spec.stages)
 
 
 def matrix_layout(dtype: torch.dtype, rows: int, columns: int, transposed: bool) -> cute.ComposedLayout:
-    """What `swizzled` computes, as the DSL describes it to the tensor cores."""
+    """Returns the CuTe layout whose offsets are those of `swizzled`."""
     kinds, way = tcgen05.SmemLayoutAtomKind, -1 if transposed else 1
     atom = tcgen05.make_smem_layout_atom(kinds.MN_SW128 if transposed else kinds.K_SW128, dsl_type(dtype))
     return cute.tile_to_shape(atom, (rows, columns)[::way], order=(0, 1)[::way])
@@ -76,20 +76,20 @@ class Stage:
     def entry(self) -> Int32:
         return ptx.shared_base() + self.spec.shared.entries + self.index * PLAN_ENTRY_BYTES
 
-    def pieces(self, key: Int32, row: CacheRow, wanted: Boolean) -> Iterator[Piece]:
+    def copies(self, key: Int32, row: CacheRow, wanted: Boolean) -> Iterator[Copy]:
         source, matrix = row.v if self.holds_values else row.k, self._matrix()
-        for first, own, valid in own_bytes(self.spec, wanted & row.exists):
+        for first, own, valid in lane_offsets(self.spec, wanted & row.exists):
             yield matrix.at(key, first, own), source + own + first, valid
 
     def operand(self) -> Matrix:
-        """The stage in 16 bits. Every consumer calls this, and with FP8 widens 8 of each 64 columns of 8 keys."""
+        """Returns the stage in 16 bits. All consumers call; with FP8 each widens 8 of each 64 columns of 8 keys."""
         spec, stored = self.spec, self._matrix()
         if not spec.widens:
             return stored
         widened = Matrix(ptx.shared_base() + spec.shared.widened, LANES, spec.width)
         key, part = divide(consumer_thread(), 8)
         later_keys = range(0, LANES * STRIP_BYTES, 16 * STRIP_BYTES)  # Keys that are 16 apart are swizzled alike.
-        for first in range(0, spec.side_bytes, 64):
+        for first in range(0, spec.row_bytes, 64):
             source, destination = stored.at(key, first, 8 * part), widened.at(key, 2 * first, 16 * part)
             octets = [ptx.load_shared(Int32, 2, source + later) for later in later_keys]
             for later, octet in zip(later_keys, octets, strict=True):
@@ -103,13 +103,13 @@ class Stage:
 
 
 def transpose(spec: DecodeSpec, by_row: list[Float32], row: Int32, first: Int32) -> list[Float32]:
-    """Each consumer gives one place of every row, and gets its own row's runs from `first` on.
+    """Transposes through shared memory: each consumer gives one value of every row, and gets its row's runs.
 
-    The consumers must meet between one call and the next.
+    The consumers must synchronize between one call and the next.
     """
     base = ptx.shared_base() + spec.shared.exchange
     for index, value in enumerate(by_row):
         ptx.store_shared(base + index * spec.exchange_stride + 4 * consumer_thread(), [value])
-    meet()
+    sync_consumers()
     own = base + row * spec.exchange_stride + 4 * first
     return [x for place in range(0, LANES, spec.run_stride) for x in ptx.load_shared(Float32, RUN, own + 4 * place)]

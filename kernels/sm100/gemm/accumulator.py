@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.gemm.cute.warp_epilogue import WarpEpilogue
 from cutlass_ops.kernels.sm100 import tensor_memory
-from cutlass_ops.kernels.sm100.gemm.config import OCTETS_A_LOAD, GemmSpec
+from cutlass_ops.kernels.sm100.gemm.config import OCTETS_PER_LOAD, GemmSpec
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class TmemAccumulator:
     def blocks(self) -> list[cute.Tensor]:
         """Returns all of a swapped tile, which is small."""
         config = self.spec.config
-        octets = min(config.columns // 8, OCTETS_A_LOAD)
+        octets = min(config.columns // 8, OCTETS_PER_LOAD)
         fragments = [cute.make_rmem_tensor(config.columns // 2, Float32) for _ in range(config.blocks)]
         for block, fragment in enumerate(fragments):
             for column in range(0, config.columns, 8 * octets):
@@ -29,15 +29,15 @@ class TmemAccumulator:
                     fragment[i] = value
         return fragments
 
-    def some(self, octets: Sequence[int]) -> dict[int, Float32]:
+    def read_octets(self, octets: Sequence[int]) -> dict[int, Float32]:
         """Returns adjacent runs of 8 columns of each side of an unswapped tile, by their places in a whole fragment."""
         spec, values = self.spec, dict[int, Float32]()
         for side in range(spec.epilogue.sides):
-            for octet in octets[::OCTETS_A_LOAD]:
+            for octet in octets[::OCTETS_PER_LOAD]:
                 place, column = side * spec.out_tile_n + 8 * octet, spec.accumulator_column(side, 8 * octet)
-                if spec.interleaved:  # The sums lie in the weight's order, and these octets have twice as many.
-                    place = column = 8 * (2 * octet + side * OCTETS_A_LOAD)
-                values.update(enumerate(self._read(column, OCTETS_A_LOAD), place // 2))
+                if spec.interleaved:  # The accumulator is in the weight's order, with two columns for each output.
+                    place = column = 8 * (2 * octet + side * OCTETS_PER_LOAD)
+                values.update(enumerate(self._read(column, OCTETS_PER_LOAD), place // 2))
         return values
 
     def _read(self, column: int, octets: int) -> Sequence[Float32]:
@@ -52,4 +52,4 @@ class StreamedEpilogue(WarpEpilogue):
     source: TmemAccumulator
 
     def values(self, block: int, octets: Sequence[int], tiles: Mapping[str, Sequence[Float32]]) -> list[Float32]:
-        return WarpEpilogue.values(replace(self, accumulators=[self.source.some(octets)]), block, octets, tiles)
+        return WarpEpilogue.values(replace(self, accumulators=[self.source.read_octets(octets)]), block, octets, tiles)

@@ -23,7 +23,7 @@ from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.sm100 import hardware
 
 ACCUMULATOR_SLOTS = 2  # One tile is written while the next is multiplied.
-OCTETS_A_LOAD = 4  # the most runs of 8 columns that one read of tensor memory takes
+OCTETS_PER_LOAD = 4  # the most runs of 8 columns that one read of tensor memory takes
 _BARRIER_BYTES = 8
 
 
@@ -157,7 +157,7 @@ class GemmSpec(TileSpec):
                 k_major or (rows % 64 == 0 and self.a.itemsize == 2) for rows, k_major in runs
             ),
             "each side needs an MMA of its own, or whole reads of tensor memory": (
-                config.blocks == self.epilogue.sides if config.swap else self.side_run % (8 * OCTETS_A_LOAD) == 0
+                config.blocks == self.epilogue.sides if config.swap else self.side_run % (8 * OCTETS_PER_LOAD) == 0
             ),
         }
         check_rules(self, rules)
@@ -187,17 +187,17 @@ class GemmSpec(TileSpec):
         return self.config.stage_bytes if self.gather is None else self.config.loaded_n * STAGE_K_BYTES
 
     def stage_arrivals(self, rank: Any) -> Arrivals:
-        """The loader, each gathering thread and, in a pair's leader, the other CTA; then one commit."""
+        """Counts the loader, each gathering thread and, in a leader, its peer to fill; one commit to empty."""
         return Arrivals(1 + 32 * self.gather_warps + (1 - rank if self.config.pair else 0), 1)
 
     @property
     def accumulator_arrivals(self) -> Arrivals:
-        """One commit; then each consumer warp, of both CTAs of a pair."""
+        """One commit fills an accumulator, and each consumer warp, of both CTAs of a pair, empties it."""
         return Arrivals(1, 4 * self.config.consumers * self.config.cluster_m)
 
     @property
     def vector_arrivals(self) -> Arrivals:
-        """Each lane of the warp that fetches; then each consumer warp."""
+        """Each lane of the fetching warp fills a slot of vectors, and each consumer warp empties it."""
         return Arrivals(32, 4 * self.config.consumers)
 
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:

@@ -12,7 +12,7 @@ from cutlass_ops.kernels.sm100.gemm.config import GemmConfig, GemmSpec
 TOKEN_TILES = (16, 64)
 _MIN_SPLIT_STEPS = 3
 _MAX_STAGES = 20
-_FEW_ROWS_A_GROUP, _MANY_ROWS_A_GROUP = 48, 512
+_FEW_GROUP_ROWS, _MANY_GROUP_ROWS = 48, 512
 _TILE_STEPS = 2  # what starting and ending a tile costs
 
 
@@ -30,10 +30,10 @@ def choose(sm_count: int, problem: Problem) -> GemmConfig:
 
 def choose_grouped(problem: Problem) -> GemmConfig:
     """Picks a config for groups of sizes that the host does not know, so they cannot be fitted to the chip."""
-    if problem.m <= _FEW_ROWS_A_GROUP and problem.k_major[0]:
+    if problem.m <= _FEW_GROUP_ROWS and problem.k_major[0]:
         return _skinny(TOKEN_TILES[problem.m > 4], problem.sides, 1)
     # A group's last, partial tile wastes twice as many rows in a pair.
-    return _wide(256, 2) if problem.m >= _MANY_ROWS_A_GROUP and problem.n > 128 else _wide(128, 1)
+    return _wide(256, 2) if problem.m >= _MANY_GROUP_ROWS and problem.n > 128 else _wide(128, 1)
 
 
 def dense_configs(sides: int = 1) -> list[GemmConfig]:
@@ -59,24 +59,24 @@ def to_try(problem: Problem, form: Form) -> list[GemmConfig]:
 def specify(arch: str, variant: Variant, config: GemmConfig) -> GemmSpec:
     """Returns the spec, with the config's stages refitted to the shared memory that this variant needs."""
     if variant.footprint != config.footprint:
-        config = _deepened(replace(config, stages=2, footprint=variant.footprint))
+        config = _with_max_stages(replace(config, stages=2, footprint=variant.footprint))
     fields = vars(replace(variant, aligned_out=variant.aligned_out and config.store_buffers > 0))
     return GemmSpec(**fields, config=config, arch=hardware.dsl_arch(arch))
 
 
-def _deepened(config: GemmConfig) -> GemmConfig:
+def _with_max_stages(config: GemmConfig) -> GemmConfig:
     more = (hardware.SHARED_PER_CTA - config.shared.end) // (config.stage_bytes + 16)
     return replace(config, stages=min(config.stages + more, _MAX_STAGES))
 
 
 @functools.cache
 def _skinny(tile_m: int, sides: int, split_k: int) -> GemmConfig:
-    return _deepened(GemmConfig(tile_m, 64 * sides, 2, consumers=1, swap=True, split_k=split_k, read_once=True))
+    return _with_max_stages(GemmConfig(tile_m, 64 * sides, 2, consumers=1, swap=True, split_k=split_k, read_once=True))
 
 
 @functools.cache
 def _wide(tile_n: int, sms: int) -> GemmConfig:
-    return _deepened(GemmConfig(128, tile_n, 2, cluster_m=sms, store_buffers=1))
+    return _with_max_stages(GemmConfig(128, tile_n, 2, cluster_m=sms, store_buffers=1))
 
 
 def _wide_candidates() -> tuple[GemmConfig, ...]:
@@ -84,7 +84,7 @@ def _wide_candidates() -> tuple[GemmConfig, ...]:
 
 
 def _cost(config: GemmConfig, sm_count: int, problem: Problem) -> float:
-    """A step is held up by the tensor cores or by the bytes that it loads. They balance in the widest pair."""
+    """Estimates the time. A step is bound by the tensor cores or by its loads, which balance in the widest pair."""
     tiles = problem.groups * ceil_div(problem.m, config.tile_m * config.cluster_m) * ceil_div(problem.n, config.tile_n)
     waves = ceil_div(tiles, max(1, sm_count // config.cluster))
     step = max(config.tile_n, config.tile_m + config.loaded_n)

@@ -36,7 +36,7 @@ from cutlass_ops.kernels.sm100.gemm.mainloop import LEADER, Mainloop
 
 @dataclass(frozen=True)
 class HalfLoader:
-    """Has the methods of `OperandLoader`, for the half of each side of b that one CTA of a pair holds."""
+    """An `OperandLoader` for the half of each side of b that one CTA of a pair holds."""
 
     loader: OperandLoader
     offset: Int32
@@ -75,7 +75,7 @@ class Gemm(PersistentGemm):
         if warp == self.consumer_warps:
             self.prefetch(cta)
         if cutlass.const_expr(config.cluster > 1):
-            self._meet_cluster()
+            self._sync_cluster()
         if warp == 0:
             tensor_memory.allocate(config.tmem_columns, tmem_slot, config.pair)
         tensor_memory.fence_before_sync()
@@ -93,7 +93,7 @@ class Gemm(PersistentGemm):
         else:
             cute.arch.griddepcontrol_wait()
             if warp < self.consumer_warps:
-                self.for_each_tile(cta, partial(self._drain_tile, cta, warp, tmem, load_scalars(self.spec, arguments)))
+                self.for_each_tile(cta, partial(self._epilogue, cta, warp, tmem, load_scalars(self.spec, arguments)))
                 self.store(cta, warp).finish()
             elif warp == self.consumer_warps + 1:
                 self.for_each_tile(cta, partial(self.fetch_vectors, cta))
@@ -105,14 +105,14 @@ class Gemm(PersistentGemm):
         # A CTA's tensor memory, stages and barriers are in use until its whole cluster is done.
         tensor_memory.fence_before_sync()
         if cutlass.const_expr(config.cluster > 1):
-            self._meet_cluster()
+            self._sync_cluster()
         else:
             cute.arch.sync_threads()
         if warp == 0:
             tensor_memory.fence_after_sync()
             tensor_memory.free(config.tmem_columns, tmem, config.pair)
 
-    def _drain_tile(
+    def _epilogue(
         self, cta: Cta, warp: Int32, tmem: Int32, scalars: Any, tile: Tile, first_step: Int32, turn: Int32
     ) -> None:
         spec, config, slots = self.spec, self.config, self._accumulator_pipeline(cta)
@@ -146,7 +146,7 @@ class Gemm(PersistentGemm):
         cta.vectors.pipeline.init(*self.spec.vector_arrivals)
         cta.split.init()
 
-    def _meet_cluster(self) -> None:
+    def _sync_cluster(self) -> None:
         cute.arch.sync_warp()
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()

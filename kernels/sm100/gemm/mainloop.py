@@ -20,7 +20,7 @@ from cutlass_ops.kernels.sm100 import tensor_memory
 from cutlass_ops.kernels.sm100.gemm.config import GemmSpec
 
 LEADER = 0  # the rank that issues a pair's MMAs
-_MMAS_A_STAGE = STAGE_K_BYTES // 32
+_MMAS_PER_STAGE = STAGE_K_BYTES // 32
 
 
 def make_mma(spec: GemmSpec) -> cute.TiledMma:
@@ -36,7 +36,7 @@ def make_mma(spec: GemmSpec) -> cute.TiledMma:
 
 def by_instruction(layout: OperandLayout, address: Int32, rows: int) -> cute.Tensor:
     """Returns a CTA's stages as (what one MMA reads, 1, the MMAs of a stage, stages)."""
-    return cute.tiled_divide(layout.tensor(address, rows, layout.stages), (rows, layout.tile_k // _MMAS_A_STAGE))
+    return cute.tiled_divide(layout.tensor(address, rows, layout.stages), (rows, layout.tile_k // _MMAS_PER_STAGE))
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Mainloop:
         if cutlass.const_expr(not self.spec.config.pair) or self.rank == LEADER:
             self._multiply(tile, first, turn)
         else:
-            self._report(tile, first)
+            self._notify_leader(tile, first)
 
     @cute.jit
     def _multiply(self, tile: Tile, first: Int32, turn: Int32) -> None:
@@ -72,7 +72,7 @@ class Mainloop:
         tensor_memory.commit(self.accumulator_pipeline.full(turn), pair)
 
     @cute.jit
-    def _report(self, tile: Tile, first: Int32) -> None:
+    def _notify_leader(self, tile: Tile, first: Int32) -> None:
         for i in cutlass.range(tile.k_steps, unroll=1):
             self._wait(tile, first, i)
             with cute.arch.elect_one():
@@ -83,27 +83,27 @@ class Mainloop:
         """Waits until the tensor cores may read this CTA's stage."""
         self.pipeline.wait_full(first + i, from_peer=self.spec.config.pair)
         if cutlass.const_expr(self.spec.gather is not None):
-            self._publish()  # The rows came by plain copies.
+            self._fence_async_proxy()  # The rows came by plain copies.
         if cutlass.const_expr(self.spec.form == Form.RAGGED_K):
-            begin, end = self._kept(tile, i)
+            begin, end = self._live_k_range(tile, i)
             if (begin > 0) | (end < self.spec.tile_k):
                 self._trim(self.pipeline.stage(first + i), begin, end)
 
-    def _kept(self, tile: Tile, i: Int32) -> list[Int32]:
+    def _live_k_range(self, tile: Tile, i: Int32) -> list[Int32]:
         size = self.spec.tile_k
         return [cutlass.max(cutlass.min(k - tile.k - i * size, size), 0) for k in tile.k_span or ()]
 
     def _trim(self, stage: Int32, begin: Int32, end: Int32) -> None:
         for layout, address in ((self.row_operand, self.row_address), (self.column_operand, self.column_address)):
             trim(layout, address + stage * layout.stage_bytes, begin, end, 32)
-        self._publish()
+        self._fence_async_proxy()
 
-    def _publish(self) -> None:
+    def _fence_async_proxy(self) -> None:
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()
 
-    def _stage(self, slot: Int32, stage: Int32, follows: Boolean) -> None:
-        """A tile's first MMA overwrites the accumulator."""
+    def _stage(self, slot: Int32, stage: Int32, accumulate: Boolean) -> None:
+        """Issues the MMAs of one stage. Unless `accumulate` holds, the first overwrites the accumulator."""
         config, mma = self.spec.config, make_mma(self.spec)
         fragment = mma.make_fragment_C(mma.partition_shape_C((config.mma_rows * config.cluster_m, config.columns)))
         tCrB = mma.make_fragment_B(by_instruction(self.column_operand, self.column_address, self.column_operand.rows))
@@ -113,6 +113,6 @@ class Mainloop:
             tCtC = cute.make_tensor(
                 tensor_memory.pointer(self.tmem + config.first_column(slot, block)), fragment.layout
             )
-            for k in range(_MMAS_A_STAGE):
-                mma.set(tcgen05.Field.ACCUMULATE, follows if k == 0 else True)
+            for k in range(_MMAS_PER_STAGE):
+                mma.set(tcgen05.Field.ACCUMULATE, accumulate if k == 0 else True)
                 cute.gemm(mma, tCtC, tCrA[None, None, k, stage], tCrB[None, None, k, stage], tCtC)

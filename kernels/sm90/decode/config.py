@@ -9,7 +9,7 @@ from cutlass_ops.kernels.runtime.layout import round_up
 from cutlass_ops.kernels.sm90 import hardware
 
 UNIT_ROWS = (8, 16, 32, 64, 128)
-_STATS_BYTES = 4 * 16 * 8  # a peak and a total for each row of four warps
+_STATS_BYTES = 4 * 16 * 8  # row_max and row_sum for each row of four warps
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class DecodeSpec:
 
     @property
     def row_groups(self) -> int:
-        """Consumer warps divide a unit's rows, 16 each, and then a tile's keys."""
+        """The number of 16-row groups that the consumer warps split a unit into. Spare warps split the keys."""
         return max(1, self.rows // 16)
 
     @property
@@ -54,13 +54,13 @@ class DecodeSpec:
         return self.row_groups * self.key_groups
 
     @property
-    def side_bytes(self) -> int:
-        """A row of a stage is one key's K and then its V, each padded to this."""
+    def row_bytes(self) -> int:
+        """The padded size of one key's K, or of its V. A row of a stage holds the K and then the V."""
         return round_up(self.features.head_size * self.features.cache.itemsize, 64)
 
     @property
     def stage_bytes(self) -> int:
-        return self.tile_keys * 2 * self.side_bytes
+        return self.tile_keys * 2 * self.row_bytes
 
     @property
     def entries_offset(self) -> int:
@@ -80,7 +80,7 @@ class DecodeSpec:
 
     @property
     def ctas_per_sm(self) -> int:
-        """Two, where registers and shared memory allow: the next kernel can then start beside this one."""
+        """Two where registers and shared memory allow, so that the next kernel can start beside this one."""
         light = self.rows <= 16 and self.rows * self.features.head_size <= 1024
         return min(2, hardware.ctas_that_fit(self.shared_bytes)) if light else 1
 
@@ -91,13 +91,13 @@ class DecodeSpec:
 
 
 def unit_rows(rows: int, head_size: int) -> int:
-    """The smallest unit that holds all the rows of a KV head, so that it is read once, if registers allow."""
+    """Returns the smallest unit that holds all the rows of a KV head, so that it is read once, if registers allow."""
     sizes = UNIT_ROWS if head_size <= 128 else UNIT_ROWS[:-1]
     return next((size for size in sizes if size >= rows), sizes[-1])
 
 
 def all_specs(features: Features) -> list[DecodeSpec]:
-    """Every spec that `choose` can return for an aligned cache."""
+    """Returns every spec that `choose` can return for an aligned cache."""
     return list(dict.fromkeys(choose(features, rows, 16) for rows in UNIT_ROWS))
 
 

@@ -15,12 +15,12 @@ from cutlass_ops.kernels.common.attention.combine import Combiner
 from cutlass_ops.kernels.common.attention.loader import Loader
 from cutlass_ops.kernels.common.attention.output import Output
 from cutlass_ops.kernels.common.attention.plan import Planner
-from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment, Stretch
+from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment, WorkRange
 from cutlass_ops.kernels.common.integers import divide
 from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.common.pipeline import Pipeline
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
-from cutlass_ops.kernels.sm90.decode.finish import Finisher
+from cutlass_ops.kernels.sm90.decode.epilogue import Epilogue
 from cutlass_ops.kernels.sm90.decode.rows import Rows, begin_row
 from cutlass_ops.kernels.sm90.decode.stage import stage_at
 
@@ -74,24 +74,24 @@ class Decode:
             self._consume(schedule, pipeline, warp - PRODUCER_WARPS)
 
     @cute.jit
-    def _prefetch(self, schedule: Schedule, loader: Loader, stretch: Stretch) -> None:
+    def _prefetch(self, schedule: Schedule, loader: Loader, cta_range: WorkRange) -> None:
         """Brings the first tiles to the L2 while the kernel before this one ends.
 
         That kernel may still be writing the lengths, the pages or the cache. A wrong guess only wastes a read.
         """
-        if stretch.start < stretch.end:
-            unit = cutlass.min(stretch.unit, schedule.units() - 1)
-            segment = schedule.segment(stretch, stretch.start, unit, stretch.offset)
+        if cta_range.start < cta_range.end:
+            unit = cutlass.min(cta_range.unit, schedule.units() - 1)
+            segment = schedule.segment(cta_range, cta_range.start, unit, cta_range.offset)
             end = cutlass.min(segment.end_tile, segment.first_tile + _PREFETCHED_TILES)
             for tile in cutlass.range(segment.first_tile, end, unroll=1):
                 loader.prefetch(stage_at(self.spec, Int32(0)), segment, loader.look_up(segment, tile))
 
     @cute.jit
     def _produce(self, schedule: Schedule, pipeline: Pipeline, loader: Loader) -> None:
-        stretch = self._stretch_once_ready(schedule, loader)
-        position, unit, offset, step = stretch.start, stretch.unit, stretch.offset, Int32(0)
-        while position < stretch.end:
-            segment = schedule.segment(stretch, position, unit, offset)
+        cta_range = self._wait_for_range(schedule, loader)
+        position, unit, offset, step = cta_range.start, cta_range.unit, cta_range.offset, Int32(0)
+        while position < cta_range.end:
+            segment = schedule.segment(cta_range, position, unit, offset)
             last = segment.end_tile - 1
             lookup = loader.look_up(segment, cutlass.min(segment.first_tile, last))
             for tile in cutlass.range(segment.first_tile, segment.end_tile, unroll=1):
@@ -109,15 +109,15 @@ class Decode:
         spec, work = self.spec, schedule.arguments.work
         row_group, key_group = divide(warp, spec.key_groups)
         output = Output(spec.features, schedule.arguments, spec.rows)
-        finisher = Finisher(spec, output, ptx.shared_base() + spec.stats_offset, row_group, key_group)
+        epilogue = Epilogue(spec, output, ptx.shared_base() + spec.stats_offset, row_group, key_group)
         records = (warp == 0) & (cute.arch.lane_idx() == 0) & (work.record_count > 0)
-        stretch = self._stretch_once_ready(schedule, None)
+        cta_range = self._wait_for_range(schedule, None)
         own_record = output.record_address(cute.arch.block_idx()[0])
         ptx.store_global(own_record, [Int32(0)] * 4, when=records & (work.splits == 0))
 
-        position, unit, offset, step = stretch.start, stretch.unit, stretch.offset, Int32(0)
-        while position < stretch.end:
-            segment = schedule.segment(stretch, position, unit, offset)
+        position, unit, offset, step = cta_range.start, cta_range.unit, cta_range.offset, Int32(0)
+        while position < cta_range.end:
+            segment = schedule.segment(cta_range, position, unit, offset)
             if segment.first_tile < segment.end_tile:
                 rows = self._begin(schedule, output, segment, row_group)
                 ptx.store_global(output.record_address(segment.record_index), segment.record, records & segment.opens)
@@ -125,9 +125,9 @@ class Decode:
                     self._attend(rows, pipeline, step, schedule.first_key(segment, tile), key_group)
                     self._release(pipeline, step, tile + 1 < segment.end_tile)
                     step += 1
-                joined = finisher.join(rows.rows, stage_at(spec, pipeline.stage(step - 1)).address)
+                reduced = epilogue.reduce(rows.rows, stage_at(spec, pipeline.stage(step - 1)).address)
                 self._release(pipeline, step - 1, Boolean(True))
-                finisher.write(segment, joined)
+                epilogue.write(segment, reduced)
             position, unit, offset = schedule.after(segment, position, offset)
 
     @cute.jit
@@ -152,17 +152,17 @@ class Decode:
         return Rows(self.spec, masking, [begin_row(self.spec, masking, row, segment.length) for row in rows])
 
     @cute.jit
-    def _stretch_once_ready(self, schedule: Schedule, loader: Loader | None) -> Stretch:
+    def _wait_for_range(self, schedule: Schedule, loader: Loader | None) -> WorkRange:
         """Waits for the kernel before this one, as late as possible. Lengths seldom change, so they are guessed."""
         if cutlass.const_expr(self.spec.features.mask is not None):
             cute.arch.griddepcontrol_wait()
-            start, end, share, unit, offset = schedule.stretch()
+            start, end, share, unit, offset = schedule.work_range()
         else:
             guess = schedule.guess()
-            start, end, share, unit, offset = guess.stretch()
+            start, end, share, unit, offset = guess.work_range()
             if cutlass.const_expr(loader is not None):
-                self._prefetch(guess, loader, Stretch(start, end, share, unit, offset))
+                self._prefetch(guess, loader, WorkRange(start, end, share, unit, offset))
             cute.arch.griddepcontrol_wait()
-            if not guess.was_right():
-                start, end, share, unit, offset = schedule.stretch()
-        return Stretch(start, end, share, unit, offset)
+            if not guess.guess_holds():
+                start, end, share, unit, offset = schedule.work_range()
+        return WorkRange(start, end, share, unit, offset)

@@ -1,4 +1,4 @@
-"""A consumer warp's 16 rows of queries, as they attend to one tile after another.
+"""The mainloop of a consumer warp: `q @ K.T`, the online softmax and `P @ V` for its 16 query rows.
 
 With so few rows the tensor cores are never the limit, so this uses the warp-level MMA: its operands come from
 registers, where an FP8 cache can be widened, and no warp waits for another.
@@ -14,10 +14,10 @@ from cutlass import Float32, Int32, Int64
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention import softmax
 from cutlass_ops.kernels.common.attention.arguments import PLAN_KEY_OFFSET
-from cutlass_ops.kernels.common.attention.logits import as_fp16, logits_of, mma_dtype
+from cutlass_ops.kernels.common.attention.logits import compute_logits, mma_dtype, scale_to_fp16
 from cutlass_ops.kernels.common.attention.masking import Masking, Span
 from cutlass_ops.kernels.common.attention.output import Row, head_scale
-from cutlass_ops.kernels.common.warp import across_quad
+from cutlass_ops.kernels.common.warp import quad_reduce
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 from cutlass_ops.kernels.sm90.decode.stage import Stage, pair_column
 
@@ -33,13 +33,13 @@ class LaneRow:
     mask_address: Int64
     q: list[list[Int32]]  # two pairs for each 16 columns
     scale: Float32
-    sums: cute.Tensor  # (4, chunks), in the order of q
-    peak: cute.Tensor
-    total: cute.Tensor  # of this lane's keys only
+    acc: cute.Tensor  # (4, chunks), in the order of q
+    row_max: cute.Tensor
+    row_sum: cute.Tensor  # of this lane's keys only
 
 
 def chunks(spec: DecodeSpec) -> int:
-    """The runs of 16 columns that are multiplied."""
+    """Returns the number of 16-column chunks of the head that are multiplied."""
     per_span = 2 // spec.features.cache.itemsize
     return -(-spec.features.head_size // (16 * per_span)) * per_span
 
@@ -60,14 +60,14 @@ def begin_row(spec: DecodeSpec, masking: Masking, row: Row, length: Int32) -> La
     ]
     scale = arguments.scale * head_scale(arguments.k_scale, row.unit.kv_head)
     if mma_dtype(features) != features.q:
-        q, undo = as_fp16(q, across_quad)
+        q, undo = scale_to_fp16(q, quad_reduce)
         scale *= undo
-    sums, peak, total = (cute.make_rmem_tensor(shape, Float32) for shape in ((4, chunks(spec)), 1, 1))
-    sums.fill(0.0)
-    peak.fill(softmax.NO_LOGIT)
-    total.fill(0.0)
+    acc, row_max, row_sum = (cute.make_rmem_tensor(shape, Float32) for shape in ((4, chunks(spec)), 1, 1))
+    acc.fill(0.0)
+    row_max.fill(softmax.NEG_INF)
+    row_sum.fill(0.0)
     mask_address = masking.row_address(row.unit.batch, row.head, row.query)
-    return LaneRow(row, masking.span(length, row.query), mask_address, q, scale, sums, peak, total)
+    return LaneRow(row, masking.span(length, row.query), mask_address, q, scale, acc, row_max, row_sum)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Rows:
         return min(_KEYS_AT_ONCE, self.spec.tile_keys // self.spec.key_groups)
 
     def _biases(self, stage: Stage, first_key: Int32, offset: Int32) -> list[list[Float32]]:
-        """What is added to each row's logits, for this lane's keys."""
+        """Returns what is added to each row's logits, for this lane's keys."""
         features, own = self.spec.features, offset + 2 * (cute.arch.lane_idx() & 3)
         steps = [8 * (i // 2) + i % 2 for i in range(self.keys_at_once // 4)]
         if features.mask is not None:
@@ -96,39 +96,39 @@ class Rows:
             seen = row.span.holds(key)
             if features.mask_by_key:
                 seen &= (bits >> step & 1) == 1
-            return ptx.select(seen, Float32(0), softmax.NO_LOGIT)
+            return ptx.select(seen, Float32(0), softmax.NEG_INF)
 
         return [[bias(row, step) for step in steps] for row in self.rows]
 
     def attend(self, stage: Stage, first_key: Int32, offset: Int32) -> None:
-        """Takes in `keys_at_once` keys from `offset` in the stage. With a mask, the stage knows its own first key."""
+        """Attends to `keys_at_once` keys from `offset` in the stage. With a mask, the stage knows its own first key."""
         biases = self._biases(stage, first_key, offset)
-        products = self._products(stage, offset)
-        weights = [self._soften(*each) for each in zip(self.rows, products, biases, strict=True)]
-        self._add_values(stage, offset, weights)
+        products = self._mma_qk(stage, offset)
+        weights = [self._online_softmax(*each) for each in zip(self.rows, products, biases, strict=True)]
+        self._mma_pv(stage, offset, weights)
 
-    def _products(self, stage: Stage, offset: Int32) -> list[list[Float32]]:
+    def _mma_qk(self, stage: Stage, offset: Int32) -> list[list[Float32]]:
         dtype, per_span = mma_dtype(self.spec.features), 2 // self.spec.features.cache.itemsize
-        octets = [(Float32(0),) * 4 for _ in range(self.keys_at_once // 8)]
+        acc_s = [(Float32(0),) * 4 for _ in range(self.keys_at_once // 8)]
         for span in range(chunks(self.spec) // per_span):
             for group in range(self.keys_at_once // 16):
                 for chunk, fragments in enumerate(stage.keys(offset + 16 * group, span), span * per_span):
                     q = _interleave([row.q[chunk] for row in self.rows], Int32(0))
-                    for octet, fragment in enumerate(fragments, 2 * group):
-                        octets[octet] = ptx.mma(dtype, q, fragment, octets[octet])
-        return [[octet[2 * r + i] for octet in octets for i in (0, 1)] for r in range(len(self.rows))]
+                    for block, fragment in enumerate(fragments, 2 * group):
+                        acc_s[block] = ptx.mma(dtype, q, fragment, acc_s[block])
+        return [[block[2 * r + i] for block in acc_s for i in (0, 1)] for r in range(len(self.rows))]
 
-    def _soften(self, row: LaneRow, products: list[Float32], biases: list[Float32]) -> list[Int32]:
-        """Moves the row's state on, and returns its weights in pairs."""
-        logits = logits_of(self.masking, products, row.scale, biases)
-        peak = across_quad(cute.arch.fmax, softmax.highest([row.peak[0], *logits]))
-        decay, *weights = softmax.weights([row.peak[0], *logits], peak)
-        row.peak[0] = peak
-        row.total[0] = row.total[0] * decay + sum(weights[1:], weights[0])
-        row.sums.store(row.sums.load() * decay)
+    def _online_softmax(self, row: LaneRow, products: list[Float32], biases: list[Float32]) -> list[Int32]:
+        """Updates `row_max` and `row_sum`, rescales the accumulator, and returns the weights packed in pairs."""
+        logits = compute_logits(self.masking, products, row.scale, biases)
+        row_max = quad_reduce(cute.arch.fmax, softmax.fmax_reduce([row.row_max[0], *logits]))
+        row_scale, *weights = softmax.weights([row.row_max[0], *logits], row_max)
+        row.row_max[0] = row_max
+        row.row_sum[0] = row.row_sum[0] * row_scale + sum(weights[1:], weights[0])
+        row.acc.store(row.acc.load() * row_scale)
         return [ptx.pack(mma_dtype(self.spec.features), *weights[i : i + 2]) for i in range(0, len(weights), 2)]
 
-    def _add_values(self, stage: Stage, offset: Int32, weights: list[list[Int32]]) -> None:
+    def _mma_pv(self, stage: Stage, offset: Int32, weights: list[list[Int32]]) -> None:
         dtype, per_span = mma_dtype(self.spec.features), 2 // self.spec.features.cache.itemsize
         columns = ((0, 2), (1, 3)) if per_span == 2 else ((0, 1), (2, 3))
         for group in range(self.keys_at_once // 16):
@@ -136,13 +136,13 @@ class Rows:
             for span in range(chunks(self.spec) // per_span):
                 for chunk, fragments in enumerate(stage.values(offset + 16 * group, span), span * per_span):
                     for places, fragment in zip(columns, fragments, strict=True):
-                        cells = [(row.sums, (place, chunk)) for row in self.rows for place in places]
-                        before = [sums[at] for sums, at in cells] + [Float32(0)] * (4 - len(cells))
-                        for (sums, at), value in zip(cells, ptx.mma(dtype, p, fragment, before), strict=False):
-                            sums[at] = value
+                        cells = [(row.acc, (place, chunk)) for row in self.rows for place in places]
+                        before = [acc[at] for acc, at in cells] + [Float32(0)] * (4 - len(cells))
+                        for (acc, at), value in zip(cells, ptx.mma(dtype, p, fragment, before), strict=False):
+                            acc[at] = value
 
 
 def _interleave(pairs: list[list[Int32]], padding: Int32) -> list[Int32]:
-    """The 16×16 operand of an MMA, from two pairs of each row."""
+    """Returns the 16×16 operand of an MMA, from two pairs of each row."""
     upper, lower = pairs if len(pairs) == 2 else (pairs[0], [padding, padding])
     return [upper[0], lower[0], upper[1], lower[1]]

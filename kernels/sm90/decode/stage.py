@@ -12,7 +12,7 @@ from cutlass import Boolean, Int32
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES
-from cutlass_ops.kernels.common.attention.loader import Piece, own_bytes
+from cutlass_ops.kernels.common.attention.loader import Copy, lane_offsets
 from cutlass_ops.kernels.common.attention.paging import CacheRow
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 
@@ -20,7 +20,7 @@ Fragment = tuple[Int32, Int32]  # the 16×8 operand of an MMA
 
 
 def pair_column(spec: DecodeSpec, chunk: int | Int32, pair: int) -> Int32:
-    """Of each 16 columns of q and of the output, a lane holds two pairs. This is where one begins.
+    """Returns the first column of one of the two pairs that a lane holds in each 16 columns of q and the output.
 
     The order of a dot product's terms is free, so with FP8 it is the order in which bytes come out of ldmatrix.
     """
@@ -39,14 +39,14 @@ class Stage:
     address: Int32
     entry: Int32  # the address of the tile's entry of the plan, if there is a mask
 
-    def pieces(self, key: Int32, row: CacheRow, wanted: Boolean) -> Iterator[Piece]:
-        """This lane's part in copying a row: destinations, sources, and whether to read them."""
+    def copies(self, key: Int32, row: CacheRow, wanted: Boolean) -> Iterator[Copy]:
+        """Yields this lane's copies for one row of K and V."""
         for side, source in enumerate((row.k, row.v)):
-            for first, own, valid in own_bytes(self.spec, wanted & row.exists):
-                yield self._at(key, side * self.spec.side_bytes + first, own), source + own + first, valid
+            for first, own, valid in lane_offsets(self.spec, wanted & row.exists):
+                yield self._at(key, side * self.spec.row_bytes + first, own), source + own + first, valid
 
     def keys(self, first_key: Int32, span: int) -> list[list[Fragment]]:
-        """K's fragments for 16 keys and the 32 bytes of `span`: for each 16 columns, one for each 8 keys."""
+        """Loads K's fragments for 16 keys and the 32 bytes of `span`: for each 16 columns, one for each 8 keys."""
         lane = cute.arch.lane_idx()
         words = ptx.load_matrices(self._at(first_key + (lane & 7) + (lane >> 4) * 8, 32 * span, (lane & 8) * 2))
         if self.spec.features.cache.itemsize == 2:
@@ -54,9 +54,9 @@ class Stage:
         return [[ptx.widen_fp8(self.spec.features.cache, word) for word in words[i::2]] for i in (0, 1)]
 
     def values(self, first_key: Int32, span: int) -> list[list[Fragment]]:
-        """V's fragments for the same: for each 16 columns, two of 8 columns. With FP8, the even and the odd ones."""
+        """Loads V's fragments likewise: two of 8 columns for each 16. With FP8, the even and the odd columns."""
         lane = cute.arch.lane_idx()
-        address = self._at(first_key + (lane & 15), self.spec.side_bytes + 32 * span, lane & 16)
+        address = self._at(first_key + (lane & 15), self.spec.row_bytes + 32 * span, lane & 16)
         words = ptx.load_matrices(address, transpose=True)
         if self.spec.features.cache.itemsize == 2:
             return [[(words[0], words[1]), (words[2], words[3])]]
@@ -65,5 +65,5 @@ class Stage:
         return [[(wide[i][parity], wide[i + 1][parity]) for parity in (0, 1)] for i in (0, 2)]
 
     def _at(self, key: Int32, byte: int, own: Int32) -> Int32:
-        """Byte `byte + own` of a row, swizzled so that eight rows use all the banks. The two share no bit."""
-        return self.address + key * (2 * self.spec.side_bytes) + (own ^ (key & 7) * 16 ^ byte % 128) + byte // 128 * 128
+        """Returns the address of byte `byte + own` (no common bit) of a row. Eight swizzled rows use all banks."""
+        return self.address + key * (2 * self.spec.row_bytes) + (own ^ (key & 7) * 16 ^ byte % 128) + byte // 128 * 128

@@ -1,4 +1,4 @@
-"""Blockwise scales. They travel with the stages, and multiply each stage's sum as it is promoted."""
+"""Blockwise scales. They travel with the stages, and multiply each stage's accumulator as it is promoted."""
 
 from dataclasses import dataclass
 from typing import Any

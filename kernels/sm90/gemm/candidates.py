@@ -22,11 +22,11 @@ def dense(sm_count: int, problem: Problem) -> list[GemmConfig]:
     skinny = _nearest_heights([config for config in configs if config.swap and has_few_tokens], problem.m)
     if has_few_tokens and problem.m < _MIN_WIDE_ROWS:
         return skinny
-    return skinny + [config for config in configs if not config.swap and _suits(config, sm_count, problem)]
+    return skinny + [config for config in configs if not config.swap and _is_worth_timing(config, sm_count, problem)]
 
 
 def grouped(problem: Problem, gathers: bool) -> list[GemmConfig]:
-    """Returns what groups a few times smaller or larger would get, with any K."""
+    """Returns the configs that the heuristics pick for groups a few times smaller or larger, with any K."""
     shapes = itertools.product((problem.m // 8, problem.m, 8 * problem.m), (512, 4096, 8192))
     problems = [problem._replace(m=max(m, 1), k_bytes=k_bytes) for m, k_bytes in shapes]
     return [heuristics.choose_grouped(each, gathers, may_level) for may_level in (False, True) for each in problems]
@@ -48,7 +48,7 @@ def _with_steps_to_split(configs: Iterable[GemmConfig], steps: int) -> list[Gemm
     return [config for config in configs if config.split_k == 1 or steps >= config.split_k * MIN_SPLIT_STEPS]
 
 
-def _suits(config: GemmConfig, sm_count: int, problem: Problem) -> bool:
+def _is_worth_timing(config: GemmConfig, sm_count: int, problem: Problem) -> bool:
     rows = config.tile_m * config.cluster_m
     ctas = problem.groups * ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.tile_n) * config.split_k
     is_narrow = config.tile_n < 128 or config.split_k > 1

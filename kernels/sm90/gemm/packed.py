@@ -12,13 +12,7 @@ from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.dtypes import dsl_type
 from cutlass_ops.kernels.common.integers import ceil_div, divide
 from cutlass_ops.kernels.gemm.arguments import GemmArguments, View
-from cutlass_ops.kernels.gemm.cute.operands import (
-    OperandLoader,
-    TensorMap,
-    box,
-    global_tensor,
-    operand_layouts,
-)
+from cutlass_ops.kernels.gemm.cute.operands import OperandLoader, TensorMap, box, global_tensor, operand_layouts
 from cutlass_ops.kernels.gemm.cute.spec import WARP_ROWS
 from cutlass_ops.kernels.gemm.formats.packed import TILE_K, Packed
 from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
@@ -27,7 +21,7 @@ BLOCK_WORDS = 256  # 16 columns by 128 of K, in 4 bits
 
 
 class _Box(NamedTuple):
-    """A stage's piece of a tensor that is copied with no swizzle."""
+    """A stage's TMA box of a tensor that is copied with no swizzle."""
 
     name: str
     dtype: torch.dtype
@@ -54,7 +48,7 @@ def packed_tensor_maps(spec: GemmSpec, arguments: GemmArguments) -> tuple[Tensor
     """Returns the maps of the weight and of its tables. 8-bit weights are plain bytes, swizzled like any operand."""
     packed, weight = format_of(spec), arguments.weights[0]
     n, k = Int32(arguments.n), Int32(arguments.k)
-    groups = ceil_div(k, packed.group) if packed.group else _one(arguments.k)
+    groups = ceil_div(k, packed.group) if packed.group else _dynamic_one(arguments.k)
     sources: dict[str, tuple[View, Any, Any]] = {
         "words": (weight.b, ceil_div(n, WARP_ROWS), ceil_div(k, TILE_K) * BLOCK_WORDS),
         "scales": (weight.scales, groups, n),
@@ -63,16 +57,16 @@ def packed_tensor_maps(spec: GemmSpec, arguments: GemmArguments) -> tuple[Tensor
     maps = []
     if packed.bits == 8:
         maps.append(operand_layouts(spec)[1].tensor_map(weight.b, (n, k, arguments.groups)))
-    for piece in _boxes(spec):
-        view, rows, columns = sources[piece.name]
-        source = global_tensor(piece.dtype, view, (rows, columns, arguments.groups), inner=1)
+    for part in _boxes(spec):
+        view, rows, columns = sources[part.name]
+        source = global_tensor(part.dtype, view, (rows, columns, arguments.groups), inner=1)
         op = cpasync.CopyBulkTensorTileG2SOp()
-        maps.append(TensorMap(*cpasync.make_tiled_tma_atom(op, source, piece.layout, piece.shape)))
+        maps.append(TensorMap(*cpasync.make_tiled_tma_atom(op, source, part.layout, part.shape)))
     return tuple(maps)
 
 
-def _one(size: Int64) -> Int32:
-    """The compiler drops a dimension that it knows to have one entry."""
+def _dynamic_one(size: Int64) -> Int32:
+    """Returns a 1 that the compiler cannot see, since it drops a dimension that it knows to have one entry."""
     return Int32(size > 0)
 
 
@@ -84,7 +78,7 @@ def _boxes(spec: GemmSpec) -> list[_Box]:
 
 @dataclass(frozen=True)
 class PackedLoader:
-    """Has the methods of `OperandLoader`."""
+    """Loads a stage of the packed weight and of its tables. It has the methods of `OperandLoader`."""
 
     spec: GemmSpec
     plain: OperandLoader  # has all the tensor maps, and the address of the weight's stages
@@ -111,15 +105,15 @@ class PackedLoader:
 
     def _partitions(self, n: Int32, k: Int32, stage: Int32) -> list[tuple[cute.CopyAtom, cute.Tensor, cute.Tensor]]:
         packed, boxes, partitions = format_of(self.spec), _boxes(self.spec), []
-        for piece, tensor_map in zip(boxes, self.plain.maps[packed.bits == 8 :], strict=True):
-            if piece.name == "words":
+        for part, tensor_map in zip(boxes, self.plain.maps[packed.bits == 8 :], strict=True):
+            if part.name == "words":
                 address = self.plain.address + stage * self.plain.layout.stage_bytes
                 corner = divide(n, WARP_ROWS)[0], k * (BLOCK_WORDS // TILE_K)
             else:
-                address = self.tables + stage * self.spec.config.scale_bytes + table_offset(self.spec, piece.name)
+                address = self.tables + stage * self.spec.config.scale_bytes + table_offset(self.spec, part.name)
                 corner = divide(k, packed.group)[0] if packed.group else Int32(0), n
-            sBox = cute.make_tensor(ptx.shared_pointer(dsl_type(piece.dtype), address, 128), piece.layout)
-            gBox = box(tensor_map, piece.shape, *corner, Int32(0))
+            sBox = cute.make_tensor(ptx.shared_pointer(dsl_type(part.dtype), address, 128), part.layout)
+            gBox = box(tensor_map, part.shape, *corner, Int32(0))
             modes = cute.group_modes(sBox, 0, 2), cute.group_modes(gBox, 0, 2)
             partitions.append(
                 (tensor_map.atom, *cpasync.tma_partition(tensor_map.atom, 0, cute.make_layout(1), *modes))

@@ -20,12 +20,12 @@ from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
 from cutlass_ops.kernels.sm90.gemm.packed import format_of, table_offset
 
 _BASES = {torch.bfloat16: (128, 0x4300), torch.float16: (1024, 0x6400)}  # such a float, and its bits
-_BOTH = 0x00010001
+_BOTH_HALVES = 0x00010001
 _K_STEPS = TILE_K // 16
 
 
 class _Affine(NamedTuple):
-    """For one column and group, `weight = (value - offset) * (scale + scale_rest) + shift`. None is left out."""
+    """For one column and group, `weight = (value - offset) * (scale + scale_rest) + shift`. None skips a term."""
 
     offset: Int32 | None
     scale: Int32 | Float32 | None
@@ -51,14 +51,14 @@ class Widener:
                 yield [self._weight(pair, terms[i % 2]) for i, pair in enumerate(next(values))]
 
     def _nibbles(self, address: Int32, first_row: Int32) -> Iterator[list[Int32]]:
-        """The format is in this very order, so a shift and a mask make a register."""
+        """Yields 4-bit fragments. They are stored in WGMMA's order, so a shift and a mask make a register."""
         own = address + first_row * (TILE_K // 2) + 16 * cute.arch.lane_idx()
-        base = _BASES[self.spec.b][1] * _BOTH
+        base = _BASES[self.spec.b][1] * _BOTH_HALVES
         for word in [word for chunk in (0, 512) for word in ptx.load_shared(Int32, 4, own + chunk)]:
-            yield [ptx.mask_and_set(word >> 4 * i, 0xF * _BOTH, base) for i in range(4)]
+            yield [ptx.mask_and_set(word >> 4 * i, 0xF * _BOTH_HALVES, base) for i in range(4)]
 
     def _bytes(self, address: Int32, first_row: Int32) -> Iterator[list[Int32]]:
-        """Plain rows, swizzled by TMA. Two lanes read each word, and keep a half of it."""
+        """Yields 8-bit fragments from plain rows that TMA swizzled. Two lanes read each word and keep a half each."""
         lane = cute.arch.lane_idx()
         own = address + (first_row + (lane >> 2)) * STAGE_K_BYTES + (lane & 2) * 2
         spread = 0x4140 + (lane & 1) * 0x0202
@@ -71,10 +71,10 @@ class Widener:
         signed, base = format_of(self.spec).signed, _BASES[self.spec.b][1]
         pair = ptx.permute_bytes(word, base >> 8, spread)
         if self.spec.b == torch.float16:
-            return pair ^ 0x80 * _BOTH if signed else pair
+            return pair ^ 0x80 * _BOTH_HALVES if signed else pair
         # bf16 has room for seven bits. The eighth turns a second base from 128 into 256, and is subtracted.
-        low = ptx.mask_and_set(pair, 0x7F * _BOTH, base * _BOTH)
-        top = ptx.mask_and_set(pair, 0x80 * _BOTH, base * _BOTH, invert=not signed)
+        low = ptx.mask_and_set(pair, 0x7F * _BOTH_HALVES, base * _BOTH_HALVES)
+        top = ptx.mask_and_set(pair, 0x80 * _BOTH_HALVES, base * _BOTH_HALVES, invert=not signed)
         return ptx.pairwise("sub", self.spec.b, low, top)
 
     def _value_of_zero(self) -> int:
@@ -95,16 +95,16 @@ class Widener:
                 least = -packed.signed * 2 ** (packed.bits - 1)
                 whole = cutlass.min(cutlass.max(cute.math.floor(zero + 0.5), least), least + 2**packed.bits)
                 shift = whole - zero if scale is None else (whole - zero) * scale
-        offset = self._twice(whole + self._value_of_zero()) if packed.zeros or self._value_of_zero() else None
+        offset = self._splat(whole + self._value_of_zero()) if packed.zeros or self._value_of_zero() else None
         if scale is not None and packed.scales != dtype and dtype == torch.float16:
             return _Affine(offset, scale, None, shift)  # fp16 may not have the range for the scale.
-        shift = None if shift is None else self._twice(shift)
+        shift = None if shift is None else self._splat(shift)
         if scale is None:
-            return _Affine(offset, None if shift is None else self._twice(Float32(1)), None, shift)
+            return _Affine(offset, None if shift is None else self._splat(Float32(1)), None, shift)
         if packed.scales == dtype:
             return _Affine(offset, ptx.permute_bytes(bits["scales"], 0, 0x1010), None, shift)
-        rounded = self._twice(scale)
-        return _Affine(offset, rounded, self._twice(scale - ptx.unpack(dtype, rounded)[0]), shift)
+        rounded = self._splat(scale)
+        return _Affine(offset, rounded, self._splat(scale - ptx.unpack(dtype, rounded)[0]), shift)
 
     def _weight(self, pair: Int32, terms: _Affine) -> Int32:
         dtype = self.spec.b
@@ -124,5 +124,5 @@ class Widener:
         table = self.tables + stage * self.spec.config.scale_bytes + table_offset(self.spec, name)
         return ptx.load_shared_bits(size, table + (group * self.spec.config.tile_n + column) * size)
 
-    def _twice(self, value: Float32) -> Int32:
+    def _splat(self, value: Float32) -> Int32:
         return ptx.pack(self.spec.b, value, value)

@@ -1,1 +1,1 @@
-"""Attention with many queries."""
+"""Prefill attention (many queries) on Hopper."""

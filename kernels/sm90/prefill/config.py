@@ -1,4 +1,4 @@
-"""The shape of a prefill-attention kernel, and its plan of shared memory."""
+"""The shape of a prefill-attention kernel, and its layout of shared memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,19 +15,19 @@ CONSUMERS = 2  # warpgroups, with 64 queries each
 TILE_ROWS = 64 * CONSUMERS
 STAGES = 2
 HEAD_SIZES = (64, 96, 128, 192, 256)  # Others are padded with zeros to the next of these.
-ITEM_BYTES, NOTE_BYTES = 32, 8
+WORK_BYTES, TILE_INFO_BYTES = 32, 8
 
 
-class SharedPlan(NamedTuple):
+class SharedOffsets(NamedTuple):
     """Byte offsets into shared memory."""
 
     q: int
     k: int
     v: int
     bias: int
-    items: int  # what each stage of q holds
-    notes: int  # what each stage of k holds
-    tickets: int
+    work_tiles: int  # what each stage of q holds
+    tile_infos: int  # what each stage of k holds
+    next_work: int
     barriers: int
     end: int
 
@@ -40,7 +40,7 @@ class PrefillSpec:
     tile_keys: int
     q_stages: int
     staged_bias: bool = False  # it comes by TMA; otherwise each lane reads its own entries, with any strides
-    planned: bool = False  # the mask's tiles are sorted first
+    planned: bool = False  # the mask's tiles are classified first
     dropout: bool = False
     any_scale: bool = False  # the scale may be 0 or negative
 
@@ -72,20 +72,20 @@ class PrefillSpec:
 
     @property
     def scales_first(self) -> bool:
-        """Otherwise the scale is left to the exponential, where it is free."""
+        """Whether the logits are scaled before the softmax. Otherwise the exponential does it, at no cost."""
         return self.any_scale or self.features.mask not in (None, torch.bool)
 
     @property
-    def peak_slack(self) -> float:
-        """How far a logit may pass its row's peak before the peak is raised, and the row's sums have to shrink.
+    def rescale_threshold(self) -> float:
+        """How far a logit may exceed `row_max` before that is raised and the accumulator is rescaled.
 
         Most tiles then skip that work. Narrow heads have too little of it to pay for the branch.
         """
         return 4.0 if self.width >= 128 and not self.copies_rows else 0.0
 
     @cached_property
-    def shared(self) -> SharedPlan:
-        return _plan(self.features, self.tile_keys, self.q_stages, self.staged_bias)
+    def shared(self) -> SharedOffsets:
+        return _offsets(self.features, self.tile_keys, self.q_stages, self.staged_bias)
 
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm90.prefill.kernel import Prefill
@@ -94,12 +94,12 @@ class PrefillSpec:
 
 
 def choose(features: Features, staged_bias: bool = False, *options: bool) -> PrefillSpec:
-    """The most keys that registers and shared memory allow, and then a second stage of q if there is room.
+    """Returns the spec with the most keys that registers and shared memory allow, and two stages of q if they fit.
 
     `options` are the spec's remaining fields.
     """
     shapes = ((keys, stages) for keys in (128, 64, 32)[features.head_size > 128 :] for stages in (2, 1))
-    shape = next(shape for shape in shapes if _plan(features, *shape, staged_bias).end <= hardware.SHARED_PER_CTA)
+    shape = next(shape for shape in shapes if _offsets(features, *shape, staged_bias).end <= hardware.SHARED_PER_CTA)
     return PrefillSpec(features, *shape, staged_bias, *options)
 
 
@@ -107,15 +107,15 @@ def _width(features: Features) -> int:
     return next(size for size in HEAD_SIZES if size >= features.head_size)
 
 
-def _plan(features: Features, tile_keys: int, q_stages: int, staged_bias: bool) -> SharedPlan:
+def _offsets(features: Features, tile_keys: int, q_stages: int, staged_bias: bool) -> SharedOffsets:
     row = 2 * _width(features)
     bias = TILE_ROWS * (features.mask.itemsize if features.mask and staged_bias else 0)
     sizes = (
         q_stages * TILE_ROWS * row,
         *(STAGES * tile_keys * each for each in (row, row, bias)),
-        q_stages * ITEM_BYTES,
-        STAGES * NOTE_BYTES,
+        q_stages * WORK_BYTES,
+        STAGES * TILE_INFO_BYTES,
         8,
         16 * (q_stages + 2 * STAGES),
     )
-    return SharedPlan(*accumulate(sizes, initial=0))
+    return SharedOffsets(*accumulate(sizes, initial=0))

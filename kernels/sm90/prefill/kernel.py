@@ -7,12 +7,12 @@ from cutlass import Int32
 
 from cutlass_ops.kernels.common.attention.arguments import PrefillArguments
 from cutlass_ops.kernels.common.attention.dropout import Dropout
-from cutlass_ops.kernels.common.attention.tile_states import TileSorter
+from cutlass_ops.kernels.common.attention.tile_states import TileClassifier
 from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.sm90.prefill.config import CONSUMERS, TILE_ROWS, PrefillSpec
 from cutlass_ops.kernels.sm90.prefill.consumer import Consumer
-from cutlass_ops.kernels.sm90.prefill.panels import Shared
 from cutlass_ops.kernels.sm90.prefill.producer import Producer, TensorMaps
+from cutlass_ops.kernels.sm90.prefill.storage import SharedStorage
 
 _PRODUCER_WARPS = 4
 
@@ -20,12 +20,12 @@ _PRODUCER_WARPS = 4
 class Prefill:
     def __init__(self, spec: PrefillSpec) -> None:
         self.spec = spec
-        self.shared = Shared(spec)
+        self.shared = SharedStorage(spec)
         self.producer_registers, self.consumer_registers = (56, 224) if spec.copies_rows else (40, 232)
 
     @cute.jit
     def __call__(self, arguments: PrefillArguments, stream: CUstream) -> None:
-        self._sort_tiles(arguments, stream)
+        self._classify_tiles(arguments, stream)
         name_kernel(self.kernel, self.spec.name)
         self.kernel(arguments, self._tensor_maps(arguments)).launch(
             grid=(Int32(arguments.attention.work.ctas), 1, 1),
@@ -53,13 +53,13 @@ class Prefill:
                 Producer(spec, self.shared, arguments, maps, warp).run()
         else:
             cute.arch.setmaxregister_increase(self.consumer_registers)
-            dropout = Dropout.read(arguments.dropping) if cutlass.const_expr(spec.dropout) else None
+            dropout = Dropout.read(arguments.dropout) if cutlass.const_expr(spec.dropout) else None
             Consumer(spec, self.shared, arguments, dropout, warp - _PRODUCER_WARPS).run()
 
-    def _sort_tiles(self, arguments: PrefillArguments, stream: CUstream) -> None:
+    def _classify_tiles(self, arguments: PrefillArguments, stream: CUstream) -> None:
         spec = self.spec
         if spec.planned and spec.features.mask:
-            TileSorter(spec.features.mask, TILE_ROWS, spec.tile_keys, spec.staged_bias).launch(arguments, stream)
+            TileClassifier(spec.features.mask, TILE_ROWS, spec.tile_keys, spec.staged_bias).launch(arguments, stream)
 
     def _init_barriers(self) -> None:
         copiers, readers = self.spec.copies_rows * self.spec.producer_threads, 4 * CONSUMERS

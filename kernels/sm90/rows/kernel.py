@@ -22,7 +22,7 @@ from cutlass_ops.kernels.sm90.rows.config import MAX_THREADS, RowArguments, RowS
 from cutlass_ops.kernels.sm90.rows.runs import load_run, store_run
 
 _SHARED_BYTES = 8 * MAX_THREADS // 32
-_SAFE_SCALES = (2.0**-80, 2.0**80)  # Between these, no step of `_divided` overflows or loses a bit that counts.
+_SAFE_SCALES = (2.0**-80, 2.0**80)  # Between these, no step of `_divide` overflows or loses a bit that counts.
 
 
 class RowKernel:
@@ -53,7 +53,7 @@ class RowKernel:
         amax = Float32(0)
         if cutlass.const_expr(spec.scales == Scales.TENSOR):
             for i in cutlass.range(cute.arch.lane_idx(), Int32(arguments.ctas), 32, unroll=8):
-                amax = _highest([amax, ptx.load(torch.float32, arguments.amaxes + 4 * i)])
+                amax = _fmax_reduce([amax, ptx.load(torch.float32, arguments.amaxes + 4 * i)])
             amax = _warp_amax(amax)
             ptx.store_global(arguments.scale, [self._scale(arguments, amax)], when=(cta == 0) & (thread == 0))
         row = Int64(cta)
@@ -73,7 +73,7 @@ class RowKernel:
         elif cutlass.const_expr(self.measures):
             for first in cutlass.range(0, k, step, unroll=1):
                 squares, amax = self._read(arguments, row, first, squares, amax)[1:]
-        factor, scale, tensor_amax = self._conclude(arguments, row, squares, amax, tensor_amax)
+        factor, scale, tensor_amax = self._finalize(arguments, row, squares, amax, tensor_amax)
         if cutlass.const_expr(spec.scales != Scales.MEASURE and spec.resident):
             self._write(arguments, row, Int32(0), held, factor, scale)
         elif cutlass.const_expr(spec.scales != Scales.MEASURE):
@@ -96,29 +96,29 @@ class RowKernel:
     def _read(
         self, arguments: RowArguments, row: Int64, first: Int32, squares: Float32, amax: Float32
     ) -> tuple[list[list[Float32]], Float32, Float32]:
-        """This thread's runs, times the norm's weight; and the statistics with these runs added."""
+        """Returns this thread's runs times the norm's weight, and `squares` and `amax` updated with them."""
         spec, k, columns = self.spec, Int32(arguments.k), self._columns(arguments, first)
         runs = [load_run(arguments.x, spec.x, row, column, k, spec.aligned) for column in columns]
         if spec.weight is not None:
             weights = [load_run(arguments.weight, spec.weight, Int64(0), column, k, spec.aligned) for column in columns]
             squares = sum((sum(x * x for x in run) for run in runs), squares)
             runs = [[x * w for x, w in zip(*pair, strict=True)] for pair in zip(runs, weights, strict=True)]
-        return runs, squares, _highest([amax, *map(_amax_of, runs)])
+        return runs, squares, _fmax_reduce([amax, *map(_amax_of, runs)])
 
-    def _conclude(
+    def _finalize(
         self, arguments: RowArguments, row: Int64, squares: Float32, amax: Float32, tensor_amax: Float32
     ) -> tuple[Float32 | None, Float32, Float32]:
-        """The norm's factor, the row's scale, and the tensor's amax."""
+        """Returns the norm's factor, the row's scale, and the tensor's amax."""
         spec, factor = self.spec, None
         if self.measures:
-            squares, amax = _across_cta(squares, amax, Int32(arguments.threads) >> 5)
+            squares, amax = _cta_reduce(squares, amax, Int32(arguments.threads) >> 5)
         if spec.weight is not None:
             factor = cute.math.rsqrt(squares / Float32(arguments.k) + arguments.eps)
             amax *= factor
         scale = self._scale(arguments, tensor_amax if spec.scales == Scales.TENSOR else amax)
         if spec.scales == Scales.ROW:
             ptx.store_global(arguments.scale + 4 * row, [scale], when=cute.arch.thread_idx()[0] == 0)
-        return factor, scale, _highest([tensor_amax, amax]) if spec.scales == Scales.MEASURE else tensor_amax
+        return factor, scale, _fmax_reduce([tensor_amax, amax]) if spec.scales == Scales.MEASURE else tensor_amax
 
     def _write(
         self, arguments: RowArguments, row: Int64, first: Int32, runs: Any, factor: Float32 | None, scale: Float32
@@ -131,7 +131,7 @@ class RowKernel:
                 scale = self._scale(arguments, _warp_amax(_amax_of(values), lanes))
                 place = row * ceil_div(k, BLOCK) + ceil_div(column, BLOCK)
                 ptx.store_global(arguments.scale + 4 * place, [scale], when=(column < k) & (column & BLOCK - 1 == 0))
-            values = values if spec.scales == Scales.NONE else _divided(values, scale)
+            values = values if spec.scales == Scales.NONE else _divide(values, scale)
             store_run(address, spec.out, column, k, spec.aligned, values)
 
     def _scale(self, arguments: RowArguments, amax: Float32) -> Float32:
@@ -140,19 +140,19 @@ class RowKernel:
         return ptx.select(scale == 0.0, arguments.zero_scale, scale)
 
 
-def _highest(values: Sequence[Float32]) -> Float32:
+def _fmax_reduce(values: Sequence[Float32]) -> Float32:
     return functools.reduce(functools.partial(cute.arch.fmax, nan=True), values)
 
 
 def _amax_of(values: Sequence[Float32]) -> Float32:
-    return _highest([cute.math.absf(value) for value in values])
+    return _fmax_reduce([cute.math.absf(value) for value in values])
 
 
 def _warp_amax(amax: Float32, lanes: int = 32) -> Float32:
     if lanes == 32:  # Floats with no sign are in the order of their bits, with NaN last.
         return Int32(cute.arch.warp_redux_sync(amax.bitcast(Int32), "max")).bitcast(Float32)
     for bit in range(lanes.bit_length() - 1):
-        amax = _highest([amax, cute.arch.shuffle_sync_bfly(amax, 1 << bit)])
+        amax = _fmax_reduce([amax, cute.arch.shuffle_sync_bfly(amax, 1 << bit)])
     return amax
 
 
@@ -162,16 +162,16 @@ def _warp_sum(value: Float32) -> Float32:
     return value
 
 
-def _across_cta(squares: Float32, amax: Float32, warps: Int32) -> tuple[Float32, Float32]:
+def _cta_reduce(squares: Float32, amax: Float32, warps: Int32) -> tuple[Float32, Float32]:
     lane, shared = cute.arch.lane_idx(), ptx.shared_base()
     ptx.store_shared(shared + 8 * cute.arch.warp_idx(), [_warp_sum(squares), _warp_amax(amax)], when=lane == 0)
     cute.arch.sync_threads()
-    theirs = ptx.load_shared(Float32, 2, shared + 8 * cutlass.min(lane, warps - 1))
-    return _warp_sum(ptx.select(lane < warps, theirs[0], 0.0)), _warp_amax(theirs[1])
+    partials = ptx.load_shared(Float32, 2, shared + 8 * cutlass.min(lane, warps - 1))
+    return _warp_sum(ptx.select(lane < warps, partials[0], 0.0)), _warp_amax(partials[1])
 
 
-def _divided(values: Sequence[Float32], scale: Float32) -> Sequence[Float32]:
-    """Correctly rounded quotients. One reciprocal and a correction give them at a third of the cost."""
+def _divide(values: Sequence[Float32], scale: Float32) -> Sequence[Float32]:
+    """Returns correctly rounded quotients, from one reciprocal and a correction at a third of a division's cost."""
 
     def corrected() -> list[Float32]:
         reciprocal = 1.0 / scale

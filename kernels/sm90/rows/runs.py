@@ -1,4 +1,4 @@
-"""A thread's runs of eight elements, on their way from and to global memory."""
+"""Vectorized global loads and stores of a *run*: eight adjacent elements of a row."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from cutlass_ops.kernels.gemm.arguments import View
 
 
 def load_run(view: View, dtype: torch.dtype, row: Int64, first: Int32, k: Int32, aligned: bool) -> list[Float32]:
-    """Elements past the row's end are zeros."""
+    """Loads the run from column `first` as fp32. Elements past the row's end are zeros."""
     if not aligned:
         return [ptx.load_or_zero(dtype, view.at(dtype, row, first + i, 0), first + i < k) for i in range(RUN)]
     address = view.at(dtype, row, 0, 0) + Int64(cutlass.min(first, k - RUN)) * dtype.itemsize
@@ -24,7 +24,7 @@ def load_run(view: View, dtype: torch.dtype, row: Int64, first: Int32, k: Int32,
 
 
 def store_run(row: Int64, dtype: torch.dtype, first: Int32, k: Int32, aligned: bool, values: Sequence[Float32]) -> None:
-    """`row` is the address of a contiguous one."""
+    """Stores a run from column `first` of the contiguous row whose address is `row`."""
     size, each = dtype.itemsize, 4 // dtype.itemsize
     words = [_word(dtype, values[i : i + each]) for i in range(0, RUN, each)]
     address = row + Int64(first) * size

@@ -14,11 +14,11 @@ from cutlass_ops.kernels.common.attention.arguments import Strided
 from cutlass_ops.kernels.common.dtypes import dsl_type
 from cutlass_ops.kernels.common.pipeline import BARRIER_BYTES, Pipeline
 from cutlass_ops.kernels.gemm.cute.operands import TensorMap
-from cutlass_ops.kernels.sm90.prefill.config import ITEM_BYTES, NOTE_BYTES, STAGES, TILE_ROWS, PrefillSpec
+from cutlass_ops.kernels.sm90.prefill.config import STAGES, TILE_INFO_BYTES, TILE_ROWS, WORK_BYTES, PrefillSpec
 
 
 @dataclass(frozen=True)
-class Panel:
+class SmemTile:
     """The stages of one operand. A stage is cut into strips of columns, each as wide as a swizzle."""
 
     dtype: torch.dtype
@@ -39,7 +39,7 @@ class Panel:
         return self.rows * self.row_bytes
 
     def at(self, stage: Int32, row: Int32, byte: int, own: Int32) -> Int32:
-        """The address of byte `byte + own` of a row. The two share no bit, and `own` lies within a strip."""
+        """Returns the address of byte `byte + own` of a row. The two share no bit, and `own` lies within a strip."""
         strip, within = divmod(byte, self.strip_bytes)
         line = row * self.strip_bytes
         swizzled = own ^ (line >> 3 & self.strip_bytes - 16) ^ within
@@ -61,9 +61,9 @@ class Panel:
         op = cpasync.CopyBulkTensorTileG2SOp()
         return TensorMap(*cpasync.make_tiled_tma_atom(op, source, self._layout(), (self.rows, self.columns)))
 
-    def load(self, tensor_map: Any, corner: tuple[Int32, ...], stage: Int32, barrier: cute.Pointer) -> None:
-        """A whole warp calls this. `corner` is the sequence, head, row and column."""
-        batch, head, row, column = corner
+    def load(self, tensor_map: Any, origin: tuple[Int32, ...], stage: Int32, barrier: cute.Pointer) -> None:
+        """Issues the TMA load of the tile at `origin` (sequence, head, row, column). A whole warp calls this."""
+        batch, head, row, column = origin
         shifted = cute.domain_offset((row, column), tensor_map.coordinates[None, None, head, batch])
         box = cute.local_tile(shifted, (self.rows, self.columns), (0, 0))
         modes = cute.group_modes(self.tensor(stage), 0, 2), cute.group_modes(box, 0, 2)
@@ -79,7 +79,7 @@ class Panel:
         return cute.tile_to_shape(atom, (self.rows, self.columns)[::way], order=(0, 1)[::way])
 
 
-class Item(NamedTuple):
+class WorkTile(NamedTuple):
     """A block of one head's queries."""
 
     batch: Int32
@@ -89,16 +89,16 @@ class Item(NamedTuple):
     tiles: Int32  # of keys that it attends to; -1 says that no work is left
 
 
-class Shared:
-    """A stage of q comes with its item, and a stage of k with its bias and a note of which tile it is."""
+class SharedStorage:
+    """A CTA's shared memory. A stage of q carries its work tile, and one of k its bias and its first key."""
 
     def __init__(self, spec: PrefillSpec) -> None:
         self.spec = spec
         features, plan = spec.features, spec.shared
-        self.q = Panel(features.q, TILE_ROWS, spec.width, plan.q)
-        self.k, self.v = (Panel(features.q, spec.tile_keys, spec.width, offset) for offset in (plan.k, plan.v))
+        self.q = SmemTile(features.q, TILE_ROWS, spec.width, plan.q)
+        self.k, self.v = (SmemTile(features.q, spec.tile_keys, spec.width, offset) for offset in (plan.k, plan.v))
         entry = features.mask if features.mask and features.mask.is_floating_point else torch.uint8
-        self.bias = Panel(entry, TILE_ROWS, spec.tile_keys, plan.bias)
+        self.bias = SmemTile(entry, TILE_ROWS, spec.tile_keys, plan.bias)
 
     @property
     def k_pipeline(self) -> Pipeline:
@@ -112,19 +112,19 @@ class Shared:
     def q_pipeline(self) -> Pipeline:
         return self._pipeline(2, self.spec.q_stages)
 
-    def write_item(self, turn: Int32, item: Item) -> None:
-        ptx.store_shared(self._item_address(turn), item[:4])
-        ptx.store_shared(self._item_address(turn) + 16, item[4:])
+    def write_work(self, q_step: Int32, work: WorkTile) -> None:
+        ptx.store_shared(self._work_address(q_step), work[:4])
+        ptx.store_shared(self._work_address(q_step) + 16, work[4:])
 
-    def read_item(self, turn: Int32) -> Item:
-        address = self._item_address(turn)
-        return Item(*_read_for_the_warp(4, address), *_read_for_the_warp(1, address + 16))
+    def read_work(self, q_step: Int32) -> WorkTile:
+        address = self._work_address(q_step)
+        return WorkTile(*_read_and_broadcast(4, address), *_read_and_broadcast(1, address + 16))
 
-    def write_note(self, step: Int32, first_key: Int32, has_bias: Int32) -> None:
-        ptx.store_shared(self._note_address(step), [first_key, has_bias])
+    def write_tile_info(self, step: Int32, first_key: Int32, has_bias: Int32) -> None:
+        ptx.store_shared(self._tile_info_address(step), [first_key, has_bias])
 
-    def read_note(self, step: Int32) -> tuple[Int32, ...]:
-        return _read_for_the_warp(2, self._note_address(step))
+    def read_tile_info(self, step: Int32) -> tuple[Int32, ...]:
+        return _read_and_broadcast(2, self._tile_info_address(step))
 
     @cute.jit
     def release(self, pipeline: Pipeline, step: Int32, wanted: Any = True) -> None:
@@ -135,14 +135,14 @@ class Shared:
     def _pipeline(self, place: int, stages: int) -> Pipeline:
         return Pipeline(ptx.shared_base() + self.spec.shared.barriers + place * 2 * STAGES * BARRIER_BYTES, stages)
 
-    def _item_address(self, turn: Int32) -> Int32:
-        return ptx.shared_base() + self.spec.shared.items + self.q_pipeline.stage(turn) * ITEM_BYTES
+    def _work_address(self, q_step: Int32) -> Int32:
+        return ptx.shared_base() + self.spec.shared.work_tiles + self.q_pipeline.stage(q_step) * WORK_BYTES
 
-    def _note_address(self, step: Int32) -> Int32:
-        return ptx.shared_base() + self.spec.shared.notes + self.k_pipeline.stage(step) * NOTE_BYTES
+    def _tile_info_address(self, step: Int32) -> Int32:
+        return ptx.shared_base() + self.spec.shared.tile_infos + self.k_pipeline.stage(step) * TILE_INFO_BYTES
 
 
-def _read_for_the_warp(count: int, address: Int32) -> tuple[Int32, ...]:
-    """Only the lane that releases a stage reads it. racecheck does not see that `sync_warp` orders other reads."""
+def _read_and_broadcast(count: int, address: Int32) -> tuple[Int32, ...]:
+    """Reads in the lane that releases the stage, since racecheck does not see that `sync_warp` orders the others."""
     words = ptx.load_shared(Int32, count, address, when=cute.arch.lane_idx() == 0)
     return tuple(warp.from_lane(word, 0) for word in words)

@@ -1,4 +1,4 @@
-"""The two products of a tile, from shared memory through tensor memory to registers. All of tcgen05 is here."""
+"""A tile's two MMAs, from shared memory through tensor memory to registers. All use of tcgen05 is here."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from cutlass_ops.kernels.common.dtypes import dsl_type
 from cutlass_ops.kernels.common.pipeline import barrier_at
 from cutlass_ops.kernels.sm100 import hardware, tensor_memory
 from cutlass_ops.kernels.sm100.decode.config import LANES, MMA_DEPTH, DecodeSpec
-from cutlass_ops.kernels.sm100.decode.shared import Matrix, meet
+from cutlass_ops.kernels.sm100.decode.shared import Matrix, sync_consumers
 
 
 def tiled_mma(spec: DecodeSpec, transposed: bool) -> cute.TiledMma:
@@ -36,8 +36,8 @@ class TensorCores:
     warp: Int32  # of the CTA
 
     @cute.jit
-    def open(self) -> None:
-        """The whole CTA calls this, and meets in it."""
+    def allocate(self) -> None:
+        """Allocates tensor memory. The whole CTA calls this, and synchronizes in it."""
         if self.warp == 0:
             with cute.arch.elect_one():
                 cute.arch.mbarrier_init(self._done(), 1)
@@ -49,8 +49,8 @@ class TensorCores:
         tensor_memory.fence_after_sync()
 
     @cute.jit
-    def close(self) -> None:
-        """Likewise."""
+    def free(self) -> None:
+        """Frees tensor memory. The whole CTA calls this, and synchronizes in it."""
         tensor_memory.fence_before_sync()
         cute.arch.sync_threads()
         tensor_memory.fence_after_sync()
@@ -58,15 +58,15 @@ class TensorCores:
             tensor_memory.free(self.spec.tmem_columns, self._address())
 
     def multiply(self, a: Matrix, b: Matrix, transposed: bool, step: Int32) -> list[list[Float32]]:
-        """`a @ b.T`, or `a.T @ b.T`. For each 128 rows of that, a consumer gets the row of its own number.
+        """Returns `a @ b.T`, or `a.T @ b.T`. Of each 128 rows of the result, consumer thread `i` gets row `i`.
 
-        The consumers call this together, with steps that count up from 0, and meet in it. What they wrote or waited
-        for before it is multiplied, and afterwards they may overwrite both operands.
+        The consumers call this together, with steps that count up from 0, and synchronize in it. What they wrote or
+        waited for before it is multiplied, and afterwards they may overwrite both operands.
         """
         address, rows = self._address(), self.spec.rows
         cute.arch.fence_view_async_shared()  # The tensor cores read through another proxy than threads write.
         tensor_memory.fence_before_sync()
-        meet()  # Everybody has also read the last product, which this one overwrites.
+        sync_consumers()  # Everybody has also read the last product, which this one overwrites.
         tensor_memory.fence_after_sync()
         self._start(a, b, transposed, address)
         cute.arch.mbarrier_wait(self._done(), step & 1)
@@ -82,7 +82,7 @@ class TensorCores:
             tensor_memory.commit(self._done())
 
     def _issue(self, a: Matrix, b: Matrix, transposed: bool, address: Int32) -> None:
-        """`tCrA` and `tCrB` are descriptors of the operands' slices, and `tCtC` is in tensor memory."""
+        """Issues the MMAs. `tCrA` and `tCrB` are descriptors of the operands, and `tCtC` is in tensor memory."""
         spec, dtype = self.spec, mma_dtype(self.spec.features)
         mma = tiled_mma(spec, transposed)
         tCrA = mma.make_fragment_A(mma.get_slice(0).partition_A(a.tensor(dtype, transposed)))
@@ -105,7 +105,7 @@ class TensorCores:
 
 
 def _load_lanes(address: Int32, columns: int) -> list[Float32]:
-    """Thread `i` of a warp gets so many columns of the `i`th lane from the address."""
+    """Loads `columns` columns of tensor memory. Thread `i` of a warp gets lane `i` from `address`."""
     registers = ", ".join(f"{{$w{i}}}" for i in range(columns))
     # One statement with its wait, so that no use of the registers can be moved between the two.
     load = f"tcgen05.ld.sync.aligned.32x32b.x{columns}.b32 {{ {registers} }}, [{{$r0}}];"
