@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,9 @@ import torch
 import transformers
 
 import cutlass_ops
-from cutlass_ops.hf.generation import cache, graphs, loop
+from cutlass_ops.hf.generation import cache, graphs, loop, rehearsal
+from cutlass_ops.hf.generation.library import Library
+from cutlass_ops.lowering import capturable
 from tests.hf import checkpoints
 from tests.hf.generating import (
     LOGITS,
@@ -193,6 +196,21 @@ def test_the_summary_says_what_is_off_and_why(device, traced):
     want = bart.generate(**inputs(device), max_new_tokens=3)
     assert cutlass_ops.optimize(bart).off["the decode step"] == "it has an encoder"
     assert torch.equal(bart.generate(**inputs(device), max_new_tokens=3), want) and not traced
+
+
+def test_a_rehearsal_runs_every_kind_of_layer_and_compiles_nothing_more(monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
+    monkeypatch.setattr(rehearsal, "_PROMPTS", (64, 32))
+    runs = Counter()
+    monkeypatch.setattr(capturable, "backend", lambda graph, _: lambda *x: runs.update([graph]) or graph(*x))
+    monkeypatch.setattr(Library, "_finish", lambda _, program: rehearsal.wanted_kernels(program, weights()) or True)
+    model, stock = optimized_pair("gemma3_text")
+
+    def weights():
+        return model.generate._library.refresh()[0]
+
+    assert_same(model, stock, inputs("cpu"), max_new_tokens=1)
+    assert len(runs) == 7  # two kinds of layer in three forms each, and the head
 
 
 def test_it_leaves_a_cpu_alone_and_refuses_other_modules():

@@ -11,12 +11,14 @@ from rich.progress import track
 from torch import Tensor
 
 from cutlass_ops import settings
-from cutlass_ops.hf.generation import graphs
+from cutlass_ops.hf.generation import graphs, rehearsal
 from cutlass_ops.hf.generation.program import Form, Memo, Program
 from cutlass_ops.hf.generation.snapshot import Snapshot
 from cutlass_ops.hf.masks import check_model
 from cutlass_ops.lowering.capturable import NotCapturableError
 from cutlass_ops.lowering.inspection import checking
+from cutlass_ops.tuning import compiling
+from cutlass_ops.utils.errors import first_line
 
 log = logging.getLogger("cutlass_ops")
 
@@ -25,6 +27,7 @@ class Library:
     def __init__(self, model: Any) -> None:
         self.model = model
         self._snapshot: Snapshot | None = None
+        self._obstacle: str | None = None
         self._settings: object = None
         self._memos: dict[object, Memo] = {}  # by the settings
         self._programs = Memo()  # of the snapshot, by their form
@@ -36,10 +39,13 @@ class Library:
         with graphs.launching:
             weights, now = self._snapshot and self._snapshot.weights(), _settings()
             if weights is None or now != self._settings:
-                self._snapshot, self._settings, self._programs = Snapshot(self.model), now, Memo()
-                weights = self._snapshot.weights()
-            assert self._snapshot is not None and weights is not None
-            return weights, self._snapshot.addresses
+                self._snapshot, self._settings, self._programs = None, now, Memo()
+                try:
+                    self._snapshot = Snapshot(self.model)
+                    self._obstacle, weights = self._snapshot.obstacle, self._snapshot.weights()
+                except (NotCapturableError, RuntimeError) as error:  # as for a sparse weight, which has no address
+                    self._obstacle = first_line(error)
+            return weights or [], self._snapshot.addresses if self._snapshot else 0
 
     def program(self, form: Form, compiles: bool = True) -> Program:
         """Raises `NotCapturableError` with the reason, if there is none."""
@@ -66,12 +72,17 @@ class Library:
         if pieces := [piece for piece in program.pieces() if not piece.is_finished]:
             for piece in _shown(pieces, f"compiling the {'decode step' if program.form.is_step else 'prompt'}"):
                 piece.finish()
+            if self.model.device.type == "cuda" and not checking.is_on():
+                kernels = rehearsal.wanted_kernels(program, self.refresh()[0])
+                self._building.append(threading.Thread(target=compiling.in_parallel, args=(kernels,), daemon=True))
+                self._building[-1].start()
+                if program.form.is_step:
+                    rehearsal.load_sampling(program.logits)
         return True
 
     def _find(self, form: Form) -> Program:
-        assert self._snapshot is not None
-        if self._snapshot.obstacle:
-            raise NotCapturableError(self._snapshot.obstacle)
+        if self._obstacle or self._snapshot is None:
+            raise NotCapturableError(self._obstacle)
         try:
             check_model(type(self.model.config.get_text_config(decoder=True)).__module__)
         except ValueError:
