@@ -158,6 +158,7 @@ class Engine:
             "it returns attentions or hidden states": request.returns("attentions") or request.returns("hidden_states"),
             "it keeps several GPUs in step": synced_gpus,
             "its tokens are not on the model's device": request.tokens.device != model.device,
+            "TORCH_COMPILE_DISABLE is set": torch._dynamo.config.disable,
             "autocast is on": torch.is_autocast_enabled(model.device.type),
             "its inputs are prepared by other code, as in prompt tuning": preparer is not model,
             "its own processors or criteria may use its cache between two tokens": request.has_own_rules

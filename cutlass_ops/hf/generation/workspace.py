@@ -27,12 +27,17 @@ class Workspace:
         self._views.pop(name, None)
         with torch.inference_mode(False):
             if name not in self._buffers or len(self._buffers[name]) < size:
-                if self._buffers.pop(name, None) is not None:
-                    self.graphs.clear()
+                self._release(name)
                 self._buffers[name] = torch.empty(max(size, _LEAST_BYTES), dtype=torch.uint8, device=self.device)
             view = self._buffers[name][:size].view(dtype).view(layout[0])
         self._views[name] = layout, view
         return view
+
+    def _release(self, name: Hashable) -> None:
+        if (buffer := self._buffers.pop(name, None)) is not None:
+            self.graphs.clear()
+            if buffer.is_cuda:  # It may have been allocated on another stream than the one that still uses it.
+                buffer.record_stream(torch.cuda.current_stream())
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
