@@ -44,9 +44,10 @@ def launch(
 
 @triton.jit
 def _score(
-    logits, scores, noisy, maxima, steps, seen, marks, reals, integers,
-    VOCABULARY: tl.constexpr, GROUPS: tl.constexpr, DRAWS: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor, scores: tl.tensor, noisy: tl.tensor, maxima: tl.tensor, steps: tl.tensor, seen: tl.tensor,
+    marks: tl.tensor, reals: tl.tensor, integers: tl.tensor, VOCABULARY: tl.constexpr, GROUPS: tl.constexpr,
+    DRAWS: tl.constexpr,
+) -> None:  # fmt: skip
     blocks: tl.constexpr = GROUPS // _SCORED_GROUPS
     row = (tl.program_id(0) // blocks).to(tl.int64)
     group = tl.program_id(0) % blocks * _SCORED_GROUPS + tl.arange(0, _SCORED_GROUPS)
@@ -75,9 +76,10 @@ def _score(
 
 @triton.jit
 def _choose(
-    tokens, status, listed, scores, noisy, maxima, steps, seen, marks, reals, integers,
+    tokens: tl.tensor, status: tl.tensor, listed: tl.tensor, scores: tl.tensor, noisy: tl.tensor, maxima: tl.tensor,
+    steps: tl.tensor, seen: tl.tensor, marks: tl.tensor, reals: tl.tensor, integers: tl.tensor,
     VOCABULARY: tl.constexpr, GROUPS: tl.constexpr, PADDED_GROUPS: tl.constexpr, DRAWS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     scores, noisy, listed = scores + row * GROUPS * _GROUP, noisy + row * GROUPS * _GROUP, listed + row * GROUPS
     group = tl.arange(0, PADDED_GROUPS)
@@ -106,7 +108,10 @@ def _choose(
 
 
 @triton.jit
-def _draw(scores, noisy, listed, group, best, top, reals, top_k):
+def _draw(
+    scores: tl.tensor, noisy: tl.tensor, listed: tl.tensor, group: tl.tensor, best: tl.tensor, top: tl.tensor,
+    reals: tl.tensor, top_k: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     # A bound that top_k groups reach, and so at least as many tokens
     low, high = tl.full((), _LOWEST_RANK, tl.int64), _rank(top) + 1
     is_open = top_k > 0
@@ -144,7 +149,10 @@ def _draw(scores, noisy, listed, group, best, top, reals, top_k):
 
 
 @triton.jit
-def _best_above(scores, noisy, listed, length, top, cut, floor, pivot_score, pivot):
+def _best_above(
+    scores: tl.tensor, noisy: tl.tensor, listed: tl.tensor, length: tl.tensor, top: tl.tensor, cut: tl.tensor,
+    floor: tl.tensor, pivot_score: tl.tensor, pivot: tl.tensor,
+) -> tl.tuple:  # fmt: skip
     """Of the tokens from `cut` up that outrank `pivot`: their mass, and the draw among those from `floor` up, or -1.
 
     Of two equal scores the later token ranks higher, as in transformers' ascending sort.
@@ -163,7 +171,7 @@ def _best_above(scores, noisy, listed, length, top, cut, floor, pivot_score, piv
 
 
 @triton.jit
-def _tile(scores, listed, start, length):
+def _tile(scores: tl.tensor, listed: tl.tensor, start: tl.tensor, length: tl.tensor) -> tl.tuple:
     """The tokens and the scores of the listed groups from `start` on."""
     place = start + tl.arange(0, _TILE_GROUPS)
     token = tl.load(listed + place, place < length, 0)[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
@@ -171,13 +179,13 @@ def _tile(scores, listed, start, length):
 
 
 @triton.jit
-def _rank(x):
+def _rank(x: tl.tensor) -> tl.tensor:
     """An integer that orders floats as their values do."""
     bits = x.to(tl.int32, bitcast=True)
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64)
 
 
 @triton.jit
-def _value(rank):
+def _value(rank: tl.tensor) -> tl.tensor:
     bits = rank.to(tl.int32)
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)

@@ -57,7 +57,8 @@ class Engine:
             self._idle.clear()
             return type(self._model).generate(self._model, *args, **kwargs)
         # transformers takes its loop from the model's class. This view of the model differs in nothing else.
-        view: Any = object.__new__(_with_our_loop(type(self._model)))
+        kind: Any = type(self._model)
+        view: Any = object.__new__(_with_our_loop(kind))
         object.__setattr__(view, "__dict__", vars(self._model))
         object.__setattr__(view, "_engine", self)
         try:
@@ -75,7 +76,7 @@ class Engine:
             reason = "it has an encoder"
         elif any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in _LOOP_METHODS):
             reason = "the model has a token loop of its own"
-        elif "position_ids" not in parameters_of(type(model)):
+        elif "position_ids" not in parameters_of(model):
             reason = "the model takes no position_ids"
         else:
             return None

@@ -41,11 +41,12 @@ class Graphs:
     def _capture(self, call: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """Capturing runs nothing. `torch.cuda.graph` is not used, because it would empty the allocator's cache."""
         graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        pool = None if self._newest is None else self._newest.pool()
         gc.disable()  # Freeing another model's graph would end the capture.
         try:
             with torch.cuda.stream(self._stream):
                 with torch.inference_mode(False):  # It makes tensors for the generator, which later graphs write to.
-                    graph.capture_begin(self._newest and self._newest.pool(), capture_error_mode="thread_local")
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     call()
                 finally:

@@ -208,15 +208,19 @@ class Program:
         return Piece(function, [*specs, *state], range(2 + len(inputs), len(specs)), hints), state
 
 
+def parameters_of(model: nn.Module) -> frozenset[str]:
+    """The names that its class's forward takes."""
+    return _parameters(type(model).forward)
+
+
 @functools.cache
-def parameters_of(kind: Any) -> frozenset[str]:
-    """The names that a class's forward takes."""
-    return frozenset(inspect.signature(kind.forward).parameters)
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def cache_keyword(model: nn.Module) -> str:
     """It differs between releases of transformers."""
-    return "cache" if "cache" in parameters_of(type(model)) else "past_key_values"
+    return "cache" if "cache" in parameters_of(model) else "past_key_values"
 
 
 class _Stub(nn.Module):

@@ -102,7 +102,7 @@ class Slots:
     def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, ...]:
         if self._visible:
             raise NotCapturableError("a layer writes its cache twice")
-        batch, _, queries, _ = keys.shape
+        batch, queries = keys.shape[0], keys.shape[2]
         lengths, counts = self._lengths[:, None].long(), self._counts[:, None].long()
         if queries == 1:
             places = lengths - 1 if self._ring is None else (lengths - 1) % self._stores[0].shape[2]

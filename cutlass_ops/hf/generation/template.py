@@ -63,7 +63,7 @@ class Description:
         self.template = self._describe(root)
 
     def _describe(self, value: Any) -> Template:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, _CONSTANTS):
             return "constant", kind, value
         if id(value) in self._holes:
