@@ -94,8 +94,10 @@ class Engine:
             return "the model has a cache of its own"
         config = model.config.get_text_config(decoder=True)
         cache, tokens = DynamicCache(config=config), torch.zeros(1, 2, dtype=torch.int64, device=model.device)
+        self._library.refresh()
+        if self._library.obstacle:  # such as a hook, which must not see the pass below
+            return self._library.obstacle
         try:
-            self._library.refresh()
             if any(isinstance(entry, Recurrent) for entry in entries_of(cache, config)):
                 if which == PROMPT:
                     return "its recurrent layers loop over the prompt"

@@ -27,7 +27,7 @@ class Library:
     def __init__(self, model: Any) -> None:
         self.model = model
         self._snapshot: Snapshot | None = None
-        self._obstacle: str | None = None
+        self.obstacle: str | None = None  # why nothing of the model, as it is now, can be compiled
         self._settings: object = None
         self._memos: dict[object, Memo] = {}  # by the settings
         self._programs = Memo()  # of the snapshot, by their form
@@ -42,9 +42,9 @@ class Library:
                 self._snapshot, self._settings, self._programs = None, now, Memo()
                 try:
                     self._snapshot = Snapshot(self.model)
-                    self._obstacle, weights = self._snapshot.obstacle, self._snapshot.weights()
+                    self.obstacle, weights = self._snapshot.obstacle, self._snapshot.weights()
                 except (NotCapturableError, RuntimeError) as error:  # as for a sparse weight, which has no address
-                    self._obstacle = first_line(error)
+                    self.obstacle = first_line(error)
             return weights or [], self._snapshot.addresses if self._snapshot else 0
 
     def program(self, form: Form, compiles: bool = True) -> Program:
@@ -81,8 +81,8 @@ class Library:
         return True
 
     def _find(self, form: Form) -> Program:
-        if self._obstacle or self._snapshot is None:
-            raise NotCapturableError(self._obstacle)
+        if self.obstacle or self._snapshot is None:
+            raise NotCapturableError(self.obstacle)
         try:
             check_model(type(self.model.config.get_text_config(decoder=True)).__module__)
         except ValueError:
