@@ -17,17 +17,26 @@ from cutlass_ops.ops.decode_attention import MAX_QUERIES
 _FOR_OTHER_LAYERS = (
     "cache_position",
     "encoder_hidden_states",
+    "image_grid_thw",
+    "image_sizes",
     "labels",
     "logits_to_keep",
+    "max_length_k",
+    "max_length_q",
     "mm_token_type_ids",
     "num_items_in_batch",
     "output_hidden_states",
     "past_key_values",
     "position_embeddings",
     "position_ids",
+    "second_per_grid_ts",
+    "seq_idx",
     "shift_labels",
     "token_type_ids",
+    "tokenizer",
+    "video_grid_thw",
 )
+_BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k"  # of the sequences that are packed into one row
 
 
 def attention_forward(
@@ -54,6 +63,10 @@ def attention_forward(
     keys that a sparse attention has selected for each query.
     """
     check_model(type(module).__module__)
+    if query.shape[0] == 1 and all(others.get(name) is not None for name in _BOUNDS):
+        bounds = [cast(Tensor, others.pop(name)) for name in _BOUNDS]
+        is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        attention_mask = _packed(attention_mask, is_causal, query.shape[2], key.shape[2], *bounds)
     for name, given in others.items():
         if given is not None and not isinstance(given, bool) and name not in _FOR_OTHER_LAYERS:
             raise ValueError(f'attn_implementation="cutlass_ops" does not take {name}; use "sdpa" or "eager"')
@@ -110,6 +123,16 @@ def _ops_take(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> bool:
         and q.shape[3] % 8 == 0
         and q.shape[3] <= MAX_HEAD_SIZE
     )
+
+
+def _packed(mask: Tensor | None, causal: bool, queries: int, keys: int, q_bounds: Tensor, k_bounds: Tensor) -> Tensor:
+    """Narrows the mask so that a query sees only the keys of its own sequence."""
+    query, key = (torch.arange(count, device=q_bounds.device) for count in (queries, keys))
+    q_sequence, k_sequence = torch.bucketize(query, q_bounds, right=True), torch.bucketize(key, k_bounds, right=True)
+    is_own = (q_sequence[:, None] == k_sequence)[None, None]
+    if mask is None:
+        return is_own.tril() if causal and queries > 1 else is_own
+    return mask & is_own if mask.dtype == torch.bool else _masked(mask, is_own)
 
 
 def _selected(mask: Tensor | None, indices: Tensor, keys: int) -> Tensor:

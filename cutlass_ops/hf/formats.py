@@ -55,6 +55,8 @@ def _fine_grained_experts(layer: Any) -> ExpertsRoute:
             raise LayoutError(f"it has {flag} set")
 
     def projection(name: str, input_scale: str) -> Projection:
+        if is_static and _was_loaded(getattr(layer, name)) and not _was_loaded(getattr(layer, input_scale)):
+            raise LayoutError(f"transformers did not load its {input_scale}, which holds no values")
         return _checked(Projection(scheme, name, f"{name}_scale_inv", input_scale if is_static else None), layer)
 
     down = projection("down_proj", "down_proj_activation_scale")
@@ -68,6 +70,10 @@ def _fine_grained_experts(layer: Any) -> ExpertsRoute:
         return ExpertsRoute(up, down)
     settings = [(name, x) for name, x in vars(layer).items() if x is None or isinstance(x, (int, float))]
     return ExpertsRoute(up, down, tuple((name, x) for name, x in settings if name != "training" and name[0] != "_"))
+
+
+def _was_loaded(parameter: Tensor) -> bool:
+    return getattr(parameter, "_is_hf_initialized", False)
 
 
 def _is_swiglu(gate: Callable[[Tensor], Tensor], device: torch.device) -> bool:

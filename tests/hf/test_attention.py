@@ -151,6 +151,19 @@ def test_dropout_drops(device, softcap):
     assert row_error(dropped, kept) > 0.3
 
 
+@pytest.mark.parametrize("with_positions", [True, False])
+def test_packed_sequences_do_not_see_each_other(device, with_positions):
+    model, stock = model_pair("llama", device)
+    tokens, bounds = torch.randint(3, 50, (1, 24)), torch.tensor([0, 7, 24], dtype=torch.int32, device=device)
+    packing = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": 17, "max_length_k": 17}
+    if with_positions:  # RoPE sees only the distances.
+        packing["position_ids"] = torch.cat([torch.arange(7), torch.arange(17)])[None].to(device)
+    with torch.no_grad():
+        logits = model(tokens.to(device), use_cache=False, **packing).logits.cpu()
+        expected = torch.cat([stock(part).logits for part in tokens.split([7, 17], 1)], 1)
+    assert row_error(logits, expected) < TOLERANCE
+
+
 @pytest.mark.parametrize("name", ["block_indices", "cu_seq_lens_q"])
 def test_an_unknown_argument_is_refused(name):
     q = torch.randn(1, 2, 4, 16)

@@ -251,6 +251,16 @@ def test_an_unsure_layout_is_named_and_left(make, reason):
     assert_untouched(model)
 
 
+def test_experts_whose_static_scales_were_not_loaded_are_left(tmp_path, monkeypatch):
+    def save_without(tensors, path, save=checkpoints.save_file):
+        save({name: x for name, x in tensors.items() if "down_proj_activation_scale" not in name}, path)
+
+    monkeypatch.setattr(checkpoints, "save_file", save_without)
+    model, _ = FORMATS["fine-grained experts static"](tmp_path)
+    reasons = list(prepare(model).skipped.values())
+    assert len(reasons) == LAYERS and all("did not load its down_proj_activation_scale" in each for each in reasons)
+
+
 def test_mxfp4_is_named_and_left():
     from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
