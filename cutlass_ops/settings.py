@@ -19,6 +19,8 @@ SWITCHES = (
     "norm",
     "shared_inputs",
     "small_kernels",
+    "streaming",
+    "dependent_launch",
     "unwrapping",
 )
 

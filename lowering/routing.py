@@ -98,6 +98,12 @@ def tuned_config(call: Node, device: torch.device) -> str | None:
     return autotune.kept_config(call, target, not is_target_assumed()) if target else None
 
 
+def overlaps(name: str, device: torch.device) -> bool:
+    """Returns whether one of the ways to overlap kernels is on. They are measured on Hopper alone."""
+    target = _target(device)
+    return target is not None and target.arch == "sm90" and not why_disabled(name)
+
+
 def is_target_assumed() -> bool:
     return _assumed_target.get() is not None
 

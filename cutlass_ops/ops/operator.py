@@ -20,6 +20,7 @@ from torch.autograd import profiler
 
 from cutlass_ops.kernels.runtime import dispatch, plan
 from cutlass_ops.kernels.runtime.layout import ALIGNMENT
+from cutlass_ops.kernels.runtime.overlap import Overlap, resolve
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.ops import library, schema
 
@@ -112,9 +113,10 @@ class Operator:
         schema.check_types(self._parameters, args)
         return self.overload(*args)
 
-    def run_into(self, out: Tensor, more_outs: Sequence[Tensor] = (), **arguments: Any) -> None:
+    def run_into(self, out: Tensor, more_outs: Sequence[Tensor] = (), overlap: str = "", **arguments: Any) -> None:
         """Writes the results to tensors of the caller's, whose rows are contiguous. Nothing can trace this."""
-        self._execute(tuple((self.defaults | arguments).values()), [out, *more_outs])
+        args = tuple((self.defaults | arguments).values())
+        self._execute(args, [out, *more_outs], resolve(overlap) if overlap else Overlap.PREFETCH)
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         """Returns what the op's reference gives, on any device."""
@@ -128,9 +130,9 @@ class Operator:
             torch.autograd.graph.increment_version(args[list(self.defaults).index(name)])
         return self._packed(self._execute(args, []))
 
-    def _execute(self, args: tuple[Any, ...], outs: list[Tensor]) -> list[Tensor]:
+    def _execute(self, args: tuple[Any, ...], outs: list[Tensor], overlap: Overlap = Overlap.PREFETCH) -> list[Tensor]:
         """Runs a call into `outs`, or if there are none, into new tensors, which it returns."""
-        key, tensors = _take_apart((*args, outs) if outs else args)
+        key, tensors = _take_apart((*args, outs, overlap) if outs else args)
         planned, addresses = self._find(key, tensors)
         if planned is None:
             call = self.call(*args)
@@ -141,7 +143,10 @@ class Operator:
             if kernel is None:
                 call.reference(*(outs := outs or _empty(wanted, device)))
                 return outs
-            planned, addresses = self._plan(kernel, args, outs, wanted, tensors), list(map(Tensor.data_ptr, tensors))
+            made = dispatch.new_plan(device)
+            made.overlap = overlap
+            planned = self._plan(kernel, made, args, outs, wanted, tensors)
+            addresses = list(map(Tensor.data_ptr, tensors))
             if not _observers and plan.wanted.get() is None:
                 self._keep(key, planned)
         planned.plan.run(tensors, addresses)
@@ -158,9 +163,14 @@ class Operator:
         return None, []
 
     def _plan(
-        self, kernel: Launch, args: tuple[Any, ...], outs: list[Tensor], wanted: list[Output], tensors: list[Tensor]
+        self,
+        kernel: Launch,
+        made: Plan,
+        args: tuple[Any, ...],
+        outs: list[Tensor],
+        wanted: list[Output],
+        tensors: list[Tensor],
     ) -> _Planned:
-        made = dispatch.new_plan(tensors[0].device)
         *fields, stand_ins = _map_tensors(made.stand_in, (*args, outs))
         stand_ins = stand_ins or [made.empty(*output) for output in wanted]
         self.call(*fields).launch(kernel, made, *stand_ins)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from cutlass_ops.kernels.runtime import compiler
 from cutlass_ops.kernels.runtime.layout import ALIGNMENT, has_aligned_rows, round_up
+from cutlass_ops.kernels.runtime.overlap import Overlap
 from cutlass_ops.kernels.runtime.target import Target
 
 Step = Callable[[list[Tensor], list[int]], Any]  # takes the tensors of a run, and their addresses
@@ -37,6 +38,7 @@ class Plan:
 
     def __init__(self, device: torch.device, target: Target) -> None:
         self.device, self.target = device, target
+        self.overlap = Overlap.PREFETCH  # the most that its matmuls may
         self._index = device.index
         self._slots: dict[torch.UntypedStorage, tuple[int, Tensor]] = {}
         self._allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
@@ -73,6 +75,10 @@ class Plan:
             self.call(Tensor.copy_, copy, tensor)
             self._copies[key] = copy
         return self._copies[key]
+
+    def owns(self, view: Tensor) -> bool:
+        """Returns whether the view is of one of the plan's allocations."""
+        return self._locate(view)[0] >= len(self._slots) - len(self._allocations)
 
     def with_aligned_rows(self, tensor: Tensor, alignment: int = ALIGNMENT) -> Tensor:
         return tensor if has_aligned_rows(tensor, alignment) else self.copy(tensor, pads_rows=True)

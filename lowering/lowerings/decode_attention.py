@@ -4,7 +4,7 @@ from typing import Any
 
 from torch._inductor.virtualized import V
 
-from cutlass_ops.lowering import patches
+from cutlass_ops.lowering import patches, routing
 from cutlass_ops.lowering.lowerings.attention import lower_attention
 from cutlass_ops.lowering.lowerings.extern import Lowering
 from cutlass_ops.lowering.nodes import REPLACES, hints
@@ -14,6 +14,8 @@ from cutlass_ops.ops import decode_attention
 def _lower(given: dict[str, Any]) -> Any:
     if REPLACES in V.graph.current_node.meta or given["seqlens"] is not None:
         patches.apply("small_kernels")
+        if routing.overlaps("dependent_launch", given["q"].get_device()):
+            patches.apply("dependent_launch")
     return lower_attention(decode_attention.OPERATOR, given)
 
 

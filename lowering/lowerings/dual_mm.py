@@ -9,7 +9,7 @@ from cutlass_ops.ops import dual_mm
 
 def _lower(given: dict[str, Any]) -> Any:
     operands = {name: in_fast_layout(given[name], -1 if name == "a" else -2) for name in ("a", "b0", "b1")}
-    return call_kernel(dual_mm.OPERATOR, given | operands)
+    return call_kernel(dual_mm.OPERATOR, given | operands, weights=["b0", "b1"])
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:

@@ -6,14 +6,14 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.lowering import empty_strided, fallback_handler, register_lowering
 from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
-from cutlass_ops.lowering import patches
+from cutlass_ops.lowering import patches, routing
 from cutlass_ops.lowering.nodes import name_arguments
 from cutlass_ops.ops.operator import Operator
 
@@ -49,13 +49,17 @@ class Lowering:
             if not V.graph.current_node.meta.get(PLANNED):
                 return call_op(*args, **kwargs)
             patches.apply("read_back")
+            if config.triton.enable_pdl and torch.cuda.get_device_capability()[0] >= 9:
+                patches.apply("dependent_launch")
             return self.lower(name_arguments(self.op, args, kwargs))
 
 
 class _KernelCall(ir.ExternKernelOut):
     """Passes every argument by keyword. The base class has no place for a list, or a tensor that may be None."""
 
-    def __init__(self, name: str, layout: ir.Layout, arguments: dict[str, Any], written: Sequence[str]) -> None:
+    def __init__(
+        self, name: str, layout: ir.Layout, arguments: dict[str, Any], written: Sequence[str], weights: Sequence[str]
+    ) -> None:
         realized = {key: list(map(self.realize_input, _tensors_in(argument))) for key, argument in arguments.items()}
         super().__init__(
             layout,
@@ -67,9 +71,31 @@ class _KernelCall(ir.ExternKernelOut):
         for tensor in (tensor for key in written for tensor in realized.get(key, ())):
             self.mutation_outputs.append(ir.MutationOutput(ir.NoneLayout(device=layout.device), tensor, self))
 
+        self.weights = [tensor for key in weights for tensor in realized.get(key, ())]
+
+    def codegen(self, wrapper: Any) -> None:
+        """The first matmul whose weights the graph never writes is its fence, and the later ones stream theirs."""
+        if self.weights and all(map(_is_never_written, self.weights)):
+            first = vars(wrapper).setdefault("cutlass_ops_fences", {}).setdefault(V.graph, self)
+            self.kwargs["overlap"] = "fence" if first is self else "stream"
+        super().codegen(wrapper)
+
     def codegen_args(self) -> list[str]:
         codes = iter(super().codegen_args())
         return [template.format(*islice(codes, template.count("{}"))) for template in self.templates]
+
+
+def _is_never_written(tensor: Any) -> bool:
+    name, graph = tensor.get_name(), V.graph
+    is_given = name in graph.graph_inputs or name in graph.constants
+    return is_given and name not in graph.mutated_buffers and name not in graph.mutated_inputs
+
+
+def _can_be_a_fence(out: ir.Layout) -> bool:
+    """Returns whether the call is sure to launch a kernel, on the graph's own stream."""
+    is_launched = all(V.graph.sizevars.statically_known_gt(size, 0) for size in out.size)
+    has_stream = "stream" in V.graph.current_node.meta.get("custom", ())
+    return is_launched and not has_stream and routing.overlaps("streaming", out.device)
 
 
 def _tensors_in(argument: Any) -> list[Any]:
@@ -83,17 +109,21 @@ def _template(argument: Any) -> str:
     return "{}" if isinstance(argument, ir.IRNode) else repr(argument)
 
 
-def call_kernel(operator: Operator, arguments: dict[str, Any], layouts: Sequence[ir.Layout] = ()) -> Any:
+def call_kernel(
+    operator: Operator, arguments: dict[str, Any], layouts: Sequence[ir.Layout] = (), weights: Sequence[str] = ()
+) -> Any:
     """Returns the buffer, or the buffers, that the op's `run_into` fills. By default they are dense.
 
     Inductor plans them all, and orders the call after the earlier readers of any argument that it writes to.
+    `weights` names the arguments that a matmul can stream.
     """
     patches.apply("peak_memory")
     first, *others = layouts or result_layouts()
     more = [empty_strided(each.size, each.stride, dtype=each.dtype, device=each.device) for each in others]
     given = {name: x for name, x in arguments.items() if x is not operator.defaults[name]}
     given |= {"more_outs": more} if more else {}
-    out = ir.TensorBox.create(_KernelCall(operator.name, first, given, ("more_outs", *operator.mutated)))
+    weights = weights if weights and _can_be_a_fence(first) else ()
+    out = ir.TensorBox.create(_KernelCall(operator.name, first, given, ("more_outs", *operator.mutated), weights))
     return (out, *more) if more else out
 
 

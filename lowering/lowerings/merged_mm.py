@@ -9,7 +9,7 @@ from cutlass_ops.ops import merged_mm
 
 def _lower(given: dict[str, Any]) -> Any:
     a, bs = in_fast_layout(given["a"], -1), [in_fast_layout(b, -2) for b in given["bs"]]
-    return call_kernel(merged_mm.OPERATOR, given | {"a": a, "bs": bs})
+    return call_kernel(merged_mm.OPERATOR, given | {"a": a, "bs": bs}, weights=["bs"])
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:

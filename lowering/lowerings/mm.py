@@ -8,7 +8,8 @@ from cutlass_ops.ops import mm
 
 
 def _lower(given: dict[str, Any]) -> Any:
-    return call_kernel(mm.OPERATOR, given | {"a": in_fast_layout(given["a"], -1), "b": in_fast_layout(given["b"], -2)})
+    operands = {"a": in_fast_layout(given["a"], -1), "b": in_fast_layout(given["b"], -2)}
+    return call_kernel(mm.OPERATOR, given | operands, weights=["b"])
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:

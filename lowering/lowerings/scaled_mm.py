@@ -9,9 +9,8 @@ from cutlass_ops.ops import scaled_mm
 
 
 def _lower(given: dict[str, Any]) -> Any:
-    return call_kernel(
-        scaled_mm.OPERATOR, given | {"a": with_innermost(given["a"], 1), "b": with_innermost(given["b"], 0)}
-    )
+    operands = {"a": with_innermost(given["a"], 1), "b": with_innermost(given["b"], 0)}
+    return call_kernel(scaled_mm.OPERATOR, given | operands, weights=["b"])
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:

@@ -17,6 +17,7 @@ from cutlass_ops.utils.errors import first_line
 # For each patch, the first version of torch that does not need it. None: every version so far does.
 _OBSOLETE_FROM = {
     "aot_dtypes": "2.14",
+    "dependent_launch": None,
     "peak_memory": None,
     "read_back": "2.14",
     "small_kernels": None,

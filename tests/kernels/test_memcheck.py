@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.property.families import FAMILIES, call_of
+from tests.property.families import FAMILIES, STREAMED, call_of, with_streamed_weights
 
 pytestmark = pytest.mark.gpu
 
@@ -19,7 +19,8 @@ def run_families(tool):
     """The two tools go opposite ways, so that side by side each compiles half of the kernels."""
     for family in FAMILIES if tool == "memcheck" else reversed(FAMILIES):
         print("running", family, flush=True)
-        call_of(family, "cuda")()
+        call = call_of(family, "cuda")
+        with_streamed_weights(call) if family in STREAMED else call()
         torch.cuda.synchronize()
     print("ran them all", flush=True)
 

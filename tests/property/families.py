@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import cutlass_ops
+from cutlass_ops.ops import operator
 from tests.grouped import INTERLEAVED, grouped_inputs, list_inputs
 from tests.helpers import BF16, E4M3, INT8, attention_inputs, scaled_mm_inputs
 from tests.layer import dual_inputs, merged_inputs, mm_inputs, quantize_inputs, rms_norm_inputs
@@ -73,3 +74,18 @@ def call_of(family, device):
     op, inputs = family.partition("-")[0], FAMILIES[family](device)
     function = getattr(torch.ops.cutlass_ops if "seed" in inputs else cutlass_ops, op)
     return lambda: tuple(tree_leaves(function(**inputs)))
+
+
+STREAMED = [family for family in FAMILIES if "mm" in family and not family.startswith("grouped")]
+
+
+def with_streamed_weights(call):
+    """Returns the result of a matmul's call, and that of the same call as a compiled graph makes it after its fence."""
+    seen = []
+    with operator.observing(lambda name, arguments, outs: seen.append((name, vars(arguments)))):
+        (usual,) = call()
+    ((name, arguments),) = seen
+    out = torch.empty_like(usual)
+    usual.cpu()  # This waits, so the weights are whole.
+    operator.OPERATORS[name].run_into(out, overlap="stream", **arguments)
+    return usual, out

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from cutlass_ops.hf.generation import stand_ins
 from cutlass_ops.hf.generation.snapshot import Part
 from cutlass_ops.hf.generation.template import Copy, Description, Template, unchanged
+from cutlass_ops.kernels.runtime import overlap
 from cutlass_ops.lowering.capturable import Function, NotCapturableError, Sizes, Spec, Trace
 
 # Kernels are chosen for these sizes, whichever come first, so that the disk cache serves every process.
@@ -154,8 +155,9 @@ class Program:
             tokens, positions, lengths, counts = inputs
             shared = list(first(sizes, [tokens, positions, lengths, *weights[-1]]))
             hidden, shared[0] = shared[0], tokens
-            for (layer, its_sizes), sources, state, own in zip(layers, self._sources, states, weights, strict=False):
-                (hidden,) = layer(its_sizes, [lengths, counts, hidden, *[shared[at] for at in sources], *own, *state])
+            with overlap.fenced():  # by the embedding
+                for (layer, known), sources, state, own in zip(layers, self._sources, states, weights, strict=False):
+                    (hidden,) = layer(known, [lengths, counts, hidden, *[shared[at] for at in sources], *own, *state])
             return last(sizes, [hidden[:, -1:].contiguous(), tokens, positions, *weights[-1]])[0]
 
         return run

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.naming import name_kernel
@@ -69,10 +69,10 @@ class PersistentGemm:
         self.prefetch_steps = 8 if spec.config.stages > 12 else 4
 
     @cute.jit
-    def __call__(self, launch: tuple[GemmArguments, Int64], stream: CUstream) -> None:
-        arguments, clusters = launch
+    def __call__(self, launch: tuple[GemmArguments, Int64, Int64], stream: CUstream) -> None:
+        arguments, clusters, overlap = launch
         name_kernel(self.kernel, self.spec.name)
-        self.kernel(arguments, clusters, self.tensor_maps(arguments)).launch(
+        self.kernel(arguments, clusters, overlap, self.tensor_maps(arguments)).launch(
             grid=(Int32(clusters) * self.config.cluster, 1, 1),
             block=(32 * self.warps, 1, 1),
             cluster=self._cluster_shape(),
@@ -98,26 +98,43 @@ class PersistentGemm:
         return step
 
     @cute.jit
-    def prefetch(self, cta: Cta) -> None:
+    def prefetch(self, cta: Cta, streams: Boolean | bool = False) -> None:
         """Brings the first weights to the L2. It is coherent, so the kernel before may still be writing them."""
         a, b = self.loaders(cta)
         a.prefetch_descriptors()
         b.prefetch_descriptors()
         if cutlass.const_expr(not cta.scheduler.reads_memory):
             tile = cta.scheduler.tile(cta.scheduler.start(), cta.cluster)
-            for step in cutlass.range(cutlass.min(tile.k_steps, self.prefetch_steps), unroll=1):
+            steps = ptx.select(streams, Int32(0), cutlass.min(tile.k_steps, self.prefetch_steps))
+            for step in cutlass.range(steps, unroll=1):
                 b.prefetch(tile.n, tile.k + step * self.spec.tile_k, tile.group)
 
     @cute.jit
-    def load_tile(self, cta: Cta, tile: Tile, first_step: Int32, turn: Int32) -> None:
-        """Fills the pipeline's stages for one tile, by TMA. One warp calls this."""
+    def stream_weights(self, cta: Cta, streams: Boolean) -> Int32:
+        """Fills the first stages, their weights before the wait and their rows of `a` after. Returns how many."""
+        pipeline, (a, b), tile_k = cta.pipeline, self.loaders(cta), self.spec.tile_k
+        tile = cta.scheduler.tile(cta.scheduler.start(), cta.cluster)
+        steps = ptx.select(streams, cutlass.min(tile.k_steps, pipeline.stages), 0)
+        for step in cutlass.range(steps, unroll=1):
+            with cute.arch.elect_one():
+                cute.arch.mbarrier_arrive_and_expect_tx(pipeline.full(step), self.tma_bytes)
+            b.load(tile.n, tile.k + step * tile_k, tile.group, step, pipeline.full(step))
+        cute.arch.griddepcontrol_wait()
+        for step in cutlass.range(steps, unroll=1):
+            a.load(tile.m, tile.k + step * tile_k, tile.group, step, pipeline.full(step))
+        return steps
+
+    @cute.jit
+    def load_tile(self, cta: Cta, tile: Tile, first_step: Int32, turn: Int32, filled: Int32 | None = None) -> None:
+        """Fills the pipeline's stages for one tile, by TMA, less the CTA's first `filled`. One warp calls this."""
         pipeline = cta.pipeline
         a, b = self.loaders(cta, tile)
         a_parts = self.a.parts
         rows = [tile.m + part * self.a.part_shape[0] for part in range(a_parts)]
         unused = sum(Int32(row >= tile.m_end) for row in rows) if cutlass.const_expr(a_parts > 1) else 0
         cute.arch.griddepcontrol_wait()
-        for i in cutlass.range(tile.k_steps, unroll=1):
+        start = 0 if cutlass.const_expr(filled is None) else cutlass.max(filled - first_step, 0)
+        for i in cutlass.range(start, tile.k_steps, unroll=1):
             step, k = first_step + i, tile.k + i * self.spec.tile_k
             pipeline.wait_empty(step)
             with cute.arch.elect_one():

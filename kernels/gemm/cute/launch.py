@@ -13,6 +13,7 @@ from cutlass_ops.kernels.gemm.epilogue.term import Operand, Staging
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK, Blockwise
 from cutlass_ops.kernels.gemm.request import Form, Request, Weight, launchable, promotes
 from cutlass_ops.kernels.runtime.layout import ALIGNMENT, ceil_div, has_aligned_rows
+from cutlass_ops.kernels.runtime.overlap import Overlap
 from cutlass_ops.kernels.runtime.plan import Plan
 
 MAX_STRIDE = 2**31 - 2**12  # bytes; a gather keeps a stride in 32 bits
@@ -39,6 +40,9 @@ def _launch_one(plan: Plan, request: Request, select: Select) -> None:
     is_one_weight, request = len(request.weights) == 1, request.with_sides_apart()
     k_major = _layouts(request, is_one_weight)
     request = _readable(plan, request, k_major)
+    # A copy of a weight is written just before the launch.
+    is_copied = any(plan.owns(x) for weight in request.weights for x in weight if x is not None)
+    overlap = min(plan.overlap, Overlap.FENCE) if is_copied else plan.overlap
     variant = _variant([request], k_major, is_one_weight)
 
     (m, n, k), form, groups, sm_count = request.sizes, request.form, request.groups, plan.target.sm_count
@@ -49,7 +53,7 @@ def _launch_one(plan: Plan, request: Request, select: Select) -> None:
         clusters = min(spec.resident_clusters(sm_count), spec.tiles(m, n) + min(groups, m) * spec.tiles(1, n))
     else:
         clusters = spec.clusters(sm_count, groups * sum(spec.tiles(m, width) for width in request.widths))
-    plan.launch(spec, (arguments_of(request), clusters))
+    plan.launch(spec, (arguments_of(request), clusters, overlap))
 
 
 def _launch_list(plan: Plan, groups: list[Request], select: Select) -> None:
@@ -82,7 +86,7 @@ def _launch_list(plan: Plan, groups: list[Request], select: Select) -> None:
         weights=tuple(weight._replace(b=unused) for weight in blank.weights),
     )  # fmt: skip
     tiles = sum(spec.tiles(*group.out.shape) for group in groups)
-    plan.launch(spec, (arguments, min(spec.resident_clusters(plan.target.sm_count), tiles)))
+    plan.launch(spec, (arguments, min(spec.resident_clusters(plan.target.sm_count), tiles), Overlap.PREFETCH))
 
 
 def _variant(groups: Sequence[Request], k_major: tuple[bool, ...], is_one_weight: bool) -> Variant:

@@ -203,4 +203,4 @@ class GemmSpec(TileSpec):
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm100.gemm.kernel import Gemm
 
-        return Gemm(self), (self.example_arguments(), 0)
+        return Gemm(self), (self.example_arguments(), 0, 0)

@@ -61,7 +61,7 @@ class Gemm(PersistentGemm):
         self.warps = self.consumer_warps + 3 + spec.gather_warps
 
     @cute.kernel
-    def kernel(self, arguments: GemmArguments, clusters: Int64, maps: TensorMaps) -> None:
+    def kernel(self, arguments: GemmArguments, clusters: Int64, overlap: Int64, maps: TensorMaps) -> None:
         config, barriers = self.config, self.config.barriers
         cta = self.make_cta(arguments, clusters, maps, (barriers.stages, barriers.vectors, barriers.split))
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())

@@ -109,4 +109,4 @@ class GemmSpec(TileSpec):
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm90.gemm.kernel import Gemm
 
-        return Gemm(self), (self.example_arguments(), 0)
+        return Gemm(self), (self.example_arguments(), 0, 0)

@@ -20,8 +20,9 @@ from cutlass_ops.kernels.gemm.arguments import GemmArguments
 from cutlass_ops.kernels.gemm.cute.kernel import Cta, PersistentGemm, TensorMaps
 from cutlass_ops.kernels.gemm.cute.operands import OperandLoader, TensorMap
 from cutlass_ops.kernels.gemm.cute.scheduler import Tile
-from cutlass_ops.kernels.gemm.cute.spec import GATHER_THREADS
+from cutlass_ops.kernels.gemm.cute.spec import GATHER_THREADS, KNOWN_SIZES
 from cutlass_ops.kernels.gemm.cute.warp_epilogue import WarpEpilogue, load_scalars
+from cutlass_ops.kernels.runtime.overlap import Overlap
 from cutlass_ops.kernels.sm90.gemm.block_scales import BlockScales
 from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
 from cutlass_ops.kernels.sm90.gemm.mainloop import Mainloop
@@ -42,19 +43,22 @@ class Gemm(PersistentGemm):
         vector_barriers = config.shared.barriers + 2 * config.stages * BARRIER_BYTES
         split_barriers = vector_barriers + 2 * config.vector_slots * BARRIER_BYTES
         self.barriers = config.shared.barriers, vector_barriers, split_barriers
+        self.can_stream = config.swap and config.multicast == 1 and spec.form in KNOWN_SIZES
         # Registers move between whole warpgroups only.
         self.moves_registers = config.consumers == 2 and config.accumulators(spec.promote) > 96
         self.producer_registers, self.consumer_registers = (72, 216) if gathers else (40, 232)
         self.warps = self.consumer_warps + (4 if self.moves_registers or gathers else 2)
 
     @cute.kernel
-    def kernel(self, arguments: GemmArguments, clusters: Int64, maps: TensorMaps) -> None:
+    def kernel(self, arguments: GemmArguments, clusters: Int64, overlap: Int64, maps: TensorMaps) -> None:
         config = self.config
         cta = self.make_cta(arguments, clusters, maps, self.barriers)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
 
         # 1. Set up. Until a role's griddepcontrol_wait, the kernel before this one may still be running.
-        cute.arch.griddepcontrol_launch_dependents()
+        if overlap != Overlap.FENCE.value:
+            cute.arch.griddepcontrol_launch_dependents()
+        streams = overlap == Overlap.STREAM.value if cutlass.const_expr(self.can_stream) else False
         if warp == 0:
             with cute.arch.elect_one():
                 cta.pipeline.init(self.producer_arrivals, 4 * config.tile_warpgroups * config.multicast)
@@ -62,7 +66,7 @@ class Gemm(PersistentGemm):
                 cta.split.init()
             cute.arch.mbarrier_init_fence()
         if warp == self.consumer_warps:
-            self.prefetch(cta)
+            self.prefetch(cta, streams)
         cute.arch.sync_threads()
         # A peer's barriers must exist before a multicast arrives on them. Split-K waits later, when it sends.
         if cutlass.const_expr(config.cluster > 1):
@@ -77,12 +81,14 @@ class Gemm(PersistentGemm):
                 # 2. Load the operands. A grouped scheduler reads offsets, which the kernel before may write.
                 if cutlass.const_expr(cta.scheduler.reads_memory):
                     cute.arch.griddepcontrol_wait()
-                steps = self.for_each_tile(cta, partial(self.load_tile, cta))
+                filled = self.stream_weights(cta, streams) if cutlass.const_expr(self.can_stream) else None
+                steps = self.for_each_tile(cta, partial(self.load_tile, cta, filled=filled))
                 if cutlass.const_expr(config.multicast > 1):
                     self.wait_for_last_stages(cta, steps)
             elif warp == self.consumer_warps + 1:
-                # 3. Fetch the scales and the epilogue's vectors.
+                # 3. Fetch the scales and the epilogue's vectors. A fence lets the next kernel start only now.
                 cute.arch.griddepcontrol_wait()
+                cute.arch.griddepcontrol_launch_dependents()
                 self.for_each_tile(cta, partial(self.fetch_scales_and_vectors, cta))
                 ptx.finish_copies()
             else:
