@@ -32,7 +32,9 @@ def route() -> str:
 
 def kernels() -> str:
     """Returns the family of kernels that runs our ops. A forced family never hands off to another."""
-    return _one_of("CUTLASS_OPS_KERNELS", KERNEL_FAMILIES)
+    # Every eager call asks, and `os.environ.get` takes a microsecond to find a variable unset.
+    is_set = b"CUTLASS_OPS_KERNELS" in os.environ._data  # type: ignore[attr-defined]
+    return _one_of("CUTLASS_OPS_KERNELS", KERNEL_FAMILIES) if is_set else KERNEL_FAMILIES[0]
 
 
 def disabled() -> tuple[str, ...]:

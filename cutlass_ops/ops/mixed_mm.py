@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -12,7 +13,6 @@ from cutlass_ops.ops import limits, packed_layout
 from cutlass_ops.ops.checks import (
     HALF,
     check_activation,
-    check_are_tensors,
     check_bias,
     check_tensor,
     refuse_shape,
@@ -33,10 +33,12 @@ def mixed_mm(a: Tensor, weight: PackedWeight, *, bias: Tensor | None = None, act
         bias: `[N]` or `[1, N]`; bf16, fp16 or fp32.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
     """
-    check_are_tensors({"a": a}, {})
+    if not isinstance(a, Tensor):
+        refuse_type("a", a, "a tensor")
     if not isinstance(weight, PackedWeight):
         refuse_type("weight", weight, "a PackedWeight, such as pack_weight returns")
-    shape, data, permutation = a.shape, weight.data, weight.permutation
+    held: dict[str, Any] = weight._buffers  # As a module's attribute, each would take a microsecond.
+    shape, data, permutation = a.shape, held["data"], held["permutation"]
     if not shape or shape[-1] != weight.k:
         refuse_shape("a", a, f"[..., K] with K = {weight.k}, as in weight")
     if data.device != a.device:
@@ -44,7 +46,7 @@ def mixed_mm(a: Tensor, weight: PackedWeight, *, bias: Tensor | None = None, act
     rows = a if len(shape) == 2 else a.flatten(0, -2) if len(shape) > 2 else a.unsqueeze(0)
     if permutation is not None:
         rows = rows.index_select(1, permutation)
-    out = OPERATOR(rows, data, weight.scales, weight.zeros, weight.bits, weight.signed, bias, activation)
+    out = OPERATOR(rows, data, held["scales"], held["zeros"], weight.bits, weight.signed, bias, activation)
     return out if len(shape) == 2 else out.view(*shape[:-1], out.shape[1])
 
 

@@ -28,6 +28,7 @@ Launch = Callable[..., None]  # a kernel module's `launch(plan, request)`
 
 OPERATORS: dict[str, "Operator"] = {}
 
+_OPTION_TYPES = {type(None), bool, int, float, str, torch.dtype}  # quicker to find than to rule out a tensor
 _MAX_KEYS = 4096
 _MAX_PLANS = 16  # for one key
 # None of these keys does anything for our ops, where no gradient is needed.
@@ -208,25 +209,22 @@ def observing(observe: Callable[[str, Call, Sequence[Tensor]], None]) -> Iterato
 
 def _take_apart(args: Iterable[Any]) -> tuple[Hashable, list[Tensor]]:
     """Returns the key of a call's plans, and its tensors. The key has enough sizes that few plans share it."""
+    key: list[Any] = []
     tensors: list[Tensor] = []
-    options = _options(args, tensors)
-    return (options, *[tensor.shape for tensor in tensors[:2]]), tensors
-
-
-def _options(args: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
-    """Returns the arguments with a mark for each tensor, which it appends to `tensors`."""
-    options: list[Any] = []
     for argument in args:
-        if argument is None:
-            options.append(None)
+        kind = type(argument)
+        if kind in _OPTION_TYPES:
+            key += argument, kind  # True equals 1, and only one of them is valid.
         elif isinstance(argument, Tensor):
-            options.append(Tensor)
+            key.append(argument.shape if len(tensors) < 2 else Tensor)
             tensors.append(argument)
-        elif type(argument) is list:
-            options.append(_options(argument, tensors))
+        elif kind is list:
+            inner, more = _take_apart(argument)
+            key += inner, kind
+            tensors += more
         else:
-            options += argument, type(argument)  # True equals 1, and only one of them is valid.
-    return tuple(options)
+            key += argument, kind
+    return tuple(key), tensors
 
 
 def _guard(tensor: Tensor) -> Callable[[Tensor], bool]:
