@@ -15,7 +15,7 @@ def _lower(given: dict[str, Any]) -> Any:
     if not V.graph.sizevars.statically_known_equals(given["scales"].get_size()[0], 1):
         names.append("scales")
     operands = {name: with_innermost(given[name], len(given[name].get_size()) - 1) for name in names}
-    return call_kernel(mixed_mm.OPERATOR, given | operands, weights=["data", "scales", "zeros"])
+    return call_kernel(mixed_mm.OPERATOR, given | operands)
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:

@@ -278,7 +278,7 @@ def test_the_dsl_is_not_imported_to_choose_a_config():
         "from cutlass_ops.kernels.runtime import dispatch, target\n"
         "card = target.named_target('sm90')\n"
         "modules = {op: dispatch.kernel_module(op, card) for op in dispatch.OPS}\n"
-        "modules['scaled_mm'].describe(card, 1, 4096, 4096, True)\n"
+        "modules['scaled_mm'].describe(card, op='scaled_mm', m=1, n=4096, k=4096)\n"
         "print('cutlass' in sys.modules)"
     )
 

@@ -33,7 +33,9 @@ def device(request, cuda, monkeypatch):
     return cuda
 
 
-@pytest.mark.parametrize("spec", decode_attention.specs("sm100"), ids=lambda s: f"{s.name}-{s.features.cache}")
+@pytest.mark.parametrize(
+    "spec", table.BLACKWELL.specs("decode_attention", "sm100"), ids=lambda s: f"{s.name}-{s.features.cache}"
+)
 def test_every_config(device, spec):
     features = spec.features
     for num_splits in (None, 1, 3):  # With one split, a CTA goes round its pipeline several times.

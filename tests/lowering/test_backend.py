@@ -248,7 +248,15 @@ def test_stock_stays_where_it_is_faster(default_route):
 
     assert sorted(call.reason for call in report.skipped) == ["slow attention", "slow matmul"]
     matmul_rule.assert_called_once_with(
-        target, m=8, n=32, k=64, fast_accum=True, rowwise=True, dtype=torch.float8_e4m3fn, blockwise=False
+        target,
+        op="scaled_mm",
+        m=8,
+        n=32,
+        k=64,
+        fast_accum=True,
+        rowwise=True,
+        dtype=torch.float8_e4m3fn,
+        blockwise=False,
     )
     attention_rule.assert_called_once_with(
         target, batch=2, heads=6, kv_heads=3, queries=1, length=40, head_size=64, masked=False, saves_copy=True

@@ -72,7 +72,7 @@ def test_kernel_is_the_blockwise_one_and_nothing_is_copied(default_route):
     report = cutlass_ops.explain(linear, *block_inputs(), BF16, use_fast_accum=True, target="sm90")
 
     assert report.rewrites[0].kernel.endswith("_blockwise")
-    assert "fast_accum=False" in kernel_calls(report)[0]
+    assert "fast_accum=True" not in kernel_calls(report)[0]
     assert "triton_" not in report.code
 
 

@@ -191,7 +191,7 @@ def test_emulate_precision_casts_keeps_every_rounding():
         report = cutlass_ops.explain(lambda *args: F.silu(linear(*args, BF16)), *matmul_inputs())
 
     assert report.rewrites[0].folded == ()
-    assert "activation=None" in kernel_calls(report)[0]
+    assert "activation=" not in kernel_calls(report)[0]
 
 
 def test_matmul_is_not_moved_past_the_freeing_of_its_weight():

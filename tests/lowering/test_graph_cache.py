@@ -106,7 +106,7 @@ def test_source_hash_covers_the_ops_the_rewrites_and_the_kernels(monkeypatch):
 
     cache_key._source_hash.__wrapped__()
 
-    for source in ("ops/scaled_mm.py", "lowering/rewrites/scaled_mm.py", "kernels/sm90/scaled_mm.py"):
+    for source in ("ops/scaled_mm.py", "lowering/rewrites/scaled_mm.py", "kernels/sm90/gemm/launch.py"):
         assert any(path.endswith(source) for path in read)
 
 

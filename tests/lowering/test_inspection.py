@@ -90,7 +90,7 @@ def test_target_needs_no_gpu(device):
     target = named_target("sm90")
     kernels = {call.op: call.kernel for call in report.rewrites}
     assert kernels == {
-        "scaled_mm": dispatch.kernel_module("scaled_mm", target).describe(target, 8, 32, 64, False),
+        "scaled_mm": dispatch.ask("scaled_mm", target, "describe", dict(m=8, n=32, k=64)),
         "decode_attention": dispatch.kernel_module("decode_attention", target).describe(target, 2, 2, 4, 64),
     }
     assert "empty_strided_cuda(" in report.code and "@triton.jit" in report.code

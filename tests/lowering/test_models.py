@@ -137,7 +137,7 @@ def test_llama_on_an_h100(weights, batch):
     # One kernel of Inductor's in the last layer, for the rotary and the cache, and one at the end for the counters.
     ours = [op for op, *_ in (*layer, *HEAD)]
     assert launches(report)[-len(ours) - 2 :] == [*ours[:2], "triton", *ours[2:], "triton"]
-    in_place = r"\b(b[0s]?=\[?reinterpret_tensor\(arg|k=arg\w+, v=arg|weight=arg)"
+    in_place = r"\b(b[0s]?=\[?reinterpret_tensor\(arg|k=arg\w+, v=arg|(norm_)?weight=arg)|_quantize\(x="
     assert all(re.search(in_place, call) for call in kernel_calls(report))
     assert not [shape for shape in allocations(report) if "200, 128" in shape]
 

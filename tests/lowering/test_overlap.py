@@ -64,6 +64,24 @@ def test_a_weight_that_the_graph_writes_or_computes_is_not_streamed():
     assert overlaps(computes_a_weight) == ["fence", "stream", "", "stream"]
 
 
+@torch.library.custom_op("overlap_test::refill", mutates_args=["weight"])
+def refill(weight: torch.Tensor, x: torch.Tensor) -> None:
+    weight.copy_(x[:1])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda w, x: w.mul_(x[0]), lambda w, x: w[:2].copy_(x), refill, lambda w, x: refill(w[8:], x)],
+    ids=["in place", "a slice", "a custom op", "a custom op on a view"],
+)
+def test_nor_is_one_that_is_written_in_any_other_way(write):
+    def function(x, first, second, third):
+        write(second, x := F.linear(x, first))
+        return F.linear(F.linear(x, second), third)
+
+    assert overlaps(function) == ["fence", "", "stream"]
+
+
 def test_inductors_kernels_in_a_decode_step_start_early_and_wait():
     assert early_kernels() == [(True, True)] * 2
 
@@ -100,7 +118,7 @@ def test_streaming_changes_no_bit(cuda, family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 20000, 256), (8, 20000, 3072), (1, 4096, 14336), (64, 2048, 8192)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 20000, 256), (8, 20000, 3072), (1, 4096, 14336), (16, 2048, 8192)])
 def test_streaming_with_more_tiles_than_ctas_and_more_steps_than_stages(cuda, m, n, k):
     inputs = scaled_mm_inputs(m, n, k, cuda)
     assert same_bits(*with_streamed_weights(lambda: (cutlass_ops.scaled_mm(**inputs),)))

@@ -269,7 +269,7 @@ def test_by_hand(return_lse):
             torch.testing.assert_close(compiled(*args, window), attend(*args, window), rtol=0, atol=0)
 
     assert report.graphs == len(report.rewrites) == 2
-    assert (KERNEL_CALL in report.code) != return_lse
+    assert KERNEL_CALL in report.code and ("more_outs" in report.code) == return_lse
 
 
 def test_dropout_by_hand_draws_a_seed_for_each_call():

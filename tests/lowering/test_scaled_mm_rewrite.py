@@ -57,7 +57,7 @@ def test_own_bias_and_mixed_formats():
 def test_accumulation_mode_is_kept(fast):
     report = cutlass_ops.explain(linear, *matmul_inputs(), use_fast_accum=fast)
 
-    assert f"fast_accum={fast}" in kernel_calls(report)[0]
+    assert ("fast_accum=True" in kernel_calls(report)[0]) == fast
 
 
 @pytest.mark.parametrize("recipe", [TENSORWISE, ROWWISE], ids=["tensorwise", "rowwise"])

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch._inductor import config
 
 import cutlass_ops
-from cutlass_ops.ops import decode_attention
+from cutlass_ops.ops.attend import call as attention_call
 from tests.lowering.helpers import (
     BF16,
     allocations,
@@ -142,10 +142,10 @@ def test_finfo_min_drops_keys_only_beside_a_live_one(fill):
     bias = torch.where(keep, 0, LOWEST).to(BF16)
     attend = attention(lambda x, keep, bias, _: softmax(x.masked_fill(~keep, LOWEST) if fill else x + bias))
 
-    with mock.patch.object(decode_attention, "attend", wraps=decode_attention.attend) as reference:
+    with mock.patch.object(attention_call, "compute", wraps=attention_call.compute) as reference:
         check(attend, (q, k, v, keep, bias, sinks), ["repeat_kv", "additive mask"])
 
-    mask = reference.call_args.args[4]
+    mask = reference.call_args.args[0].mask
     assert torch.equal(mask == -math.inf, ~keep & keep.any(-1, keepdim=True))
 
 

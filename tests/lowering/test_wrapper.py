@@ -108,7 +108,7 @@ def test_decode_attention_by_hand(return_lse):
             torch.testing.assert_close(compiled(*args, window), attend(*args, window), rtol=0, atol=0)
 
     assert report.graphs == len(report.rewrites) == 2
-    assert (KERNEL_CALL in report.code) != return_lse
+    assert KERNEL_CALL in report.code and ("more_outs" in report.code) == return_lse
 
 
 def test_layer_ops_by_hand():
@@ -126,7 +126,7 @@ def test_layer_ops_by_hand():
     assert {(call.op, call.replaces) for call in report.rewrites} == {
         (op, None) for op in ("rms_norm", "quantize", "mm", "merged_mm", "dual_mm")
     }
-    assert len(kernel_calls(report)) == len(allocations(report)) == 4
+    assert (len(kernel_calls(report)), len(allocations(report))) == (5, 6)  # `quantize` has two results.
     torch.testing.assert_close(results, layer(*args), rtol=0, atol=0)
 
 

@@ -71,9 +71,9 @@ def card(monkeypatch):
         times = {name: card.times.get(name, 10) for name in contenders}
         return {name: time.pop(0) if isinstance(time, list) else time for name, time in times.items()}
 
-    def execute(self, args, outs, real=Operator._execute):
+    def execute(self, args, outs, *overlap, real=Operator._execute):
         before = len(card.launched)
-        outs = real(self, args, outs)
+        outs = real(self, args, outs, *overlap)
         if card.computes and len(card.launched) > before:
             fault = card.faults.get(card.launched[-1], lambda out, compute: compute())
             fault(outs[0], lambda: self.call(*args).reference(*outs))

@@ -29,6 +29,8 @@ from cutlass_ops.kernels.sm90.gemm.mainloop import Mainloop
 from cutlass_ops.kernels.sm90.gemm.packed import PackedLoader, packed_tensor_maps
 from cutlass_ops.kernels.sm90.gemm.widen import Widener
 
+_MAX_STREAMING_ROWS = 16
+
 
 class Gemm(PersistentGemm):
     spec: GemmSpec
@@ -43,7 +45,9 @@ class Gemm(PersistentGemm):
         vector_barriers = config.shared.barriers + 2 * config.stages * BARRIER_BYTES
         split_barriers = vector_barriers + 2 * config.vector_slots * BARRIER_BYTES
         self.barriers = config.shared.barriers, vector_barriers, split_barriers
-        self.can_stream = config.swap and config.multicast == 1 and spec.form in KNOWN_SIZES
+        # Streaming holds up the first MMA, which costs nothing only if the consumers outrun the loads by far.
+        is_light = config.swap and config.tile_m <= _MAX_STREAMING_ROWS and spec.format is None
+        self.can_stream = is_light and config.multicast == 1 and spec.form in KNOWN_SIZES
         # Registers move between whole warpgroups only.
         self.moves_registers = config.consumers == 2 and config.accumulators(spec.promote) > 96
         self.producer_registers, self.consumer_registers = (72, 216) if gathers else (40, 232)
