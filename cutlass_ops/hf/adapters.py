@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cutlass_ops.hf.routes import LinearRoute
+from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.ops.scales import BLOCK
 
 
@@ -54,7 +55,7 @@ def _dequantized(layer: Any) -> Iterator[None]:
     tile = {"tensor": (n, k), "row": (1, k), "block": (BLOCK, BLOCK)}[route.scheme.weights]
 
     def for_each_weight(scale: Tensor) -> Tensor:
-        grid = scale.float().reshape(-(-n // tile[0]), -1)
+        grid = scale.float().reshape(ceil_div(n, tile[0]), -1)
         return grid.repeat_interleave(tile[0], 0).repeat_interleave(tile[1], 1)[:n, :k]
 
     before = stored.data.float() * for_each_weight(scale)

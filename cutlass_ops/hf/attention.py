@@ -1,6 +1,6 @@
 """The attention function of `attn_implementation="cutlass_ops"`."""
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -79,7 +79,7 @@ def attention_forward(
         key, value = key[:, :, :queries], value[:, :, :queries]
         position_bias = None if position_bias is None else position_bias[..., :queries]
 
-    fits = not dropout and not output_attentions and _ops_take(query, key, value, mask, s_aux, position_bias)
+    fits = not dropout and not output_attentions and ops_take(query, key, value, mask, s_aux, position_bias)
     is_decode = queries <= MAX_QUERIES
     on_ops = fits and (is_decode or softcap is None)
     on_sdpa = not on_ops and softcap is None and s_aux is None and not output_attentions
@@ -105,11 +105,11 @@ def attention_forward(
             ),
         )
     else:
-        out = _prefill(query, key, value, mask, scaling, causal, s_aux)
+        out = prefill(query, key, value, s_aux, bias=mask, scale=scaling, causal=causal)
     return out.transpose(1, 2).contiguous(), weights if output_attentions else None
 
 
-def _ops_take(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> bool:
+def ops_take(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> bool:
     """Whether the call is of a kind that our ops serve. They check it themselves."""
     given = [tensor for tensor in (q, k, v, *extras) if tensor is not None]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
@@ -154,10 +154,9 @@ def _masked(logits: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, logits, torch.finfo(logits.dtype).min) if mask.dtype == torch.bool else logits + mask
 
 
-def _prefill(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, causal: bool, sinks: Tensor | None
-) -> Tensor:
-    result = cutlass_ops.attention(q, k, v, bias=mask, scale=scale, causal=causal, return_lse=sinks is not None)
+def prefill(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, **options: Any) -> Tensor:
+    """Returns `attention` with these options, and with a sink for each head, which that op does not take."""
+    result = cutlass_ops.attention(q, k, v, return_lse=sinks is not None, **options)
     if sinks is None:
         return cast(Tensor, result)
     # A sink only joins the softmax's denominator, of which the keys keep this share.

@@ -1,5 +1,6 @@
-"""Writes the commands' output files."""
+"""Writes a file whole or not at all."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,6 +16,8 @@ def write_atomically(path: Path, contents: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
         draft = Path(folder) / path.name
         draft.write_bytes(contents)
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.gemm.epilogue import Epilogue
 from cutlass_ops.kernels.gemm.request import Form, Request
 
 
@@ -56,6 +57,13 @@ class GemmArguments(NamedTuple):
     operands: tuple[View, ...] = ()  # the epilogue's `shared_operands`
     grouping: Grouping = Grouping()
     widths: tuple[Any, ...] = ()  # of the members of a merged matmul
+
+
+def blank_arguments(epilogue: Epilogue, weights: int = 1, widths: int = 0) -> GemmArguments:
+    """Returns arguments of the structure that a kernel with this epilogue reads, with every field 0."""
+    weight = WeightViews(operands=(ABSENT,) * len(epilogue.column_operands))
+    operands = (ABSENT,) * len(epilogue.shared_operands)
+    return GemmArguments(weights=(weight,) * weights, operands=operands, widths=(0,) * widths)
 
 
 def view_of(tensor: Tensor | None) -> View:

@@ -8,9 +8,7 @@ import json
 import logging
 import os
 import re
-import shutil
 import stat
-import tempfile
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,6 +19,7 @@ from filelock import FileLock
 from cutlass_ops import settings
 from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.kernels.runtime.tuning_migration import from_format_1
+from cutlass_ops.utils.files import write_atomically
 
 log = logging.getLogger("cutlass_ops")
 
@@ -92,7 +91,7 @@ def write(card: Target, section: str | None = None, entry: Entry | None = None) 
                 )
                 document[section] = [*kept, entry]
             if entry or not exists:
-                _replace(path.resolve(), json.dumps(document, indent=1) + "\n")
+                write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
     except (OSError, NotImplementedError) as error:  # The latter where the file system has no locks.
         reason = getattr(error, "strerror", None) or error
         raise TuningFileError(f"cannot write {path} ({reason}); set CUTLASS_OPS_CACHE_DIR") from None
@@ -102,17 +101,6 @@ def write(card: Target, section: str | None = None, entry: Entry | None = None) 
 def _empty(card: Target) -> dict[str, Any]:
     created = datetime.now(UTC).isoformat()
     return {"format": FORMAT, "card": asdict(card), "created": created, **{name: [] for name in SECTIONS}}
-
-
-def _replace(path: Path, text: str) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        with (draft := Path(scratch) / path.name).open("w") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        os.replace(draft, path)
 
 
 def _read(path: Path) -> dict[str, Any]:

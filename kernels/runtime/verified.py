@@ -7,8 +7,6 @@ One that is missing, damaged or in another format says that nothing has passed.
 import functools
 import hashlib
 import json
-import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from filelock import FileLock
 from cutlass_ops import settings
 from cutlass_ops.kernels.runtime import cache, machine
 from cutlass_ops.kernels.runtime.target import Target
+from cutlass_ops.utils.files import write_atomically
 
 FORMAT = 1
 
@@ -43,11 +42,9 @@ def record(target: Target, new: Mapping[str, bool]) -> None:
     """Stores these outcomes beside those of the other ops. Raises OSError if the cache folder cannot be written."""
     path = path_of(target)
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch) / path.name
+    with FileLock(path.with_suffix(".lock")):
         contents = {"format": FORMAT, "for": _identity(target), "passed": {**outcomes(target), **new}}
-        draft.write_text(json.dumps(contents, indent=1))
-        os.replace(draft, path)
+        write_atomically(path, json.dumps(contents, indent=1).encode())
 
 
 def path_of(target: Target) -> Path:

@@ -11,6 +11,7 @@ from cutlass_ops.hf.generation.program import Attention, Entry, Program, Recurre
 from cutlass_ops.hf.generation.stand_ins import ages, take
 from cutlass_ops.hf.generation.template import Description
 from cutlass_ops.hf.generation.workspace import Workspace
+from cutlass_ops.kernels.runtime.layout import round_up
 from cutlass_ops.lowering.capturable import NotCapturableError, Spec
 
 GROWTH = 256  # the fewest slots that the cache grows by
@@ -52,7 +53,7 @@ def length_of(cache: Any) -> int:
 def bucket(tokens: int) -> int:
     """A capacity for that many tokens. There are eight to each doubling."""
     step = max(GROWTH, 1 << max(tokens.bit_length() - 4, 0))
-    return -(-tokens // step) * step
+    return round_up(tokens, step)
 
 
 class OwnedCache:

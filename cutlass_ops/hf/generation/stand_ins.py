@@ -16,11 +16,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
-from cutlass_ops.hf.attention import attention_forward
+from cutlass_ops.hf.attention import attention_forward, ops_take, prefill
 from cutlass_ops.lowering.capturable import NotCapturableError
-from cutlass_ops.ops.attend.checks import MAX_HEAD_SIZE
-from cutlass_ops.ops.attention import attention
-from cutlass_ops.ops.checks import HALF
 from cutlass_ops.ops.decode_attention import decode_attention
 
 ATTENTION = "cutlass_ops_traced"
@@ -151,19 +148,14 @@ class Slots:
         self.is_attended = True
         is_step, softcap = q.shape[2] == 1, softcap if self.applies_softcap else None
         window = None if is_step and self._ring is not None else window
-        fits = q.dtype in HALF and q.dtype == k.dtype == v.dtype and k.shape == v.shape
-        if not (fits and q.shape[3] % 8 == 0 and q.shape[3] <= MAX_HEAD_SIZE and (is_step or softcap is None)):
+        if not (ops_take(q, k, v) and (is_step or softcap is None)):
             mask = self._mask(q.shape[2], k.shape[2], window)
             return attention_forward(module, q, k, v, mask, scaling=scale, softcap=softcap, s_aux=sinks)[0]
         options: dict[str, Any] = {"seqlens": self._lengths, "scale": scale, "window": window, "causal": True}
         if is_step:
             out = cast(Tensor, decode_attention(q, k, v, softcap=softcap, sinks=sinks, **options))
-        elif sinks is None:
-            out = cast(Tensor, attention(q, k, v, **options))
         else:
-            # A sink only joins the softmax's denominator, of which the keys keep this share.
-            out, lse = attention(q, k, v, return_lse=True, **options)
-            out = (out * torch.sigmoid(lse - sinks[:, None]).unsqueeze(-1)).to(q.dtype)
+            out = prefill(q, k, v, sinks, **options)
         return out.transpose(1, 2).contiguous()
 
     def _mask(self, queries: int, slots: int, window: int | None) -> Tensor:

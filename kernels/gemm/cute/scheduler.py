@@ -91,19 +91,8 @@ class Tiling:
         return first * self.tile_k, steps * (self.rank + 1) // self.split_k - first
 
 
-@dataclass(frozen=True)
-class DenseScheduler:
-    """The tiles of one matmul, or of a batch of equal ones.
-
-    A walk asks for ever higher indices, and carries a cursor from one to the next. Here it is empty.
-    """
-
-    tiling: Tiling
-    m: Int32
-    n: Int32
-    k: Int32
-    groups: Int32 | None
-    any_row: bool  # whether a tile may start at any row
+class StaticScheduler:
+    """A walk asks for ever higher indices, and carries a cursor from one to the next. Here it is empty."""
 
     reads_memory = False
 
@@ -112,6 +101,18 @@ class DenseScheduler:
 
     def seek(self, cursor: Any, index: Int32) -> Any:
         return cursor
+
+
+@dataclass(frozen=True)
+class DenseScheduler(StaticScheduler):
+    """The tiles of one matmul, or of a batch of equal ones."""
+
+    tiling: Tiling
+    m: Int32
+    n: Int32
+    k: Int32
+    groups: Int32 | None
+    any_row: bool  # whether a tile may start at any row
 
     def has(self, cursor: Any, index: Int32) -> Boolean:
         return index < self._each() * (1 if self.groups is None else self.groups)
@@ -127,22 +128,14 @@ class DenseScheduler:
 
 
 @dataclass(frozen=True)
-class MergedScheduler:
-    """Has the methods of `DenseScheduler`, for weights that share `a`. A tile's group is its member."""
+class MergedScheduler(StaticScheduler):
+    """The tiles of weights that share `a`. A tile's group is its member."""
 
     tiling: Tiling
     m: Int32
     widths: Sequence[Int32]
     k: Int32
     any_row: bool
-
-    reads_memory = False
-
-    def start(self) -> Any:
-        return ()
-
-    def seek(self, cursor: Any, index: Int32) -> Any:
-        return cursor
 
     def has(self, cursor: Any, index: Int32) -> Boolean:
         return index < self.tiling.count_m(self.m) * self.tiling.count_n(self._starts()[-1])

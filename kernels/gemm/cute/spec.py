@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from cutlass_ops.kernels.gemm.arguments import ABSENT, GemmArguments, WeightViews
+from cutlass_ops.kernels.gemm.arguments import GemmArguments, blank_arguments
 from cutlass_ops.kernels.gemm.epilogue import Epilogue
 from cutlass_ops.kernels.gemm.epilogue.scale import ColumnScale, RowScale
 from cutlass_ops.kernels.gemm.epilogue.term import Staging, Term
@@ -203,11 +203,7 @@ class Variant:
         return Footprint.of(self.epilogue, self.format)
 
     def example_arguments(self) -> GemmArguments:
-        weight = WeightViews(operands=(ABSENT,) * len(self.epilogue.column_operands))
-        operands, widths = (ABSENT,) * len(self.epilogue.shared_operands), (0,) * self.members
-        return GemmArguments(
-            weights=(weight,) * self.weights, operands=operands, widths=widths if self.form == Form.MERGED else ()
-        )
+        return blank_arguments(self.epilogue, self.weights, self.members if self.form == Form.MERGED else 0)
 
 
 @dataclass(frozen=True, kw_only=True)

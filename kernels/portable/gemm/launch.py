@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.gemm.arguments import ABSENT, GemmArguments, Grouping, WeightViews, arguments_of
+from cutlass_ops.kernels.gemm.arguments import (
+    GemmArguments,
+    Grouping,
+    arguments_of,
+    blank_arguments,
+)
 from cutlass_ops.kernels.gemm.epilogue import Epilogue
 from cutlass_ops.kernels.gemm.epilogue.gate import PLAIN_GATE, Gate
 from cutlass_ops.kernels.gemm.formats.packed import Packed
@@ -46,7 +51,7 @@ def _launch_one(plan: Plan, request: Request, config: Config | None) -> None:
         tiles = groups * sum(spec.tiles(m, width) for width in request.widths)
     matmul = arguments_of(request)
     if request.form == Form.MERGED:  # One kernel serves any number of members.
-        spare, blank = MAX_MEMBERS - len(matmul.widths), _blank(spec).weights
+        spare, blank = MAX_MEMBERS - len(matmul.widths), blank_arguments(spec.epilogue).weights
         matmul = matmul._replace(weights=matmul.weights + blank * spare, widths=matmul.widths + (0,) * spare)
     _add_launches(plan, spec, tiles, matmul)
 
@@ -69,7 +74,8 @@ def _launch_list(plan: Plan, groups: list[Request], config: Config | None) -> No
     for first in range(0, len(words), _TABLE_WORDS):
         arguments = table[first:], *words[first : first + _TABLE_WORDS]
         plan.call(compiler.run, cutlass_ops_matmul_table, (1, 1), arguments, None, plan.device, by_address=True)
-    _add_launches(plan, spec, tiles, _blank(spec)._replace(groups=len(groups), grouping=Grouping(table=table)))
+    matmul = blank_arguments(spec.epilogue)._replace(groups=len(groups), grouping=Grouping(table=table))
+    _add_launches(plan, spec, tiles, matmul)
 
 
 def _add_launches(plan: Plan, spec: Spec, tiles: int, matmul: GemmArguments) -> None:
@@ -90,11 +96,6 @@ def _add_launches(plan: Plan, spec: Spec, tiles: int, matmul: GemmArguments) -> 
     split = replace(finish, stage=Stage.SPLIT, epilogue=bare, aligned=False)
     add(split, config.splits, Arguments(without_operands, config.splits, workspace))
     add(finish, 1, Arguments(matmul, config.splits, workspace))
-
-
-def _blank(spec: Spec) -> GemmArguments:
-    weight = WeightViews(operands=(ABSENT,) * len(spec.epilogue.column_operands))
-    return GemmArguments(weights=(weight,), operands=(ABSENT,) * len(spec.epilogue.shared_operands))
 
 
 def _select(target: Target, variant: Variant, config: Any, m: int, n: int, k: int, groups: int) -> Spec:
