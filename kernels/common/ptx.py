@@ -196,6 +196,30 @@ def increment(address: Int64) -> Int32:
     return _asm("atom.relaxed.gpu.global.add.u32 {$w0}, [{$r0}], 1;", [Int32], address)
 
 
+def load_relaxed(address: Int64, when: Boolean) -> Int64:
+    """Loads 64 bits that other CTAs may be writing. Where `when` is false, the value is undefined."""
+    return _asm("ld.relaxed.gpu.global.b64 {$w0}, [{$r0}];", [Int64], address, when=when)
+
+
+def compare_and_swap(address: Int64, expected: Int64, value: Int64, when: Boolean) -> None:
+    _asm("atom.relaxed.gpu.global.cas.b64 {$w0}, [{$r0}], {$r1}, {$r2};", [Int64], address, expected, value, when=when)
+
+
+def add_and_order(address: Int64, value: Int64, when: Boolean) -> Int64:
+    """Adds to 64 bits of global memory, as a release and an acquire. Returns what they held."""
+    return _asm("atom.acq_rel.gpu.global.add.u64 {$w0}, [{$r0}], {$r1};", [Int64], address, value, when=when)
+
+
+def update_shared(operation: str, address: Int32, word: Int32, when: Boolean | None = None) -> None:
+    """Applies "add.u32" or "or.b32" to a word of shared memory, atomically."""
+    _asm(f"red.shared.{operation} [{{$r0}}], {{$r1}};", [], address, word, when=when)
+
+
+def device_assert(condition: Boolean, message: str) -> None:
+    """Fails the launch as CUDA's `assert` does. Only a spec that `asserts` keeps it."""
+    cute.testing.assert_(condition, message)
+
+
 def permute_bytes(low: Int32, high: Int32 | int, selector: Int32 | int) -> Int32:
     return _asm("prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};", [Int32], low, Int32(high), Int32(selector))
 
@@ -239,6 +263,11 @@ def finish_copies() -> None:
     """Waits for this thread's `copy_async`s, which must land before it exits."""
     cute.arch.cp_async_commit_group()
     cute.arch.cp_async_wait_group(0)
+
+
+def multiply_in_order(x: Float32, factor: float) -> Float32:
+    """The compiler moves a plain product above a wait for the WGMMAs that write `x`. This one stays where it is."""
+    return _asm("mul.f32 {$w0}, {$r0}, {$r1};", [Float32], x, Float32(factor))
 
 
 def prefetch_l2(address: Int64, when: Boolean | None = None) -> None:

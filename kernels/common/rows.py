@@ -24,6 +24,18 @@ class Scales(enum.Enum):
 
 
 @dataclass(frozen=True)
+class RowVariant:
+    """What a kernel for a request is compiled for. An optional operand is its dtype, or None."""
+
+    x: torch.dtype
+    out: torch.dtype
+    weight: torch.dtype | None = None
+    scales: Scales = Scales.NONE
+    adds_one: bool = False
+    residual: torch.dtype | None = None
+
+
+@dataclass(frozen=True)
 class RowRequest:
     """The operands of one call. The tensors are 2D and not empty, and the outputs are contiguous."""
 
@@ -34,12 +46,19 @@ class RowRequest:
     scales: Scales = Scales.NONE
     scale: Tensor | None = None
     zero_scale: float = 1.0  # replaces a scale of 0
+    adds_one: bool = False  # to the norm's weight
+    residual: Tensor | None = None  # is added to the norm, if there are no scales
+
+    @property
+    def variant(self) -> RowVariant:
+        weight, residual = (None if each is None else each.dtype for each in (self.weight, self.residual))
+        return RowVariant(self.x.dtype, self.out.dtype, weight, self.scales, self.adds_one, residual)
 
     @property
     def is_aligned(self) -> bool:
         """Whether runs are whole, contiguous and aligned."""
         is_whole = self.x.shape[1] % RUN == 0 and self.out.data_ptr() % ALIGNMENT == 0
-        return is_whole and has_aligned_rows(self.x) and (self.weight is None or has_aligned_rows(self.weight))
+        return is_whole and all(has_aligned_rows(x) for x in (self.x, self.weight, self.residual) if x is not None)
 
     def passes(self, plan: Plan) -> Iterator[tuple[Scales, int, Tensor | None]]:
         """Yields what each launch does, its number of CTAs, and the buffer with an amax for each."""

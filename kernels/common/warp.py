@@ -15,6 +15,16 @@ def reduce_sum(value: Int32) -> Int32:
     return Int32(cute.arch.warp_redux_sync(value, "add"))
 
 
+def reduce_max(value: Int32) -> Int32:
+    return Int32(cute.arch.warp_redux_sync(value, "max"))
+
+
+def reduce_float_sum(value: Float32) -> Float32:
+    for distance in _DISTANCES:
+        value += from_partner(value, distance)
+    return value
+
+
 def running_total(value: Int32) -> Int32:
     """Returns the sum over this lane and those below it."""
     for distance in _DISTANCES:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.common.rows import RowRequest
 from cutlass_ops.kernels.gemm.epilogue import Epilogue
 from cutlass_ops.kernels.gemm.request import Form, Request
 
@@ -45,6 +46,18 @@ class Grouping(NamedTuple):
     table: Any = 0  # the address of a list's records
 
 
+class RowViews(NamedTuple):
+    """One step of a prologue. Its outputs are contiguous."""
+
+    x: View = ABSENT
+    weight: View = ABSENT
+    residual: View = ABSENT
+    out: Any = 0
+    scale: Any = 0
+    eps: Any = 0.0
+    zero_scale: Any = 1.0
+
+
 class GemmArguments(NamedTuple):
     m: Any = 0
     n: Any = 0  # of the output
@@ -57,6 +70,7 @@ class GemmArguments(NamedTuple):
     operands: tuple[View, ...] = ()  # the epilogue's `shared_operands`
     grouping: Grouping = Grouping()
     widths: tuple[Any, ...] = ()  # of the members of a merged matmul
+    prologue: tuple[RowViews, ...] = ()
 
 
 def blank_arguments(epilogue: Epilogue, weights: int = 1, widths: int = 0) -> GemmArguments:
@@ -97,4 +111,10 @@ def arguments_of(request: Request) -> GemmArguments:
         operands=tuple(view_of(operand.content) for operand in epilogue.shared_operands),
         grouping=Grouping(view_of(request.offsets), view_of(index), request.a.shape[-2]),
         widths=request.widths if request.form == Form.MERGED else (),
+        prologue=tuple(map(_row_views, request.prologue)),
     )
+
+
+def _row_views(step: RowRequest) -> RowViews:
+    inputs, scale = (view_of(step.x), view_of(step.weight), view_of(step.residual)), step.scale
+    return RowViews(*inputs, step.out, 0 if scale is None else scale, float(step.eps), float(step.zero_scale))

@@ -21,11 +21,16 @@ class Query:
     fast_accum: bool = False
     blockwise: bool = False
     bits: int = 0  # of a packed weight
+    encoding: str = "int"
     groups: int = 1
     sides: int = 1  # that a gate takes from each group's weight
     gathers: bool = False
     rowwise: bool = False  # whether stock would be given a scale for each row
     stock_is_triton: bool = False
+
+    @property
+    def is_grouped(self) -> bool:
+        return "grouped" in self.op
 
     @property
     def rows_per_group(self) -> int:
@@ -43,8 +48,11 @@ class Query:
     @property
     def suffix(self) -> str:
         """The end of its kernel's name in a report."""
-        marks = {"dual_mm": "_gated", "merged_mm": "_merged", "grouped_mm": "_grouped", "mixed_mm": f"_int{self.bits}"}
-        return marks.get(self.op, "")
+        form = {"dual_mm": "_gated", "merged_mm": "_merged"}.get(self.op, "_grouped" * self.is_grouped)
+        if not self.bits:
+            return form
+        form = form or ("_gated" if self.sides == 2 else "_merged" * (len(self.ns) > 1))
+        return f"{form}_{self.encoding}{self.bits if self.encoding == 'int' else ''}"
 
 
 def has_too_many_rows(m: int) -> str | None:

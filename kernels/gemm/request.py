@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.common.rows import RowRequest
+from cutlass_ops.kernels.gemm.combine import Combine
 from cutlass_ops.kernels.gemm.epilogue import Epilogue
 from cutlass_ops.kernels.gemm.epilogue.term import Operand, Term
 from cutlass_ops.kernels.gemm.formats.blockwise import Blockwise
@@ -54,6 +56,8 @@ class Request:
     format: Blockwise | Packed | None = None
     a_scales: Tensor | None = None  # belongs to the format
     fast_accum: bool = False
+    prologue: tuple[RowRequest, ...] = ()  # what writes `a` and its scales first, on Hopper
+    combine: Combine | None = None  # what then reads `out`, on Hopper
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -71,7 +75,11 @@ class Request:
         """The output's columns for each member of a merged matmul, and else all of them."""
         if self.form != Form.MERGED:
             return (self.out.shape[-1],)
-        return tuple(weight.data.shape[-1] for weight in self.weights)
+        return tuple(map(self.width_of, self.weights))
+
+    def width_of(self, weight: Weight) -> int:
+        """Returns a weight's N. Packed data does not tell it, but always comes with its scales."""
+        return (weight.scales if self.packed and weight.scales is not None else weight.data).shape[-1]
 
     @property
     def epilogue(self) -> Epilogue:
@@ -111,8 +119,15 @@ class Request:
             (whole,) = operand.content
             return tuple(whole if whole.numel() == 1 else whole[..., share] for share in shares)
 
-        sides = (weight if gate.interleaved else weight._replace(data=weight.data[..., share]) for share in shares)
-        return replace(self.map_operands(split), weights=tuple(sides))
+        def side(share: slice) -> Weight:
+            if gate.interleaved:
+                return weight
+            if self.packed is None:
+                return weight._replace(data=weight.data[..., share])
+            blocks = slice(share.start // self.packed.block_n, share.stop // self.packed.block_n)
+            return Weight(weight.data[..., blocks], *(x if x is None else x[..., share] for x in weight[1:]))
+
+        return replace(self.map_operands(split), weights=tuple(map(side, shares)))
 
     def members(self, indices: list[int]) -> "Request":
         """Returns the part of a merged matmul that has these weights. Any between them must have no columns."""

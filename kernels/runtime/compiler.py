@@ -77,7 +77,7 @@ def _compile(spec: KernelSpec, path: Path) -> None:
 
     with _DSL_LOCK:
         entry, stream = Entry(*spec.program()), cute.runtime.make_fake_stream()
-        options = f"--enable-tvm-ffi --gpu-arch {spec.arch}"
+        options = f"--enable-tvm-ffi --gpu-arch {spec.arch}" + " --enable-assertions" * getattr(spec, "asserts", False)
         compiled = cute.compile(entry, cutlass.Int64(0), stream, options=options)
         compiled.export_to_c(str(path), function_name=_SYMBOL)
 

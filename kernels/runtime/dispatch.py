@@ -16,6 +16,8 @@ from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 
 log = logging.getLogger("cutlass_ops")
 
+NEVER_RUN = "the kernel for this is not yet verified on a card, and is off unless CUTLASS_OPS_UNVERIFIED is 1"
+
 
 class Choice(NamedTuple):
     kernels: Kernels | None  # None for the reference
@@ -81,7 +83,7 @@ def best_family(target: Target) -> str:
 
 def ask(op: str, target: Target, question: str, problem: dict[str, Any]) -> Any:
     """Returns what `describe` or `loses_to_stock` says in the module that would run the problem."""
-    if op in table.MATMULS:
+    if table.base_op(op) in table.MATMULS:
         problem = {"op": op, **problem}
     try:
         return getattr(kernel_module(op, target), question)(target, **problem)
@@ -99,6 +101,19 @@ def kernel_for(op: str, device: torch.device) -> Callable[..., None] | None:
     """Returns the `launch` of the op on this device, or None where the reference runs."""
     family = settings.kernels()
     return _kernel_for(op, device, family, family == "triton" and machine.interprets_triton())
+
+
+def why_never_run(device: torch.device) -> str | None:
+    """Returns why a call whose kernel is not yet verified on a card must do without it, or None if it need not."""
+    return NEVER_RUN if device.type == "cuda" and not settings.unverified() else None
+
+
+def kernel_if_allowed(op: str, device: torch.device) -> Callable[..., None] | None:
+    """As `kernel_for`, for a form of the op whose kernel is not yet verified on a card."""
+    if (reason := why_never_run(device)) is None:
+        return kernel_for(op, device)
+    _warn_once(f"cutlass_ops.{op} runs its slow PyTorch reference: {reason}")
+    return None
 
 
 def forget() -> None:
@@ -121,11 +136,12 @@ def _kernel_for(op: str, device: torch.device, family: str, _is_interpreted: boo
     if reason:
         _warn_once(f"cutlass_ops uses its Triton kernels, because {reason}")
     launch = kernels.module(op).launch
-    fallback = _fallback_module(op, target) if kernels.lacks_forms and target else None
+    fallback = _fallback_module(op, target) if table.base_op(op) in kernels.lacks_forms and target else None
     return _with_fallback(launch, fallback.launch) if fallback else launch
 
 
 def _with_fallback(first: Callable[..., None], second: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(first)
     def launch(*args: Any, **kwargs: Any) -> None:
         try:
             return first(*args, **kwargs)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 ALIGNMENT = 16  # bytes
+COUNTER_BYTES = 8  # of the scratch memory in which CTAs count each other
 
 
 def ceil_div(a: int, b: int) -> int:

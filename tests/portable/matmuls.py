@@ -25,6 +25,7 @@ from tests.helpers import (
 )
 from tests.layer import check_dual, check_merged, check_mm, dual_inputs, merged_inputs, mm_inputs
 from tests.mixed import FORMATS, check_mixed, mixed_inputs
+from tests.packed import check_dense, check_experts, check_fused
 
 EPILOGUE = dict(bias=FP16, activation="silu", residual=BF16)
 IN_BLOCKS = dict(scale_a="block", scale_b="block")
@@ -133,6 +134,15 @@ CASES = {
     "mixed-odd-sizes": partial(mixed, n=19, k=77, **FORMATS[3]),
     "mixed-column-major": mixed_on_columns,
     "mixed-split": split(partial(mixed, k=256, **FORMATS[1])),
+    **{
+        f"mixed-{kind}": partial(check_dense, kind=kind, n=24, k=192)
+        for kind in ("mxfp4", "nvfp4", "nf4", "fp8", "tinygemm")
+    },
+    "mixed-merged": partial(check_fused, kind="int4", form="merged", ns=(24, 8, 72), k=256),
+    "mixed-gated": partial(check_fused, kind="nvfp4", form="gated", ns=(24,), k=80),
+    "mixed-experts-halves": partial(check_experts, kind="int8", form="up", sizes=SIZES, n=48, k=64),
+    "mixed-experts-interleaved": partial(check_experts, kind="mxfp4", form="gpt-oss", sizes=SIZES, n=144, k=96),
+    "mixed-experts-weighted": partial(check_experts, kind="int4", form="down", sizes=SIZES, n=24, k=256),
     "grouped-fused": partial(grouped, a=E4M3, **FUSED),
     "grouped-fused-blockwise": partial(grouped, sizes=(0, 5), n=176, k=144, **FUSED, **BLOCKWISE),
     "grouped-gated-row-major": partial(grouped, layout="row-row", gated=True, gather=torch.int32),

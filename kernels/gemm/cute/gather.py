@@ -37,11 +37,13 @@ class Gatherer:
         place, piece = thread >> 3, thread & 7
         rows = self._rows(tile, place)
         start = self.address + place * STAGE_K_BYTES + (piece ^ place) * 16
+        height, row_bytes = self.spec.config.tile_m, self.spec.tile_k * self.spec.a.itemsize
         for i in cutlass.range(tile.k_steps, unroll=1):
             step = first_step + i
             self.pipeline.wait_empty(step)
-            stage = start + self.pipeline.stage(step) * (self.spec.config.tile_m * STAGE_K_BYTES)
-            self._copy(stage, rows, i * STAGE_K_BYTES + piece * 16)
+            stage = start + self.pipeline.stage(step) * (height * row_bytes)
+            for first in cutlass.range_constexpr(0, row_bytes, STAGE_K_BYTES):  # Longer rows lie in several slabs.
+                self._copy(stage + first * height, rows, i * row_bytes + first + piece * 16)
             cute.arch.cp_async_mbarrier_arrive_noinc(self.pipeline.full(step))
 
     def _rows(self, tile: Tile, place: Int32) -> list[Int32]:

@@ -33,7 +33,7 @@ from cutlass_ops.kernels.gemm.request import Form
 
 
 class TensorMaps(NamedTuple):
-    a: tuple[TensorMap, ...]  # none if it is gathered
+    a: tuple[TensorMap, ...]  # none if it is gathered, or made by a prologue
     b: tuple[TensorMap, ...]
     out: TensorMap | None
 
@@ -192,14 +192,14 @@ class PersistentGemm:
         sizes = config.tile_m, spec.out_tile_n, spec.tile_k
         tiling = Tiling(*sizes, config.cluster_m, config.cluster_n, config.split_k, rank, config.level)
         pipeline = Pipeline(shared + barriers[0], config.stages)
-        vectors = Vectors(spec, Pipeline(shared + barriers[1], config.vector_slots), shared + config.shared.vectors)
+        vectors = Vectors(spec, Pipeline(shared + barriers[1], config.vector_slots), shared)
         split = SplitK(config, shared + config.shared.split_k, shared + barriers[2], rank)
         scheduler = self._scheduler(tiling, arguments)
         return Cta(arguments, maps, shared, rank, cluster, Int32(clusters), scheduler, pipeline, vectors, split)
 
     def tensor_maps(self, arguments: GemmArguments) -> TensorMaps:
         spec = self.spec
-        a = () if spec.gather else (self.a.tensor_map(arguments.a, (arguments.m, arguments.k, arguments.groups)),)
+        a = (self.a.tensor_map(arguments.a, (arguments.m, arguments.k, arguments.groups)),) if spec.loads_a else ()
         has_one_output = spec.form not in (Form.LIST, Form.MERGED)
         out = StagedStore.make_tensor_map(spec, arguments) if spec.staged and has_one_output else None
         return TensorMaps(a, self.weight_maps(arguments), out)
@@ -230,7 +230,7 @@ class PersistentGemm:
         a = OperandLoader(self.a, cta.maps.a, (arguments.a,), a, place_n, same_m, read_once=False)
         b = OperandLoader(self.b, cta.maps.b, weights, b, place_m, same_n, read_once=config.read_once)
         if self.spec.form == Form.MERGED:
-            members = zip(cta.maps.b, weights, strict=True)
+            members = zip(cta.maps.b, weights, strict=False)
             return a, MemberLoader(tuple(replace(b, maps=(each,), views=(view,)) for each, view in members))
         if tile is None or self.spec.form != Form.LIST:
             return a, b

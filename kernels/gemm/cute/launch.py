@@ -11,6 +11,7 @@ from cutlass_ops.kernels.gemm.cute import records
 from cutlass_ops.kernels.gemm.cute.spec import Problem, TileSpec, Variant
 from cutlass_ops.kernels.gemm.epilogue.term import Operand, Staging
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK, Blockwise
+from cutlass_ops.kernels.gemm.prologue.rows import RowPrologue
 from cutlass_ops.kernels.gemm.request import Form, Request, Weight, launchable, promotes
 from cutlass_ops.kernels.runtime.layout import ALIGNMENT, ceil_div, has_aligned_rows
 from cutlass_ops.kernels.runtime.overlap import Overlap
@@ -105,6 +106,7 @@ def _variant(groups: Sequence[Request], k_major: tuple[bool, ...], is_one_weight
         first.gather.index.dtype if first.gather else None,
         format,
         len(first.widths),
+        RowPrologue.of(first.prologue) if first.prologue else None,
     )
 
 
@@ -135,11 +137,8 @@ def _readable(plan: Plan, request: Request, k_major: tuple[bool, ...]) -> Reques
     def weight_in_layout(weight: Weight, is_k_major: bool) -> Weight:
         if not request.packed:
             return weight._replace(data=in_layout(weight.data.mT, is_k_major).mT)
-        data, scales, zeros = weight
-        if request.packed.bits == 4:  # TMA sees a row of blocks as one row of words.
-            blocks = data.mT
-            data = (blocks if blocks[0].is_contiguous() else plan.copy(blocks)).view(len(blocks), -1).mT
-        return Weight(in_layout(data.mT, True).mT, *(x if x is None else in_layout(x, True) for x in (scales, zeros)))
+        tables = {name: in_layout(getattr(weight, name), True) for name in request.packed.tables}
+        return weight._replace(data=in_layout(weight.data.mT, True).mT, **tables)
 
     weights = (weight_in_layout(weight, k_major[-1 if i else 1]) for i, weight in enumerate(request.weights))
     return replace(request, a=in_layout(request.a, k_major[0]), weights=tuple(weights))
@@ -151,9 +150,9 @@ def _with_some_k(plan: Plan, request: Request) -> Request:
     if a.shape[-1] > 0:
         return request
     scales = plan.zeros((), torch.float32) if is_blockwise else None
-    shapes = [((*b.shape[:-2], b.shape[-1], 16), b.dtype) for b, _, _ in request.weights]
-    shapes = [((request.out.shape[-1], 16), a.dtype)] if request.packed else shapes
-    weights = tuple(Weight(plan.zeros(*shape).mT, scales) for shape in shapes)
+    dtype = a.dtype if request.packed else request.weights[0].data.dtype
+    shapes = [(*weight.data.shape[:-2], request.width_of(weight), 16) for weight in request.weights]
+    weights = tuple(Weight(plan.zeros(shape, dtype).mT, scales) for shape in shapes)
     a = plan.zeros((*a.shape[:-1], 16), a.dtype)
     return replace(request, a=a, a_scales=scales, weights=weights, format=request.blockwise)
 

@@ -174,7 +174,7 @@ class OperandLoader:
 class MemberLoader:
     """Has the methods of `OperandLoader`, for a merged matmul: the group says which weight to load."""
 
-    loaders: tuple[OperandLoader, ...]
+    loaders: tuple[Any, ...]
 
     def prefetch_descriptors(self) -> None:
         for loader in self.loaders:

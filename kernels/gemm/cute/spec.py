@@ -7,13 +7,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from cutlass_ops.kernels.gemm.arguments import GemmArguments, blank_arguments
+from cutlass_ops.kernels.gemm.arguments import GemmArguments, RowViews, blank_arguments
 from cutlass_ops.kernels.gemm.epilogue import Epilogue
 from cutlass_ops.kernels.gemm.epilogue.scale import ColumnScale, RowScale
 from cutlass_ops.kernels.gemm.epilogue.term import Staging, Term
 from cutlass_ops.kernels.gemm.formats import blockwise, packed
 from cutlass_ops.kernels.gemm.formats.blockwise import Blockwise
 from cutlass_ops.kernels.gemm.formats.packed import Packed
+from cutlass_ops.kernels.gemm.prologue.rows import Residency, RowPrologue
 from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.runtime.layout import ceil_div
 
@@ -22,6 +23,7 @@ WARP_ROWS = 16
 STAGE_K_BYTES = 128  # the widest swizzle; for FP8 also the span between promotions
 STORE_BUFFER_BYTES = WARP_ROWS * 128
 GATHER_THREADS = 64
+RESIDENT_SCALE_BYTES = 4 * 8  # a prologue's scales, for the eight rows of a tile
 KNOWN_SIZES = (Form.DENSE, Form.BATCHED, Form.MERGED)  # the forms whose tiles the host can count
 RAGGED_ROWS = (Form.RAGGED_M, Form.LIST)
 
@@ -51,6 +53,7 @@ class Footprint(NamedTuple):
     vectors: tuple[int, int] = (1, 2)  # of the epilogue
     operand_bytes: tuple[int, int] = (STAGE_K_BYTES, STAGE_K_BYTES)  # in each stage
     scale_bytes: tuple[int, int] = (0, 0)  # in each stage
+    resident: Residency | None = None  # A prologue's rows take the place of the stages of `a`.
 
     @staticmethod
     def of(epilogue: Epilogue, format: Blockwise | Packed | None) -> "Footprint":
@@ -72,6 +75,8 @@ class SharedPlan(NamedTuple):
     vectors: int
     barriers: int
     end: int
+    resident_scales: int = 0  # These two belong to a prologue.
+    reduction: int = 0
 
 
 @dataclass(frozen=True)
@@ -143,7 +148,13 @@ class TileConfig:
 
     @property
     def stage_bytes(self) -> int:
-        return self._of_tile(self.footprint.operand_bytes) + self.scale_bytes
+        a, b = self.footprint.operand_bytes
+        return self._of_tile((0 if self.footprint.resident else a, b)) + self.scale_bytes
+
+    @property
+    def resident_steps(self) -> int:
+        """The most steps of K for which a CTA holds a prologue's rows."""
+        return ceil_div(self.footprint.resident.steps, self.split_k) if self.footprint.resident else 0
 
     @property
     def split_k_buffers(self) -> int:
@@ -173,6 +184,7 @@ class Variant:
     gather: torch.dtype | None = None
     format: Blockwise | Packed | None = None
     members: int = 1  # of a merged matmul
+    prologue: RowPrologue | None = None
 
     @staticmethod
     def usual(dtype: torch.dtype, *terms: Term, **fields: Any) -> "Variant":
@@ -200,10 +212,21 @@ class Variant:
 
     @property
     def footprint(self) -> Footprint:
-        return Footprint.of(self.epilogue, self.format)
+        rows, footprint = self.prologue, Footprint.of(self.epilogue, self.format)
+        if rows is None:
+            return footprint
+        steps = ceil_div(rows.k * self.a.itemsize, footprint.operand_bytes[0])
+        return footprint._replace(resident=Residency(rows.rows, steps))
+
+    @property
+    def loads_a(self) -> bool:
+        """Whether TMA brings the rows of `a`."""
+        return self.gather is None and self.prologue is None
 
     def example_arguments(self) -> GemmArguments:
-        return blank_arguments(self.epilogue, self.weights, self.members if self.form == Form.MERGED else 0)
+        blank = blank_arguments(self.epilogue, self.weights, self.members if self.form == Form.MERGED else 0)
+        steps = (RowViews(),) * len(self.prologue.steps if self.prologue else ())
+        return blank._replace(prologue=steps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,10 +254,11 @@ class TileSpec(Variant):
     def name(self) -> str:
         marks = {
             self.form.name.lower(): self.form != Form.DENSE,
+            "prologue": self.prologue,
             "gated": self.epilogue.gate,
             "interleaved": self.interleaved,
             "blockwise": self.blockwise,
-            f"int{self.packed.bits if self.packed else 8}": self.packed or self.a == torch.int8,
+            self.packed.name if self.packed else "int8": self.packed or self.a == torch.int8,
         }
         return "_".join([self.config.name, *filter(marks.get, marks)])
 

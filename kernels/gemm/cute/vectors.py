@@ -1,5 +1,6 @@
 """The epilogue's row and column operands. A spare warp fetches a tile's into shared memory while it is multiplied."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,18 +23,25 @@ class Vectors:
 
     spec: TileSpec
     pipeline: Pipeline
-    address: Int32
+    shared: Int32  # the address of the CTA's shared memory
 
     def start(self, operand: Operand, turn: Int32, side: int = 0) -> Int32:
         """Returns the address of an operand's vector for the tile of this turn."""
         config, epilogue = self.spec.config, self.spec.epilogue
+        if self._is_from_prologue(operand):
+            return self.shared + config.shared.resident_scales
         rows = epilogue.staged(Staging.A_ROW, Staging.ROW)
         if operand.is_by_row:
             before = rows.index(operand) * config.tile_m
         else:
             before = len(rows) * config.tile_m + epilogue.column_operands.index(operand) * config.tile_n
             before += side * self.spec.out_tile_n
-        return self.address + self.pipeline.stage(turn) * config.vector_bytes + 4 * before
+        return self.shared + config.shared.vectors + self.pipeline.stage(turn) * config.vector_bytes + 4 * before
+
+    def prefetch(self, arguments: GemmArguments, tile: Tile) -> None:
+        """Brings a tile's column operands to the L2. Behind a stream of weights, memory takes microseconds."""
+        for operand, _, view, _, column in self._column_entries(arguments, tile):
+            ptx.prefetch_l2(view.at(operand.content, 0, column, tile.group), when=view.address != 0)
 
     def fetch(self, arguments: GemmArguments, tile: Tile, turn: Int32) -> None:
         """Entries past the tile's end repeat the last one. Those of a void tile are zeros, and so is its output."""
@@ -41,16 +49,13 @@ class Vectors:
         height, width = self.spec.config.tile_m, self.spec.out_tile_n
         fetched = []  # Every load is issued before the first is waited for.
         for operand, view in zip(epilogue.shared_operands, arguments.operands, strict=True):
-            for first in range(0, height, 32) if operand.is_by_row else ():
+            for first in range(0, height, 32) if operand.is_by_row and not self._is_from_prologue(operand) else ():
                 row = cutlass.min(tile.m + first + lane, tile.m_end - 1)
                 value = self._of_row(operand, view, arguments, row, tile.group)
                 fetched.append((self.start(operand, turn), first + lane, height, value))
-        for index, operand in enumerate(epilogue.column_operands):
-            for side, weight in enumerate(arguments.weights):
-                for first in range(0, width, 32):
-                    column = cutlass.min(tile.n + first + lane, tile.n_end - 1)
-                    value = self._of_column(operand, weight.operands[index], column, tile.group)
-                    fetched.append((self.start(operand, turn, side), first + lane, width, value))
+        for operand, side, view, place, column in self._column_entries(arguments, tile):
+            value = self._of_column(operand, view, column, tile.group)
+            fetched.append((self.start(operand, turn, side), place, width, value))
         self.pipeline.wait_empty(turn)
         for destination, place, length, value in fetched:
             value = value if isinstance(value, Int32) else Float32(value)
@@ -62,6 +67,19 @@ class Vectors:
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.pipeline.empty(turn))
+
+    def _column_entries(
+        self, arguments: GemmArguments, tile: Tile
+    ) -> Iterator[tuple[Operand, int, View, Int32, Int32]]:
+        """Yields the operand, side, view, place in the tile and column of each entry that this lane fetches."""
+        for index, operand in enumerate(self.spec.epilogue.column_operands):
+            for side, weight in enumerate(arguments.weights):
+                for first in range(0, self.spec.out_tile_n, 32):
+                    place = first + cute.arch.lane_idx()
+                    yield operand, side, weight.operands[index], place, cutlass.min(tile.n + place, tile.n_end - 1)
+
+    def _is_from_prologue(self, operand: Operand) -> bool:
+        return self.spec.prologue is not None and operand.staging is Staging.A_ROW
 
     def _of_row(self, operand: Operand, view: View, arguments: GemmArguments, row: Int32, group: Int32) -> Any:
         dtype = operand.content

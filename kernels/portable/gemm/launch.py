@@ -36,7 +36,7 @@ def launch(plan: Plan, request: Request | list[Request], config: Config | None =
         _launch_list(plan, [group for group in request if group.out.numel()], config)
         return
     for part in launchable(plan, request, lambda weight: _layout_of([weight])):
-        _launch_one(plan, part.with_sides_apart() if part.epilogue.interleaved else part, config)
+        _launch_one(plan, part.with_sides_apart() if part.epilogue.interleaved or part.packed else part, config)
 
 
 def _launch_one(plan: Plan, request: Request, config: Config | None) -> None:
@@ -113,7 +113,7 @@ def _variant(groups: Sequence[Request]) -> Variant:
     if first.gather and a is Layout.ROW_MAJOR:
         a = Layout.STRIDED
     if first.packed:
-        sides = [Layout.K_MAJOR if _is_vectorizable(first.weights[0].data.mT) else Layout.STRIDED]
+        sides = [Layout.K_MAJOR if all(_is_vectorizable(x.data.mT) for x in first.weights) else Layout.STRIDED]
     elif halves:  # The second half must start on a run.
         weights = [(group.weights[0].data, group.out.shape[-1]) for group in groups]
         sides = [_layout_of(part.mT for b, n in weights for part in (b, b[..., :n]))]
@@ -122,8 +122,10 @@ def _variant(groups: Sequence[Request]) -> Variant:
     layouts, aligned = (a, sides[0], sides[-1]), all(map(_has_aligned_out, groups))
     if Layout.STRIDED in layouts:  # One kernel serves all odd operands.
         layouts, aligned = (Layout.STRIDED, Layout.STRIDED, Layout.STRIDED), False
+    b = first.weights[0].data.dtype
+    b = torch.uint8 if first.packed and b.is_floating_point else b  # Its bits are widened by hand.
     return Variant(
-        first.a.dtype, first.weights[0].data.dtype, epilogue, first.form, first.fast_accum, first.blockwise is not None,
+        first.a.dtype, b, epilogue, first.form, first.fast_accum, first.blockwise is not None,
         halves, first.gather.index.dtype if first.gather else None, first.packed, layouts, aligned,
     )  # fmt: skip
 
@@ -148,7 +150,7 @@ def _has_aligned_out(request: Request) -> bool:
 
 def describe(target: Target, **sizes: Any) -> str:
     query = Query(**sizes)
-    is_grouped, dtype = query.op == "grouped_mm", query.dtype
+    is_grouped, dtype = query.is_grouped, query.dtype
     variant = Variant(
         dtype, torch.int8 if query.bits else dtype, Epilogue(torch.bfloat16, (PLAIN_GATE,) * (query.gate_sides - 1)),
         Form.RAGGED_M if is_grouped else Form.DENSE, query.fast_accum, query.blockwise,

@@ -7,7 +7,8 @@ from cutlass_ops.kernels.gemm.arguments import GemmArguments, WeightViews
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.kernels.portable.arithmetic import bound
 from cutlass_ops.kernels.portable.gemm.memory import align_up, element, load, vector_size
-from cutlass_ops.kernels.portable.gemm.operands import Indices, indices, operand, packed_weight
+from cutlass_ops.kernels.portable.gemm.operands import Indices, indices, operand
+from cutlass_ops.kernels.portable.gemm.packed import packed_weight
 from cutlass_ops.kernels.portable.gemm.spec import Arguments
 from cutlass_ops.kernels.portable.gemm.tiles import Tile
 
@@ -89,10 +90,12 @@ def _add_product(
     layout: tl.constexpr = spec.layouts[1 + index].name
     grain: tl.constexpr = vector_size(element(spec.b)) if layout == "ROW_MAJOR" else 1
     weight, column, columns = side_of(matmul, tile, index, grain, spec)
+    width = matmul.n.to(tl.int32)
     if spec.epilogue.interleaved:
-        columns = indices(2 * tile.column + index * spec.tile_n, spec.tile_n, 2 * matmul.n.to(tl.int32), grain)
+        column, width = 2 * tile.column + index * spec.tile_n, 2 * width
+        columns = indices(column, spec.tile_n, width, grain)
     if spec.packed is not None:
-        b = packed_weight(matmul, tile, columns, ks, k, spec)
+        b = packed_weight(weight, tile, column, width, columns, ks, k, spec)
     else:
         b = operand(weight.b, tile.group, columns, ks, 1 + index, spec)
     if spec.swaps:

@@ -104,6 +104,18 @@ class Spec(Variant):
         return self.config.tile_m < 64 or self.packed is not None
 
     @property
+    def encoding(self) -> str:
+        return self.packed.encoding if self.packed else ""
+
+    @property
+    def packed_element(self) -> str:
+        return self.packed.element if self.packed else ""
+
+    @property
+    def packed_block_n(self) -> int:
+        return self.packed.block_n if self.packed else 1
+
+    @property
     def has_fp8(self) -> bool:
         return self.capability >= 89
 

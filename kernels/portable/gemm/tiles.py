@@ -133,7 +133,8 @@ def _select_weight(condition: tl.tensor, x: WeightViews, y: WeightViews) -> Weig
     operands: tl.tuple = ()
     for i in tl.static_range(len(x.operands)):
         operands = operands + (_select_view(condition, x.operands[i], as_view(y.operands[i])),)  # noqa: RUF005
-    return WeightViews(_select_view(condition, x.b, y.b), x.scales, x.zeros, operands)
+    scales, zeros = _select_view(condition, x.scales, y.scales), _select_view(condition, x.zeros, y.zeros)
+    return WeightViews(_select_view(condition, x.b, y.b), scales, zeros, operands)
 
 
 @triton.jit
@@ -149,8 +150,9 @@ def _member(whole: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> tl.tu
     address = whole.out.address + column * (16 // vector_size(element(spec.epilogue.out)))
     out = View(address, whole.out.row_stride, whole.out.column_stride, whole.out.group_stride)
     member = GemmArguments(
-        whole.m, n, whole.k, whole.groups, whole.a, whole.a_scales, (weight,), out, whole.operands, whole.grouping, ()
-    )
+        whole.m, n, whole.k, whole.groups, whole.a, whole.a_scales, (weight,), out, whole.operands, whole.grouping,
+        (), (),  # Triton 3.6 cannot convert a default.
+    )  # fmt: skip
     return member, index
 
 
@@ -183,5 +185,5 @@ def _record(blank: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> tl.tu
     weight = WeightViews(_view(words, 3), _view(words, 4), blank.weights[0].zeros, _views(words, 5, by_column))
     a, a_scales, out = _view(words, 0), _view(words, 1), _view(words, 2)
     shared = _views(words, 5 + by_column, len(blank.operands))
-    group = GemmArguments(m, n, k, blank.groups, a, a_scales, (weight,), out, shared, blank.grouping, ())
+    group = GemmArguments(m, n, k, blank.groups, a, a_scales, (weight,), out, shared, blank.grouping, (), ())
     return group, index - tl.load(words).to(tl.int32)

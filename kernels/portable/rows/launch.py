@@ -8,11 +8,14 @@ from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.rows.kernel import RowForm, cutlass_ops_portable_rows
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.kernels.runtime.target import Target
+from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 
 _CODES = {torch.float8_e4m3fn: ("e4m3", 448.0), torch.float8_e5m2: ("e5m2", 57344.0), torch.int8: ("int8", 127.0)}
 
 
 def launch(plan: Plan, request: RowRequest) -> None:
+    if request.adds_one:  # Only graphs for Hopper ask for it.
+        raise UnsupportedError("the Triton norm adds nothing to its weight")
     weight, aligned, (m, k) = request.weight, request.is_aligned, request.x.shape
     columns, warps = (4096, 16) if aligned and k > 2048 else (1024, 4)
     code, largest = _CODES.get(request.out.dtype, ("", 0.0))

@@ -120,7 +120,7 @@ class GemmConfig(TileConfig):
 
     @cached_property
     def shared(self) -> SharedPlan:
-        return SharedPlan._make((*self._data, self.barriers.end))
+        return SharedPlan(*[*self._data, self.barriers.end])
 
     @property
     def _data(self) -> list[int]:

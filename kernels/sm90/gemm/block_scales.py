@@ -14,6 +14,7 @@ from cutlass_ops.kernels.common.pipeline import Pipeline
 from cutlass_ops.kernels.gemm.arguments import GemmArguments
 from cutlass_ops.kernels.gemm.cute.gather import source_row
 from cutlass_ops.kernels.gemm.cute.scheduler import Tile
+from cutlass_ops.kernels.gemm.cute.spec import RESIDENT_SCALE_BYTES
 from cutlass_ops.kernels.gemm.cute.warp_epilogue import position
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
@@ -28,7 +29,7 @@ class BlockScales:
 
     spec: GemmSpec
     pipeline: Pipeline
-    address: Int32
+    shared: Int32  # the address of the CTA's shared memory
 
     @cute.jit
     def load(self, arguments: GemmArguments, tile: Tile, first_step: Int32) -> None:
@@ -39,14 +40,16 @@ class BlockScales:
             self._copy(arguments, tile, rows, self._slot(first_step + i), divide(tile.k, BLOCK)[0] + i)
             cute.arch.cp_async_mbarrier_arrive_noinc(self.pipeline.full(first_step + i))
 
-    def factors(self, step: Int32, first_row: Int32) -> list[Float32]:
+    def factors(self, step: Int32, first_step: Int32 | int, first_row: Int32) -> list[Float32]:
         """Returns the scale of each of a lane's values in the warp's 16 rows from `first_row`."""
         config, span, slot = self.spec.config, self.spec.scale_span, self._slot(step)
+        resident = self.shared + config.shared.resident_scales + (step - first_step) * RESIDENT_SCALE_BYTES
+        row_slot = resident if self.spec.prologue else slot
         known: dict[Any, Float32] = {}
 
-        def scale(key: Any, place: Int32) -> Float32:
+        def scale(key: Any, address: Int32) -> Float32:
             if key not in known:
-                known[key] = ptx.load_shared(Float32, 1, slot + 4 * place)[0]
+                known[key] = ptx.load_shared(Float32, 1, address)[0]
             return known[key]
 
         def factor(octet: int, i: int) -> Float32:
@@ -55,21 +58,23 @@ class BlockScales:
             of_m, of_n = (column, row // span) if config.swap else (row, column // span)
             if (of_m, of_n) not in known:
                 n_place = of_n if span >= 8 and not config.swap else divide(n, span)[0]
-                known[of_m, of_n] = scale(("m", of_m), m) * scale(("n", of_n), config.tile_m + n_place)
+                row_scale = scale(("m", of_m), row_slot + 4 * m)
+                known[of_m, of_n] = row_scale * scale(("n", of_n), slot + 4 * (config.tile_m + n_place))
             return known[of_m, of_n]
 
         return [factor(octet, i) for octet in range(config.columns // 8) for i in range(4)]
 
     def _slot(self, step: Int32) -> Int32:
-        return self.address + self.pipeline.stage(step) * self.spec.config.scale_bytes
+        return self.shared + self.spec.config.shared.scales + self.pipeline.stage(step) * self.spec.config.scale_bytes
 
     def _rows(self, arguments: GemmArguments, tile: Tile) -> list[Int32]:
-        rows = (tile.m + first + cute.arch.lane_idx() for first in range(0, self.spec.config.tile_m, 32))
+        height = 0 if self.spec.prologue else self.spec.config.tile_m  # A prologue keeps the rows' scales itself.
+        rows = (tile.m + first + cute.arch.lane_idx() for first in range(0, height, 32))
         return [source_row(self.spec, arguments, cutlass.min(row, tile.m_end - 1)) for row in rows]
 
     def _copy(self, arguments: GemmArguments, tile: Tile, rows: list[Int32], slot: Int32, block: Int32) -> None:
         spec, lane = self.spec, cute.arch.lane_idx()
-        for first, row in zip(range(0, spec.config.tile_m, 32), rows, strict=True):
+        for first, row in zip(range(0, spec.config.tile_m, 32), rows, strict=False):
             source = arguments.a_scales.at(torch.float32, row, block, tile.group)
             read = Int32(4) if spec.gather is None else ptx.select(row >= 0, Int32(4), 0)
             ptx.copy_async(

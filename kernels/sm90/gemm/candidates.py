@@ -32,8 +32,12 @@ def grouped(problem: Problem, gathers: bool) -> list[GemmConfig]:
     return [heuristics.choose_grouped(each, gathers, may_level) for may_level in (False, True) for each in problems]
 
 
-def packed(m: int, k: int) -> list[GemmConfig]:
-    configs = _with_steps_to_split(heuristics.all_packed_configs(), ceil_div(k, TILE_K))
+def packed_grouped(rows: int, sides: int) -> list[GemmConfig]:
+    return [heuristics.choose_packed_grouped(each, sides) for each in (rows // 2, rows, 2 * rows)]
+
+
+def packed(m: int, k: int, sides: int = 1) -> list[GemmConfig]:
+    configs = _with_steps_to_split(heuristics.all_packed_configs(sides), ceil_div(k, TILE_K))
     return _nearest_heights([config for config in configs if m <= config.tile_m or not config.read_once], m)
 
 

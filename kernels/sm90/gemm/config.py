@@ -6,19 +6,26 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+from cutlass_ops.kernels.gemm.combine import CombineArguments, CombineVariant
 from cutlass_ops.kernels.gemm.cute.spec import (
+    KNOWN_SIZES,
     MMA_ROWS,
     RAGGED_ROWS,
+    RESIDENT_SCALE_BYTES,
+    STAGE_K_BYTES,
     STORE_BUFFER_BYTES,
     SharedPlan,
     TileConfig,
     TileSpec,
+    Variant,
     check_rules,
 )
 from cutlass_ops.kernels.gemm.request import Form
+from cutlass_ops.kernels.runtime.layout import round_up
 from cutlass_ops.kernels.sm90 import hardware
 
 MAX_ACCUMULATORS = 208  # registers a thread, out of 232
+_MAX_STREAMING_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -62,8 +69,14 @@ class GemmConfig(TileConfig):
 
     @cached_property
     def shared(self) -> SharedPlan:
+        resident, a_bytes = self.footprint.resident, self.stages * self.tile_m * self.footprint.operand_bytes[0]
+        scales = reduction = 0
+        if resident:
+            scales = self.resident_steps * resident.rows * self.footprint.operand_bytes[0]
+            reduction = scales + self.resident_steps * RESIDENT_SCALE_BYTES
+            a_bytes = round_up(reduction + STAGE_K_BYTES, 1024)  # WGMMA reads that far past the rows.
         sizes = (
-            self.stages * self.tile_m * self.footprint.operand_bytes[0],
+            a_bytes,
             self.stages * self.tile_n * self.footprint.operand_bytes[1],
             4 * self.consumers * self.store_buffers * STORE_BUFFER_BYTES,
             self.stages * self.scale_bytes,
@@ -71,13 +84,19 @@ class GemmConfig(TileConfig):
             self.vector_slots * self.vector_bytes,
             8 * (2 * self.stages + 2 * self.vector_slots + self.split_k_buffers),
         )
-        return SharedPlan(*accumulate(sizes, initial=0))
+        return SharedPlan(*accumulate(sizes, initial=0))._replace(resident_scales=scales, reduction=reduction)
+
+
+def most_ctas(variant: Variant, config: GemmConfig) -> int:
+    """Returns how many CTAs may share an SM. Widening is hidden only by other warps, so small ones come in threes."""
+    return 3 if variant.packed and config.tile_n == MMA_ROWS and config.tile_m <= 16 and not variant.gather else 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class GemmSpec(TileSpec):
     config: GemmConfig
     arch: str = "sm_90a"
+    streams_packed: bool = False
 
     family = "sm90"
 
@@ -96,17 +115,41 @@ class GemmSpec(TileSpec):
             "level tiles need groups of K-major rows, and no gate": not config.level
             or (self.form in RAGGED_ROWS and self.k_major[0] and sides == 1),
             "packed weights take WGMMA's rows, and are not shared": not self.packed
-            or (config.swap and config.cluster_m == 1 and self.form == Form.DENSE),
+            or (config.swap and config.cluster_m == 1 and self.form in (Form.DENSE, Form.MERGED, Form.RAGGED_M)),
+            "a prologue needs one consumer, and one swapped tile of eight rows": not self.prologue
+            or (config.swap and (config.tile_m, config.consumers, config.multicast) == (8, 1, 1)),
         }
         check_rules(self, rules)
+
+    @property
+    def can_stream(self) -> bool:
+        """Streaming holds up the first MMA, which costs nothing only if the consumers outrun the loads by far."""
+        config = self.config
+        is_light = config.swap and config.tile_m <= _MAX_STREAMING_ROWS and (self.format is None or self.streams_packed)
+        return is_light and config.multicast == 1 and self.form in KNOWN_SIZES
 
     @property
     def ctas_per_sm(self) -> int:
         """Two, where registers and shared memory allow: the next kernel can then start beside this one."""
         is_light = self.config.accumulators(self.promote) * self.config.consumers <= 128
-        return min(2, hardware.ctas_that_fit(self.config.shared.end)) if is_light else 1
+        return min(most_ctas(self, self.config), hardware.ctas_that_fit(self.config.shared.end)) if is_light else 1
 
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm90.gemm.kernel import Gemm
 
         return Gemm(self), (self.example_arguments(), 0, 0)
+
+
+@dataclass(frozen=True)
+class CombineSpec:
+    """The kernel that adds up each token's experts."""
+
+    variant: CombineVariant
+
+    arch = "sm_90a"
+    name = "sm90_combine_experts"
+
+    def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        from cutlass_ops.kernels.sm90.gemm.combine import CombineKernel
+
+        return CombineKernel(self.variant), CombineArguments()

@@ -9,15 +9,16 @@ from cutlass_ops.kernels.gemm.cute.spec import MMA_ROWS, STAGE_K_BYTES, Problem,
 from cutlass_ops.kernels.gemm.formats import packed
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.sm90 import hardware
-from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
+from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec, most_ctas
 
 TOKEN_TILES = (8, 16, 32, 64)
 _ODD_TOKEN_TILE = 96
 MIN_SPLIT_STEPS = 3
 _MAX_STAGES = 22
 _MANY_TILES = 8  # along M; with more, the last wave of tiles matters little
-_FEW_ROWS_A_GROUP, _MANY_ROWS_A_GROUP = 48, 768
+_FEWEST_ROWS_A_GROUP, _FEW_ROWS_A_GROUP, _MANY_ROWS_A_GROUP = 4, 48, 768
 _LEVEL_TILE = 192, 128
+_SERIALIZED_TILE = 64, 256  # With packed weights, ptxas waits for each of its WGMMAs.
 _FEW_LEVEL_TILES = 512  # Up to about four waves, the last one wastes more than levelling saves.
 _SHORT_K_BYTES = 2048  # Up to here the epilogue is a large part of a tile, and worth hiding.
 
@@ -41,10 +42,8 @@ def choose_grouped(problem: Problem, gathers: bool = False, may_level: bool = Tr
     is_tall, is_long = problem.m >= _MANY_ROWS_A_GROUP, problem.k_bytes > 2 * _SHORT_K_BYTES
     if problem.m <= _FEW_ROWS_A_GROUP and problem.k_major[0]:
         # Tiles of four times the mean, so that few groups need a second tile and a second read of their weights.
-        if problem.m <= 4 or is_long:
-            return deepest(
-                16 if problem.m <= 4 else 64, MMA_ROWS * problem.sides, consumers=1, swap=True, read_once=True
-            )
+        if (is_fewest := problem.m <= _FEWEST_ROWS_A_GROUP) or is_long:
+            return deepest(16 if is_fewest else 64, MMA_ROWS * problem.sides, consumers=1, swap=True, read_once=True)
         return deepest(64, 128, pingpong=True, store_buffers=1, read_once=True)
     # CTAs that share `a` work on the same rows, so a group's last, partial tile wastes no second CTA.
     cluster: dict[str, Any] = {"cluster_n": 1 if gathers else 2}
@@ -77,31 +76,56 @@ def all_grouped_configs(promote: bool, sides: int, gathers: bool) -> list[GemmCo
     return list(dict.fromkeys(choose_grouped(problem, gathers) for problem in problems))
 
 
-def choose_packed(sm_count: int, m: int, n: int, k: int) -> GemmConfig:
+def choose_packed(sm_count: int, m: int, n: int, k: int, sides: int = 1) -> GemmConfig:
     """Picks a config for weights that are widened in registers, and so always take WGMMA's rows."""
-    tile_m = next((size for size in TOKEN_TILES if size >= m), 128)
-    tiles, steps = ceil_div(m, tile_m) * ceil_div(n, 128), ceil_div(k, packed.TILE_K)
-    if m > 1024 and tiles > 8 * sm_count:
+    tile_m, tile_n = next((size for size in TOKEN_TILES if size >= m), 128), 128 * sides
+    if sides == 2 and tile_m <= 16:  # With two consumers, or with 8 rows, ptxas spills or waits for each WGMMA.
+        return choose_packed_lean(sm_count, 16, n, k, sides)
+    if (tile_m, tile_n) == _SERIALIZED_TILE:
+        return deepest(tile_m, 128, 2, consumers=1, swap=True, store_buffers=1, read_once=True)
+    tiles, steps = ceil_div(m, tile_m) * ceil_div(n, tile_n), ceil_div(k, packed.TILE_K)
+    if m > 1024 and tiles > 8 * sm_count and sides == 1:
         return deepest(192, 128, swap=True, store_buffers=1, cluster_n=2)
     # With few tokens the time is that of widening, which two CTAs on an SM hide best. Clusters leave some SMs unused.
-    paired = tile_m <= 32
+    paired = tile_m * sides <= 32
     slots = sm_count * (1 + paired) * 7 // 8
     splits = [split for split in ((6, 4, 2) if paired else (3, 2)) if steps >= split * MIN_SPLIT_STEPS]
     split_k = next((split for split in splits if tiles * split <= slots or (paired and split == 2)), 1)
+    split_k = 1 if tile_m * sides > 128 else split_k
     fields: dict[str, Any] = {"split_k": split_k, "store_buffers": int(not paired), "read_once": m <= tile_m}
-    return deepest(tile_m, 128, 1 + (paired and split_k > 1), swap=True, **fields)
+    return deepest(tile_m, tile_n, 1 + (paired and split_k > 1), swap=True, **fields)
 
 
-def all_packed_configs() -> list[GemmConfig]:
+def choose_packed_lean(sm_count: int, tile_m: int, n: int, k: int, sides: int) -> GemmConfig:
+    """Picks a config with one consumer, which a prologue needs, for one tile of up to 16 rows."""
+    tiles, steps = ceil_div(n, MMA_ROWS * sides), ceil_div(k, packed.TILE_K)
+    split_k = next((x for x in (4, 2) if tiles * x <= (4 - sides) * sm_count and steps >= x * MIN_SPLIT_STEPS), 1)
+    return deepest(tile_m, MMA_ROWS * sides, 4 - sides, consumers=1, swap=True, split_k=split_k, read_once=True)
+
+
+def choose_packed_grouped(rows: int, sides: int) -> GemmConfig:
+    """Picks a config for packed experts with so many rows each, on average."""
+    tile_m = next((size for size in TOKEN_TILES if size >= 2 * rows), 128)
+    if tile_m <= 32 or (tile_m, 128 * sides) == _SERIALIZED_TILE:
+        return deepest(tile_m, MMA_ROWS * sides, 2 + (tile_m <= 16), consumers=1, swap=True, read_once=True)
+    return deepest(tile_m, 128 * sides, swap=True, read_once=rows <= 64)
+
+
+def all_packed_configs(sides: int = 1) -> list[GemmConfig]:
     shapes = itertools.product((*TOKEN_TILES, 128, 256, 2048), (128, 3072, 6144, 2**20), (128, 4096))
-    return list(dict.fromkeys(choose_packed(132, *shape) for shape in shapes))
+    return list(dict.fromkeys(choose_packed(132, *shape, sides) for shape in shapes))
+
+
+def all_packed_grouped_configs(sides: int) -> list[GemmConfig]:
+    return list(dict.fromkeys(choose_packed_grouped(2**power, sides) for power in range(8)))
 
 
 def specify(variant: Variant, config: GemmConfig) -> GemmSpec:
     """Returns the spec, with the config's stages refitted to the shared memory that this variant needs."""
     if variant.footprint != config.footprint:
         shallow = replace(config, stages=2, footprint=variant.footprint, store_buffers=min(config.store_buffers, 1))
-        config = _deepened(shallow, min(2, *(hardware.ctas_that_fit(each.shared.end) for each in (config, shallow))))
+        fitting = (hardware.ctas_that_fit(each.shared.end) for each in (config, shallow))
+        config = _deepened(shallow, min(most_ctas(variant, config), *fitting))
     return GemmSpec(
         **vars(replace(variant, aligned_out=variant.aligned_out and config.store_buffers > 0)), config=config
     )
@@ -111,6 +135,7 @@ def all_configs(promote: bool, sides: int = 1, blockwise: bool = False) -> list[
     """Returns every config that `choose` can return."""
     heights = (*TOKEN_TILES, _ODD_TOKEN_TILE) if sides == 1 else TOKEN_TILES
     skinny = [_skinny(tile_m, split_k, sides) for tile_m in heights for split_k in (1, 2, 4)]
+    skinny += [_skinny(TOKEN_TILES[0], split_k, sides, paired=True) for split_k in (1, 2)]
     wide = [config for m_tiles in range(1, _MANY_TILES + 2) for config in _wide_candidates(m_tiles, promote, blockwise)]
     return list(dict.fromkeys(skinny + wide))
 
@@ -128,7 +153,8 @@ def _deepened(config: GemmConfig, ctas_per_sm: int) -> GemmConfig:
 def _few_tokens(sm_count: int, problem: Problem) -> GemmConfig:
     tile_m = next((size for size in TOKEN_TILES if size >= problem.m), _ODD_TOKEN_TILE)
     tiles = problem.groups * ceil_div(problem.n, MMA_ROWS * problem.sides)
-    return _skinny(tile_m, _split_to_fill(sm_count, tiles, ceil_div(problem.k_bytes, STAGE_K_BYTES)), problem.sides)
+    split_k = _split_to_fill(sm_count, tiles, ceil_div(problem.k_bytes, STAGE_K_BYTES))
+    return _skinny(tile_m, split_k, problem.sides, tile_m == TOKEN_TILES[0] and _fills_badly(sm_count, tiles, split_k))
 
 
 def _split_to_fill(sm_count: int, tiles: int, steps: int) -> int:
@@ -136,9 +162,15 @@ def _split_to_fill(sm_count: int, tiles: int, steps: int) -> int:
     return next((split for split in (4, 2) if tiles * split <= sm_count and steps >= split * MIN_SPLIT_STEPS), 1)
 
 
-def _skinny(tile_m: int, split_k: int, sides: int) -> GemmConfig:
+def _fills_badly(sm_count: int, tiles: int, split_k: int) -> bool:
+    """Returns whether even waves of one CTA to an SM leave a third of the SMs idle. The rest cannot read as fast."""
+    return sm_count < tiles <= sm_count * 4 // 3 or (split_k == 2 and tiles <= sm_count // 3)
+
+
+def _skinny(tile_m: int, split_k: int, sides: int, paired: bool = False) -> GemmConfig:
     # Clusters of four do not divide the chip's groups of SMs evenly, and fit only if two CTAs can share an SM.
-    return deepest(tile_m, MMA_ROWS * sides, 1 + (split_k > 2), consumers=1, swap=True, split_k=split_k, read_once=True)
+    ctas_per_sm = 1 + (paired or split_k > 2)
+    return deepest(tile_m, MMA_ROWS * sides, ctas_per_sm, consumers=1, swap=True, split_k=split_k, read_once=True)
 
 
 @functools.cache

@@ -18,18 +18,18 @@ from cutlass_ops.kernels.common.integers import ceil_div
 from cutlass_ops.kernels.common.pipeline import BARRIER_BYTES
 from cutlass_ops.kernels.gemm.arguments import GemmArguments
 from cutlass_ops.kernels.gemm.cute.kernel import Cta, PersistentGemm, TensorMaps
-from cutlass_ops.kernels.gemm.cute.operands import OperandLoader, TensorMap
+from cutlass_ops.kernels.gemm.cute.operands import MemberLoader, OperandLoader, TensorMap
 from cutlass_ops.kernels.gemm.cute.scheduler import Tile
-from cutlass_ops.kernels.gemm.cute.spec import GATHER_THREADS, KNOWN_SIZES
+from cutlass_ops.kernels.gemm.cute.spec import GATHER_THREADS
 from cutlass_ops.kernels.gemm.cute.warp_epilogue import WarpEpilogue, load_scalars
+from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.runtime.overlap import Overlap
 from cutlass_ops.kernels.sm90.gemm.block_scales import BlockScales
 from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
 from cutlass_ops.kernels.sm90.gemm.mainloop import Mainloop
 from cutlass_ops.kernels.sm90.gemm.packed import PackedLoader, packed_tensor_maps
+from cutlass_ops.kernels.sm90.gemm.prologue import Prologue
 from cutlass_ops.kernels.sm90.gemm.widen import Widener
-
-_MAX_STREAMING_ROWS = 16
 
 
 class Gemm(PersistentGemm):
@@ -39,15 +39,12 @@ class Gemm(PersistentGemm):
     def __init__(self, spec: GemmSpec) -> None:
         super().__init__(spec)
         config, gathers = spec.config, spec.gather is not None
-        self.tma_bytes = self.b.stage_bytes + (0 if gathers else self.a.stage_bytes)
+        self.tma_bytes = self.b.stage_bytes + (self.a.stage_bytes if spec.loads_a else 0)
         self.tma_bytes += config.scale_bytes if spec.packed else 0
         self.producer_arrivals = 1 + gathers * GATHER_THREADS + 32 * bool(spec.blockwise)
         vector_barriers = config.shared.barriers + 2 * config.stages * BARRIER_BYTES
         split_barriers = vector_barriers + 2 * config.vector_slots * BARRIER_BYTES
         self.barriers = config.shared.barriers, vector_barriers, split_barriers
-        # Streaming holds up the first MMA, which costs nothing only if the consumers outrun the loads by far.
-        is_light = config.swap and config.tile_m <= _MAX_STREAMING_ROWS and spec.format is None
-        self.can_stream = is_light and config.multicast == 1 and spec.form in KNOWN_SIZES
         # Registers move between whole warpgroups only.
         self.moves_registers = config.consumers == 2 and config.accumulators(spec.promote) > 96
         self.producer_registers, self.consumer_registers = (72, 216) if gathers else (40, 232)
@@ -62,7 +59,7 @@ class Gemm(PersistentGemm):
         # 1. Set up. Until a role's griddepcontrol_wait, the kernel before this one may still be running.
         if overlap != Overlap.FENCE.value:
             cute.arch.griddepcontrol_launch_dependents()
-        streams = overlap == Overlap.STREAM.value if cutlass.const_expr(self.can_stream) else False
+        streams = overlap == Overlap.STREAM.value if cutlass.const_expr(self.spec.can_stream) else False
         if warp == 0:
             with cute.arch.elect_one():
                 cta.pipeline.init(self.producer_arrivals, 4 * config.tile_warpgroups * config.multicast)
@@ -85,12 +82,15 @@ class Gemm(PersistentGemm):
                 # 2. Load the operands. A grouped scheduler reads offsets, which the kernel before may write.
                 if cutlass.const_expr(cta.scheduler.reads_memory):
                     cute.arch.griddepcontrol_wait()
-                filled = self.stream_weights(cta, streams) if cutlass.const_expr(self.can_stream) else None
+                filled = self.stream_weights(cta, streams) if cutlass.const_expr(self.spec.can_stream) else None
                 steps = self.for_each_tile(cta, partial(self.load_tile, cta, filled=filled))
                 if cutlass.const_expr(config.multicast > 1):
                     self.wait_for_last_stages(cta, steps)
             elif warp == self.consumer_warps + 1:
                 # 3. Fetch the scales and the epilogue's vectors. A fence lets the next kernel start only now.
+                if cutlass.const_expr(self.spec.can_stream):
+                    tile = cta.scheduler.tile(cta.scheduler.start(), cta.cluster)
+                    cta.vectors.prefetch(self.arguments_of(cta, tile), tile)
                 cute.arch.griddepcontrol_wait()
                 cute.arch.griddepcontrol_launch_dependents()
                 self.for_each_tile(cta, partial(self.fetch_scales_and_vectors, cta))
@@ -98,24 +98,28 @@ class Gemm(PersistentGemm):
             else:
                 self.gather_rows(cta)
         else:
-            # 4. Multiply and store.
+            # 4. Make the rows of `a` if there is a prologue, multiply and store.
             if cutlass.const_expr(self.moves_registers):
                 cute.arch.setmaxregister_increase(self.consumer_registers)
             self.mainloop(cta, warp).begin()
+            if cutlass.const_expr(self.spec.prologue is not None):
+                self.prologue(cta).prefetch()
             cute.arch.griddepcontrol_wait()
+            if cutlass.const_expr(self.spec.prologue is not None):
+                self.prologue(cta).run()
             self.for_each_tile(cta, partial(self.take_tile, cta, warp, load_scalars(self.spec, arguments)))
             self.store(cta, warp).finish()
 
     def fetch_scales_and_vectors(self, cta: Cta, tile: Tile, first_step: Int32, turn: Int32) -> None:
         arguments = self.arguments_of(cta, tile)
         if self.spec.blockwise:  # These first: the vectors have to wait for the epilogue of the tile before.
-            BlockScales(self.spec, cta.pipeline, self._scales(cta)).load(arguments, tile, first_step)
+            BlockScales(self.spec, cta.pipeline, cta.shared).load(arguments, tile, first_step)
         cta.vectors.fetch(arguments, tile, turn)
 
     @cute.jit
     def take_tile(self, cta: Cta, warp: Int32, scalars: Any, tile: Tile, first_step: Int32, turn: Int32) -> None:
         """Under ping-pong, a consumer takes every other tile."""
-        config, mainloop = self.config, self.mainloop(cta, warp)
+        config, mainloop = self.config, self.mainloop(cta, warp, first_step)
         if (turn & 1 == mainloop.consumer) | (not config.pingpong):
             if cutlass.const_expr(config.level):
                 # Each height has its own epilogue: if they met before it, ptxas would spill the accumulators.
@@ -140,18 +144,28 @@ class Gemm(PersistentGemm):
 
     # The rest puts the parts together, at compile time.
 
-    def mainloop(self, cta: Cta, warp: Int32) -> Mainloop:
+    def mainloop(self, cta: Cta, warp: Int32, first_step: Int32 | int = 0) -> Mainloop:
         spec, operands = self.spec, self.mma_operands(cta)
-        scales = BlockScales(spec, cta.pipeline, self._scales(cta)) if spec.blockwise else None
+        scales = BlockScales(spec, cta.pipeline, cta.shared) if spec.blockwise else None
         widener = Widener(spec, cta.shared + self.config.shared.b, self._scales(cta)) if spec.packed else None
-        return Mainloop(spec, cta.pipeline, *operands, warp, scales, widener, self.config.columns)  # type: ignore[call-arg]
+        return Mainloop(spec, cta.pipeline, *operands, warp, scales, widener, self.config.columns, first_step)  # type: ignore[call-arg]
+
+    def prologue(self, cta: Cta) -> Prologue:
+        assert self.spec.prologue is not None
+        return Prologue(
+            self.spec, self.spec.prologue, cta.arguments, cta.scheduler.tiling, cta.shared, cta.cluster == 0
+        )
 
     def weight_maps(self, arguments: GemmArguments) -> tuple[TensorMap, ...]:
         return packed_tensor_maps(self.spec, arguments) if self.spec.packed else super().weight_maps(arguments)
 
     def loaders(self, cta: Cta, tile: Tile | None = None) -> tuple[OperandLoader, Any]:
         a, b = super().loaders(cta, tile)
-        return a, PackedLoader(self.spec, b, self._scales(cta)) if self.spec.packed else b
+        if not self.spec.packed:
+            return a, b
+        addresses = cta.shared + self.config.shared.b, self._scales(cta)
+        members = PackedLoader.of_members(self.spec, cta.maps.b, cta.arguments.weights, *addresses)
+        return a, MemberLoader(members) if self.spec.form == Form.MERGED else members[0]
 
     def _scales(self, cta: Cta) -> Int32:
         return cta.shared + self.config.shared.scales

@@ -1,5 +1,6 @@
 """Launches every matmul on Hopper."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,27 +9,67 @@ import torch
 from cutlass_ops.kernels.gemm.cute import launch as cute
 from cutlass_ops.kernels.gemm.cute.spec import KNOWN_SIZES, Problem, Variant
 from cutlass_ops.kernels.gemm.epilogue.activation import Activation
+from cutlass_ops.kernels.gemm.prologue import rows as prologue
 from cutlass_ops.kernels.gemm.query import Query, has_too_many_rows
 from cutlass_ops.kernels.gemm.request import Form, Request, promotes
 from cutlass_ops.kernels.runtime import tuned
+from cutlass_ops.kernels.runtime.overlap import Overlap
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.kernels.sm90.gemm import candidates
-from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
-from cutlass_ops.kernels.sm90.gemm.heuristics import choose, choose_grouped, choose_packed, specify
+from cutlass_ops.kernels.sm90.gemm.config import CombineSpec, GemmConfig, GemmSpec
+from cutlass_ops.kernels.sm90.gemm.heuristics import (
+    TOKEN_TILES,
+    choose,
+    choose_grouped,
+    choose_packed,
+    choose_packed_grouped,
+    choose_packed_lean,
+    specify,
+)
+from cutlass_ops.kernels.sm90.rows import launch as rows
 
-_HUGE_WEIGHT_BYTES = 192 * 2**20
 _MANY_ROWS = 2048
 
 
 def launch(plan: Plan, request: Request | list[Request], config: GemmConfig | None = None) -> None:
-    cute.launch(plan, request, partial(_select, plan.target, config))
+    if isinstance(request, Request) and request.prologue and not _takes_prologue(request):
+        for step in request.prologue:
+            rows.launch(plan, step)
+        request = replace(request, prologue=())
+    cute.launch(plan, request, partial(_select, plan, config))
+    if isinstance(request, Request) and request.combine:
+        plan.launch(CombineSpec(request.combine.variant), request.combine.arguments)
 
 
-def _select(target: Target, config: Any, problem: Problem, variant: Variant, widths: tuple[int, ...]) -> GemmSpec:
+def _takes_prologue(request: Request) -> bool:
+    """A packed gate does not: in the tile of eight rows that a prologue needs, ptxas waits for each of its WGMMAs."""
+    return prologue.fits(request.prologue) and not (request.packed and request.epilogue.gate)
+
+
+def _select(plan: Plan, config: Any, problem: Problem, variant: Variant, widths: tuple[int, ...]) -> GemmSpec:
+    # For these two, the heuristics' config is the only kind that will do.
+    if variant.prologue and variant.packed:
+        spec = specify(
+            variant, choose_packed_lean(plan.target.sm_count, 8, problem.n, problem.k_bytes // 2, problem.sides)
+        )
+    elif variant.prologue:
+        spec = specify(variant, choose(plan.target.sm_count, problem))
+    else:
+        spec = _tuned_or_default(plan.target, config, problem, variant, widths)
+    streams_packed = bool(variant.packed) and plan.overlap != Overlap.PREFETCH
+    return replace(spec, streams_packed=streams_packed)
+
+
+def _tuned_or_default(
+    target: Target, config: Any, problem: Problem, variant: Variant, widths: tuple[int, ...]
+) -> GemmSpec:
     sm_count, (m, n, k_bytes), gathers = target.sm_count, problem[:3], variant.gather is not None
-    if variant.packed:
-        default, to_try = choose_packed(sm_count, m, n, k_bytes // 2), partial(candidates.packed, m, k_bytes // 2)
+    if variant.packed and variant.form == Form.RAGGED_M:
+        default, to_try = choose_packed_grouped(m, problem.sides), partial(candidates.packed_grouped, m, problem.sides)
+    elif variant.packed:
+        default = choose_packed(sm_count, m, n, k_bytes // 2, problem.sides)
+        to_try = partial(candidates.packed, m, k_bytes // 2, problem.sides)
     elif variant.form in KNOWN_SIZES:
         # A batch fills the chip in other ways than one matmul, so more tiles are worth timing on it.
         wider = problem._replace(blockwise=False) if variant.form == Form.BATCHED else problem
@@ -46,9 +87,11 @@ def describe(target: Target, **sizes: Any) -> str:
     query = Query(**sizes)
     m, n, promote = query.rows_per_group, query.columns, promotes(query.dtype, query.fast_accum)
     problem = Problem(m, n, query.k * query.dtype.itemsize, promote, query.groups, query.gate_sides)
-    if query.bits:
-        config = choose_packed(target.sm_count, m, n, query.k)
-    elif query.op == "grouped_mm":
+    if query.is_grouped and query.bits:
+        config = choose_packed_grouped(m, query.gate_sides)
+    elif query.bits:
+        config = choose_packed(target.sm_count, m, n, query.k, query.gate_sides)
+    elif query.is_grouped:
         config = choose_grouped(problem, query.gathers)
     else:
         config = choose(target.sm_count, problem._replace(blockwise=query.blockwise))
@@ -59,6 +102,8 @@ def loses_to_stock(target: Target, **sizes: Any) -> str | None:
     query = Query(**sizes)
     m, n, k = query.m, query.n, query.k
     match query.op:
+        case "dual_mm" | "merged_mm" | "fused_mixed_mm" if query.bits:
+            return f"packed weights are fused for up to {TOKEN_TILES[-1]} rows" if m > TOKEN_TILES[-1] else None
         case "scaled_mm" if query.dtype != torch.int8 and not query.stock_is_triton:
             if query.blockwise and m > 512:
                 return "cuBLAS is faster on blockwise scales with more than 512 rows"
@@ -66,8 +111,6 @@ def loses_to_stock(target: Target, **sizes: Any) -> str | None:
                 return "at this size both run into the card's power limit, and stock is a few percent faster"
             if m > 256 and k % 32:
                 return "stock is faster on many rows that do not start on 32 bytes"
-        case "mm" if m <= 16 and 2 * n * k > _HUGE_WEIGHT_BYTES:
-            return "cuBLAS reads so large a weight faster"
         case "mm" | "merged_mm" if query.dtype.itemsize == 2:
             return has_too_many_rows(m)
         # With very many rows the pass over both products that stock needs costs more than cuBLAS gains.

@@ -9,6 +9,7 @@ from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
+from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.dtypes import dsl_type
 from cutlass_ops.kernels.common.pipeline import Pipeline
 from cutlass_ops.kernels.gemm.cute.operands import OperandLayout
@@ -18,6 +19,7 @@ from cutlass_ops.kernels.gemm.cute.trim import trim
 from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.sm90.gemm.block_scales import BlockScales
 from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
+from cutlass_ops.kernels.sm90.gemm.prologue import resident_rows
 from cutlass_ops.kernels.sm90.gemm.widen import Widener
 
 # Named barriers, one for each consumer. Ping-pong consumers wait on the first for their turn at the tensor cores.
@@ -39,6 +41,7 @@ class Mainloop:
     scales: BlockScales | None
     widener: Widener | None
     columns: int  # of a level tile, those in use
+    first_step: Int32 | int  # of the tile
 
     @property
     def consumer(self) -> Int32:
@@ -119,6 +122,13 @@ class Mainloop:
         if cutlass.const_expr(overlaps):
             warpgroup.wait_group(0)
             self._release(first + tile.k_steps - 1, tile.k_steps > 0)
+        self._apply_gain(accumulators)
+
+    def _apply_gain(self, accumulators: list[cute.Tensor]) -> None:
+        if self.widener is not None and (gain := self.widener.element.gain) != 1:
+            for accumulator in accumulators:
+                for i in range(cute.size(accumulator)):
+                    accumulator[i] = ptx.multiply_in_order(accumulator[i], gain)
 
     @cute.jit
     def _wait(self, tile: Tile, first: Int32, step: Int32) -> None:
@@ -193,7 +203,7 @@ class Mainloop:
                 self._start_partial(partial, block, step)
             if is_last and awaited:
                 self._wait(*awaited)
-            factors = self.scales.factors(step, self.warp_row(block)) if self.scales else None
+            factors = self.scales.factors(step, self.first_step, self.warp_row(block)) if self.scales else None
             warpgroup.wait_group(0)
             if is_last:
                 self._release(step, Boolean(True))
@@ -208,7 +218,8 @@ class Mainloop:
         assert self.widener is not None
         mma, stage = self._mma(self.columns), self.pipeline.stage(step)
         tCrB = self._column_fragments(mma, 0, self.columns)
-        streams = [self.widener.fragments(stage, self.warp_row(block)) for block in range(len(accumulators))]
+        column_stage = step - self.first_step if self.spec.prologue else stage
+        streams = [self.widener.fragments(stage, self.warp_row(block), block) for block in range(len(accumulators))]
         run = _WIDENED_AT_ONCE // len(accumulators)
         mma.set(warpgroup.Field.ACCUMULATE, True)
         for first in range(0, cute.size(tCrB, mode=[2]), run):
@@ -216,7 +227,7 @@ class Mainloop:
             warpgroup.fence()
             for k, fragments in enumerate(widened, first):
                 for accumulator, tCrA in zip(accumulators, fragments, strict=True):
-                    cute.gemm(mma, accumulator, tCrA[None, None, 0], tCrB[None, None, k, stage], accumulator)
+                    cute.gemm(mma, accumulator, tCrA[None, None, 0], tCrB[None, None, k, column_stage], accumulator)
             warpgroup.commit_group()
             warpgroup.wait_group(1)
             if first == 0:
@@ -235,7 +246,7 @@ class Mainloop:
         sA = self.row_operand.tensor(address, MMA_ROWS, config.stages, row_part)
         # One instruction takes all the columns, unless their two halves differ in layout.
         pieces = len(set(self.column_operand.majors))
-        columns = self.columns // pieces
+        columns, column_stage = self.columns // pieces, step - self.first_step if self.spec.prologue else stage
         for part in range(pieces):
             mma = self._mma(columns, row_part, part)
             tCrA = mma.make_fragment_A(mma.get_slice(0).partition_A(sA))
@@ -244,11 +255,14 @@ class Mainloop:
             tCrC = cute.make_tensor(accumulator.iterator + part * columns // 2, layout)
             for k in range(cute.size(tCrA, mode=[2])):
                 mma.set(warpgroup.Field.ACCUMULATE, k > 0 or not overwrite)
-                cute.gemm(mma, tCrC, tCrA[None, None, k, stage], tCrB[None, None, k, stage], tCrC)
+                cute.gemm(mma, tCrC, tCrA[None, None, k, stage], tCrB[None, None, k, column_stage], tCrC)
 
     def _column_fragments(self, mma: cute.TiledMma, part: int, columns: int) -> cute.Tensor:
         address = self.column_address + part * columns * STAGE_K_BYTES
-        sB = self.column_operand.tensor(address, columns, self.pipeline.stages, part)
+        if self.spec.prologue:
+            sB = resident_rows(self.spec, address)
+        else:
+            sB = self.column_operand.tensor(address, columns, self.pipeline.stages, part)
         return mma.make_fragment_B(mma.get_slice(0).partition_B(sB))
 
     @cute.jit

@@ -1,6 +1,6 @@
 """Loads a packed weight, with its scales and zeros, from global to shared memory."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
@@ -11,25 +11,13 @@ from cutlass.cute.nvgpu import cpasync
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.dtypes import dsl_type
 from cutlass_ops.kernels.common.integers import ceil_div, divide
-from cutlass_ops.kernels.gemm.arguments import GemmArguments, View
-from cutlass_ops.kernels.gemm.cute.operands import OperandLoader, TensorMap, box, global_tensor, operand_layouts
-from cutlass_ops.kernels.gemm.cute.spec import WARP_ROWS
+from cutlass_ops.kernels.gemm.arguments import GemmArguments, View, WeightViews
+from cutlass_ops.kernels.gemm.cute.operands import TensorMap, box, global_tensor, group_coordinate, operand_layouts
 from cutlass_ops.kernels.gemm.formats.packed import TILE_K, Packed
 from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
 
-BLOCK_WORDS = 256  # 16 columns by 128 of K, in 4 bits
-
-
-class _Box(NamedTuple):
-    """A stage's TMA box of a tensor that is copied with no swizzle."""
-
-    name: str
-    dtype: torch.dtype
-    shape: tuple[int, int]
-
-    @property
-    def layout(self) -> cute.Layout:
-        return cute.make_layout(self.shape, stride=(self.shape[1], 1))
+_DATA = "b"
+_Corner = tuple[Int32, Int32]
 
 
 def format_of(spec: GemmSpec) -> Packed:
@@ -37,32 +25,61 @@ def format_of(spec: GemmSpec) -> Packed:
     return spec.packed
 
 
-def table_offset(spec: GemmSpec, name: str) -> int:
-    """Returns where "scales" or "zeros" begin among a stage's scale bytes. Each is `[groups, tile_n]`."""
+def table_offset(spec: GemmSpec, name: str, side: int) -> int:
+    """Returns where a side's "scales" or "zeros" begin among a stage's scale bytes. Each is `[groups, columns]`."""
     packed = format_of(spec)
     follows = name == "zeros" and packed.group > 0
-    return follows * packed.stage_groups * spec.config.tile_n * packed.scales.itemsize
+    within = follows * packed.stage_groups * spec.out_tile_n * packed.scales.itemsize
+    return side * spec.config.scale_bytes // spec.epilogue.sides + within
+
+
+class _Box(NamedTuple):
+    """One side's TMA box of a tensor that is copied with no swizzle."""
+
+    dtype: torch.dtype
+    shape: tuple[int, int]
+
+    @staticmethod
+    def of(spec: GemmSpec, name: str) -> "_Box | None":
+        """8-bit weights have none: they are plain bytes, swizzled like any operand."""
+        packed = format_of(spec)
+        if name == _DATA:
+            return (
+                _Box(torch.int32, (spec.out_tile_n // packed.block_n, packed.block_words)) if packed.bits == 4 else None
+            )
+        dtype = packed.tables[name]
+        return _Box(torch.uint8 if dtype.itemsize == 1 else dtype, (packed.stage_groups, spec.out_tile_n))
+
+    @property
+    def layout(self) -> cute.Layout:
+        return cute.make_layout(self.shape, stride=(self.shape[1], 1))
+
+
+def _tensors(spec: GemmSpec) -> tuple[str, ...]:
+    """Returns the fields of a weight's views that a stage has a box of."""
+    return _DATA, *format_of(spec).tables
 
 
 def packed_tensor_maps(spec: GemmSpec, arguments: GemmArguments) -> tuple[TensorMap, ...]:
-    """Returns the maps of the weight and of its tables. 8-bit weights are plain bytes, swizzled like any operand."""
-    packed, weight = format_of(spec), arguments.weights[0]
-    n, k = Int32(arguments.n), Int32(arguments.k)
-    groups = ceil_div(k, packed.group) if packed.group else _dynamic_one(arguments.k)
-    sources: dict[str, tuple[View, Any, Any]] = {
-        "words": (weight.b, ceil_div(n, WARP_ROWS), ceil_div(k, TILE_K) * BLOCK_WORDS),
-        "scales": (weight.scales, groups, n),
-        "zeros": (weight.zeros, groups, n),
-    }
-    maps = []
-    if packed.bits == 8:
-        maps.append(operand_layouts(spec)[1].tensor_map(weight.b, (n, k, arguments.groups)))
-    for part in _boxes(spec):
-        view, rows, columns = sources[part.name]
-        source = global_tensor(part.dtype, view, (rows, columns, arguments.groups), inner=1)
-        op = cpasync.CopyBulkTensorTileG2SOp()
-        maps.append(TensorMap(*cpasync.make_tiled_tma_atom(op, source, part.layout, part.shape)))
-    return tuple(maps)
+    """Returns for each weight the maps of its data and of its tables."""
+    widths = arguments.widths or [2 * arguments.n if spec.interleaved else arguments.n] * spec.weights
+    return tuple(
+        _tensor_map(spec, name, getattr(weight, name), Int32(width), arguments)
+        for weight, width in zip(arguments.weights, widths, strict=True)
+        for name in _tensors(spec)
+    )
+
+
+def _tensor_map(spec: GemmSpec, name: str, view: View, n: Int32, arguments: GemmArguments) -> TensorMap:
+    part, k, packed = _Box.of(spec, name), Int32(arguments.k), format_of(spec)
+    if part is None:
+        return operand_layouts(spec)[1].tensor_map(view, (n, k, arguments.groups))
+    if name == _DATA:
+        shape = ceil_div(n, packed.block_n), ceil_div(k, TILE_K) * packed.block_words
+    else:
+        shape = ceil_div(k, packed.group) if packed.group else _dynamic_one(arguments.k), n
+    source = global_tensor(part.dtype, view, (*shape, arguments.groups), inner=1)
+    return TensorMap(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), source, part.layout, part.shape))
 
 
 def _dynamic_one(size: Int64) -> Int32:
@@ -70,52 +87,62 @@ def _dynamic_one(size: Int64) -> Int32:
     return Int32(size > 0)
 
 
-def _boxes(spec: GemmSpec) -> list[_Box]:
-    packed, width = format_of(spec), spec.config.tile_n
-    words = [_Box("words", torch.int32, (width // WARP_ROWS, BLOCK_WORDS))] * (packed.bits == 4)
-    return words + [_Box(name, dtype, (packed.stage_groups, width)) for name, dtype in packed.tables.items()]
-
-
 @dataclass(frozen=True)
 class PackedLoader:
-    """Loads a stage of the packed weight and of its tables. It has the methods of `OperandLoader`."""
+    """Loads a stage of the packed weight of each side, and of its tables. It has the methods of `OperandLoader`."""
 
     spec: GemmSpec
-    plain: OperandLoader  # has all the tensor maps, and the address of the weight's stages
+    maps: tuple[TensorMap, ...]
+    sides: tuple[WeightViews, ...]
+    data: Int32  # The addresses of the stages.
     tables: Int32
 
+    @staticmethod
+    def of_members(spec: GemmSpec, maps: Any, weights: Any, data: Int32, tables: Int32) -> tuple["PackedLoader", ...]:
+        """Returns a loader for each member of a merged matmul, and else one."""
+        sides = spec.epilogue.sides
+        count = sides * len(_tensors(spec))
+        return tuple(
+            PackedLoader(spec, maps[i * count : (i + 1) * count], weights[i * sides : (i + 1) * sides], data, tables)
+            for i in range(spec.members)
+        )
+
     def prefetch_descriptors(self) -> None:
-        self.plain.prefetch_descriptors()
+        for tensor_map in self.maps:
+            cpasync.prefetch_descriptor(tensor_map.atom)
 
     def load(self, row: Int32, k: Int32, group: Int32, stage: Int32, barrier: cute.Pointer) -> None:
-        if format_of(self.spec).bits == 8:
-            self._bytes().load(row, k, group, stage, barrier)
-        policy = Int64(ptx.EVICT_FIRST if self.plain.read_once else ptx.EVICT_NORMAL)
-        for atom, destination, source in self._partitions(row, k, stage):
+        policy = Int64(ptx.EVICT_FIRST if self.spec.config.read_once else ptx.EVICT_NORMAL)
+        for atom, destination, source in self._partitions(row, k, group, stage):
             cute.copy(atom, source, destination, tma_bar_ptr=barrier, cache_policy=policy)
 
     def prefetch(self, row: Int32, k: Int32, group: Int32) -> None:
-        if format_of(self.spec).bits == 8:
-            self._bytes().prefetch(row, k, group)
-        for atom, _, source in self._partitions(row, k, Int32(0)):
+        for atom, _, source in self._partitions(row, k, group, Int32(0)):
             cute.prefetch(atom, source)
 
-    def _bytes(self) -> OperandLoader:
-        return replace(self.plain, maps=self.plain.maps[:1])
-
-    def _partitions(self, n: Int32, k: Int32, stage: Int32) -> list[tuple[cute.CopyAtom, cute.Tensor, cute.Tensor]]:
-        packed, boxes, partitions = format_of(self.spec), _boxes(self.spec), []
-        for part, tensor_map in zip(boxes, self.plain.maps[packed.bits == 8 :], strict=True):
-            if part.name == "words":
-                address = self.plain.address + stage * self.plain.layout.stage_bytes
-                corner = divide(n, WARP_ROWS)[0], k * (BLOCK_WORDS // TILE_K)
-            else:
-                address = self.tables + stage * self.spec.config.scale_bytes + table_offset(self.spec, part.name)
-                corner = divide(k, packed.group)[0] if packed.group else Int32(0), n
-            sBox = cute.make_tensor(ptx.shared_pointer(dsl_type(part.dtype), address, 128), part.layout)
-            gBox = box(tensor_map, part.shape, *corner, Int32(0))
-            modes = cute.group_modes(sBox, 0, 2), cute.group_modes(gBox, 0, 2)
-            partitions.append(
-                (tensor_map.atom, *cpasync.tma_partition(tensor_map.atom, 0, cute.make_layout(1), *modes))
-            )
+    def _partitions(self, n: Int32, k: Int32, group: Int32, stage: Int32) -> list[tuple[Any, cute.Tensor, cute.Tensor]]:
+        maps, partitions = iter(self.maps), []
+        for side, weight in enumerate(self.sides):
+            # Under an interleaved gate, the sides are adjacent runs of one weight.
+            column = 2 * n + side * self.spec.out_tile_n if self.spec.interleaved else n
+            for name in _tensors(self.spec):
+                tensor_map, (sBox, corner) = next(maps), self._destination(name, side, stage, column, k)
+                shape = cute.size(sBox, mode=[0]), cute.size(sBox, mode=[1])
+                gBox = box(tensor_map, shape, *corner, group_coordinate(getattr(weight, name), group))
+                modes = cute.group_modes(sBox, 0, 2), cute.group_modes(gBox, 0, 2)
+                pair = cpasync.tma_partition(tensor_map.atom, 0, cute.make_layout(1), *modes)
+                partitions.append((tensor_map.atom, *pair))
         return partitions
+
+    def _destination(self, name: str, side: int, stage: Int32, n: Int32, k: Int32) -> tuple[cute.Tensor, _Corner]:
+        """Returns a box in shared memory, and where it starts in its tensor."""
+        spec, part, layout = self.spec, _Box.of(self.spec, name), operand_layouts(self.spec)[1]
+        address = self.data + stage * layout.stage_bytes + side * layout.stage_bytes // layout.parts
+        if part is None:
+            return layout.tensor(address, spec.out_tile_n)[None, None, 0], (n, k)
+        packed = format_of(spec)
+        corner = divide(n, packed.block_n)[0], k * (packed.block_words // TILE_K)
+        if name != _DATA:
+            address = self.tables + stage * spec.config.scale_bytes + table_offset(spec, name, side)
+            corner = divide(k, packed.group)[0] if packed.group else Int32(0), n
+        return cute.make_tensor(ptx.shared_pointer(dsl_type(part.dtype), address, 128), part.layout), corner

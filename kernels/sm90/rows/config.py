@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
-from cutlass_ops.kernels.common.rows import Scales
+from cutlass_ops.kernels.common.rows import RowVariant, Scales
 from cutlass_ops.kernels.gemm.arguments import ABSENT, View
 
 MAX_THREADS = 1024
@@ -21,19 +19,16 @@ class RowArguments(NamedTuple):
     zero_scale: Any = 1.0  # replaces a scale of 0
     x: View = ABSENT
     weight: View = ABSENT
+    residual: View = ABSENT
     out: Any = 0  # This and the next two are addresses of contiguous tensors.
     scale: Any = 0
     amaxes: Any = 0  # one for each CTA
 
 
-@dataclass(frozen=True)
-class RowSpec:
+@dataclass(frozen=True, kw_only=True)
+class RowSpec(RowVariant):
     """Everything that a compiled kernel depends on."""
 
-    x: torch.dtype
-    out: torch.dtype
-    weight: torch.dtype | None  # of an RMS norm
-    scales: Scales
     runs: int  # that a thread holds
     resident: bool  # a CTA's registers hold a whole row, so it is read once
     aligned: bool  # runs are whole, contiguous and aligned
