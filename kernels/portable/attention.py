@@ -15,7 +15,7 @@ from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.kernels.runtime.target import Target
 
 
-def describe(target: Target, head_size: int, bias: torch.dtype | None) -> str:
+def describe(target: Target, head_size: int, bias: torch.dtype | None, narrow_values: int | None = None) -> str:
     config = rules.for_prefill(target, head_size, bias is not None)
     return f"portable_attention_{config.rows}x{config.keys}"
 
@@ -44,12 +44,13 @@ def launch(plan: Plan, request: AttentionRequest, config: Config | None = None) 
     config = config or rules.for_prefill(plan.target, head_size, bias is not None)
     blocks = ceil_div(queries, config.rows)
     paged, listed = request.page_table is not None, request.is_mask_worth_planning
-    run = 1
+    run, value_size = 1, request.v.shape[3]
     if bias is not None and broadcast_view(bias).stride3 == 1:
         run = 16 // bias.itemsize if has_aligned_rows(bias) and request.capacity * bias.itemsize % 16 == 0 else 1
     form = Form(
         config.rows, config.keys, rules.padded(head_size), config.warps, rules.stages(config, paged),
         paged=paged, listed=listed, masked=bias is not None, mask_run=run, dropout=request.seed is not None,
+        softcap=request.softcap is not None, value_dims=rules.padded(value_size) if value_size < head_size else 0,
     )  # fmt: skip
     dropout = DropoutArgs(program.null(torch.int64) if request.seed is None else request.seed, *request.dropout_terms)
 
@@ -57,5 +58,5 @@ def launch(plan: Plan, request: AttentionRequest, config: Config | None = None) 
         problem, lists = problem_of(request, blocks), no_lists()
         if listed:
             lists = list_keys(plan, problem, PlanForm(config.keys, rows=16, keys=512, mask_run=run), 1, config.rows)
-        arguments = problem, outputs_of(request), lists, dropout
+        arguments = problem, outputs_of(request), lists, dropout, float(request.softcap or 0)
         program.launch(plan, cutlass_ops_portable_attention, batch * heads * blocks, form, *arguments)

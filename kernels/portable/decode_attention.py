@@ -10,14 +10,13 @@ from cutlass_ops.kernels.portable.attend import config as rules
 from cutlass_ops.kernels.portable.attend import decode
 from cutlass_ops.kernels.portable.attend.config import Config, Form
 from cutlass_ops.kernels.portable.attend.plan import PlanForm, list_keys, no_lists
-from cutlass_ops.kernels.portable.attend.problem import broadcast, outputs_of, per_head, problem_of
+from cutlass_ops.kernels.portable.attend.problem import broadcast, outputs_of, per_head, problem_of, rope_of
 from cutlass_ops.kernels.runtime import tuned
 from cutlass_ops.kernels.runtime.layout import ceil_div, has_aligned_rows
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.kernels.runtime.target import Target, capability
 
 _PLAN = PlanForm(granule=1, rows=1, keys=4096)
-_FP8 = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
 def describe(target: Target, heads: int, kv_heads: int, queries: int, head_size: int) -> str:
@@ -67,8 +66,9 @@ def _launch_aligned(plan: Plan, request: AttentionRequest, config: Config, align
             mask, problem = None, problem._replace(mask=broadcast(None))  # The lists replace the mask.
     form = Form(
         config.rows, config.keys, rules.padded(head_size), config.warps, rules.stages(config, listed + paged),
-        fp8=_FP8.get(k.dtype, ""), native_fp8=capability(target.arch) >= 89, cache_alignment=alignment, paged=paged,
-        listed=listed, masked=mask is not None, softcap=request.softcap is not None,
+        fp8=rules.FP8_CODES.get(k.dtype, ""), native_fp8=capability(target.arch) >= 89, cache_alignment=alignment,
+        paged=paged, listed=listed, masked=mask is not None, softcap=request.softcap is not None,
+        rope_dims=rules.ROPE_DIMS if request.latent else 0, keys_first=config.keys_first,
     )  # fmt: skip
 
     units, reach = batch * kv_heads * row_blocks, min(request.capacity, problem.sizes.window + queries - 1)
@@ -78,9 +78,10 @@ def _launch_aligned(plan: Plan, request: AttentionRequest, config: Config, align
     ) or rules.splits(target, config, units, reach)  # fmt: skip
     partials = decode.partials_for(plan, q, splits)
     arguments = problem, outputs, lists, partials, per_head(request.k_scale), float(request.softcap or 0)
-    program.launch(plan, decode.cutlass_ops_portable_decode, units * splits, form, *arguments)
+    rope = rope_of(plan, request.latent)
+    program.launch(plan, decode.cutlass_ops_portable_decode, units * splits, form, *arguments, rope)
     if splits > 1:
-        combine, combine_form = decode.cutlass_ops_portable_combine, decode.CombineForm(form.dims)
+        combine, combine_form = decode.cutlass_ops_portable_combine, decode.CombineForm.of(form.dims, splits)
         program.launch(
             plan, combine, batch * heads * queries, combine_form, problem.sizes, head_size, outputs, partials
         )

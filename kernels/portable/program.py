@@ -72,6 +72,8 @@ def build(kernel: Any, arch: str, form: Form, types: tuple[Any, ...]) -> Compile
     constants = type(form)(**{name: tl.constexpr(value) for name, value in vars(form).items()})
     source = ASTSource(kernel, dict(zip(kernel.arg_names, (*types, "constexpr"), strict=True)), {"form": constants})
     options = {"num_warps": form.warps, "num_stages": form.stages}
+    if getattr(form, "is_dependent", False):  # The kernel starts early, and itself waits for the one before.
+        options["launch_pdl"] = True
     return triton.compile(source, GPUTarget("cuda", capability(arch), 32), options)
 
 

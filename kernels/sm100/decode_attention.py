@@ -6,7 +6,7 @@ import torch
 
 from cutlass_ops.kernels.common.attention import decode_host
 from cutlass_ops.kernels.common.attention.arguments import Features
-from cutlass_ops.kernels.common.attention.request import AttentionRequest
+from cutlass_ops.kernels.common.attention.request import AttentionRequest, refuse_wide_heads
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.kernels.sm90 import decode_attention as hopper
@@ -36,8 +36,10 @@ def loses_to_stock(
 
 
 def launch(plan: Plan, request: AttentionRequest) -> None:
+    refuse_wide_heads(request.q.shape[3])
     decode_host.launch(plan, request, partial(config.choose, arch=plan.target.arch))
 
 
 def _in_bf16(target: Target, head_size: int, rows: int) -> DecodeSpec:
+    refuse_wide_heads(head_size)
     return config.choose(Features(torch.bfloat16, torch.bfloat16, head_size), rows, 16, target.arch)

@@ -3,7 +3,7 @@
 import torch
 
 from cutlass_ops.kernels.common.attention.arguments import DropoutArgs, Features, PrefillArguments, Work
-from cutlass_ops.kernels.common.attention.request import AttentionRequest, broadcast_view, view
+from cutlass_ops.kernels.common.attention.request import AttentionRequest, broadcast_view, refuse_wide_heads, view
 from cutlass_ops.kernels.runtime.layout import ceil_div, has_aligned_rows
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.kernels.runtime.target import Target
@@ -13,8 +13,10 @@ from cutlass_ops.kernels.sm90.prefill.config import TILE_ROWS
 _GROUP_BYTES = 16 * 2**20  # of K and V in use at once; each half of the L2 may hold a copy
 
 
-def describe(target: Target, head_size: int, bias: torch.dtype | None) -> str:
-    return config.choose(Features(torch.bfloat16, torch.bfloat16, head_size, mask=bias), bias is not None).name
+def describe(target: Target, head_size: int, bias: torch.dtype | None, narrow_values: int | None = None) -> str:
+    refuse_wide_heads(head_size)
+    features = Features(torch.bfloat16, torch.bfloat16, head_size, mask=bias, narrow_values=narrow_values)
+    return config.choose(features, bias is not None).name
 
 
 def loses_to_stock(
@@ -30,6 +32,7 @@ def loses_to_stock(
     dropout: bool,
     saves_copy: bool,
 ) -> str | None:
+    refuse_wide_heads(head_size)
     if saves_copy or bias is not None:
         return None
     if not (causal or dropout) and (head_size <= 64 or length < 2048):
@@ -43,6 +46,7 @@ def loses_to_stock(
 
 def launch(plan: Plan, request: AttentionRequest) -> None:
     (batch, heads, queries, head_size), bias, capacity = request.q.shape, request.mask, request.capacity
+    refuse_wide_heads(head_size)
     if request.out.numel() == 0 or capacity == 0:
         request.write_no_keys(plan)
         return

@@ -82,7 +82,7 @@ def _quantize() -> Iterator[KernelSpec]:
         (None, Scales.TENSOR),
     ]
     for (weight, scales), runs in itertools.product(forms, _RUNS):
-        yield RowSpec(_BF16, _E4M3, weight, scales, runs, True, True)
+        yield RowSpec(_BF16, _E4M3, weight, scales, runs=runs, resident=True, aligned=True)
 
 
 def _decode_attention() -> Iterator[KernelSpec]:
@@ -105,7 +105,7 @@ _SPECS: dict[str, Callable[[], Iterable[KernelSpec]]] = {
     "grouped_mm": _grouped_mm,
     "grouped_mm_list": _grouped_mm_list,
     "quantize": _quantize,
-    "rms_norm": lambda: (RowSpec(_BF16, _BF16, _BF16, Scales.NONE, runs, True, True) for runs in _RUNS),
+    "rms_norm": lambda: (RowSpec(_BF16, _BF16, _BF16, runs=runs, resident=True, aligned=True) for runs in _RUNS),
     "decode_attention": _decode_attention,
     "attention": _attention,
 }

@@ -4,13 +4,14 @@ import torch
 
 from cutlass_ops.kernels.common.attention import decode_host
 from cutlass_ops.kernels.common.attention.arguments import Features
-from cutlass_ops.kernels.common.attention.request import AttentionRequest
+from cutlass_ops.kernels.common.attention.request import AttentionRequest, refuse_wide_heads
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.kernels.runtime.target import Target
 from cutlass_ops.kernels.sm90.decode import config
 
 
 def describe(target: Target, heads: int, kv_heads: int, queries: int, head_size: int) -> str:
+    refuse_wide_heads(head_size)
     return config.choose(Features(torch.bfloat16, torch.bfloat16, head_size), heads // kv_heads * queries, 16).name
 
 
@@ -25,6 +26,7 @@ def loses_to_stock(
     masked: bool,
     saves_copy: bool,
 ) -> str | None:
+    refuse_wide_heads(head_size)
     if saves_copy:
         return None
     if masked and length <= 1024 and 16 <= 4 * batch * kv_heads * length * head_size / 2**20 <= 128:
@@ -35,4 +37,5 @@ def loses_to_stock(
 
 
 def launch(plan: Plan, request: AttentionRequest) -> None:
+    refuse_wide_heads(request.q.shape[3])
     decode_host.launch(plan, request, config.choose)

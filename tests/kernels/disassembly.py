@@ -1,3 +1,4 @@
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -25,3 +26,19 @@ def machine_code(spec):
     result.check_returncode()
     assert f"code for {spec.arch.removesuffix('a')}" in result.stdout
     return result.stdout
+
+
+def early_uses(code):
+    """The instructions that touch an accumulator while a WGMMA may still write it, in the order of the listing."""
+    found, issued, groups = [], set(), []
+    for instruction in re.findall(r"/\*[0-9a-f]{4}\*/\s+(.*?);", code):
+        if multiply := re.search(r"GMMA\.64x(\d+)x\S+ R(\d+)", instruction):
+            columns, first = map(int, multiply.groups())
+            issued |= set(range(first, first + columns // 2))
+            if "gsb0" in instruction:
+                groups, issued = [*groups, issued], set()
+        elif wait := re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", instruction):
+            groups = groups[max(len(groups) - int(wait[1]), 0) :]
+        elif issued.union(*groups) & set(map(int, re.findall(r"\bR(\d+)", instruction))):
+            found.append(instruction)
+    return found

@@ -1,6 +1,7 @@
 """What can be told of a kernel without a GPU, by reading its machine code."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,11 +20,11 @@ from cutlass_ops.kernels.gemm.formats.blockwise import Blockwise
 from cutlass_ops.kernels.gemm.formats.packed import Packed
 from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.sm90.decode import config as decode
-from cutlass_ops.kernels.sm90.gemm.heuristics import choose, deepest, specify
+from cutlass_ops.kernels.sm90.gemm.heuristics import choose, choose_packed, choose_packed_grouped, deepest, specify
 from cutlass_ops.kernels.sm90.prefill import config as prefill
 from cutlass_ops.kernels.sm90.rows.config import RowSpec
 from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED, PREFILL
-from tests.kernels.disassembly import machine_code
+from tests.kernels.disassembly import early_uses, machine_code
 
 FP32, INT32 = torch.float32, torch.int32
 
@@ -38,6 +39,7 @@ def assert_is_a_hopper_matmul(code, spec):
     multiplies = len(re.findall({E4M3: "QGMMA", torch.int8: "IGMMA", BF16: "HGMMA"}[spec.a], code))
     assert multiplies >= 4
     assert code.count("WARPGROUP.DEPBAR") < multiplies  # The assembler has not put a wait after each.
+    assert not early_uses(code)
     assert "UTMALDG" in code
     assert ("MULTICAST" in code) == (spec.config.multicast > 1)
     assert_registers_suffice(code, "gemm", 168)
@@ -97,10 +99,38 @@ def test_every_packed_config(name):
     assert not re.search(r"\bSTL\b", code), "it spills registers"
 
 
+_GATE = Gate(activation="silu")
+_EXPERTS = {"form": Form.RAGGED_M, "gather": torch.int64}
+
+
+@pytest.mark.parametrize(
+    ("packed", "terms", "fields"),
+    [
+        (Packed(4, False, 32, torch.uint8, None, "mxfp4"), [replace(_GATE, interleaved=True)], _EXPERTS),
+        (Packed(4, False, 16, E4M3, None, "nvfp4"), [ColumnScale(FP32)], {"form": Form.MERGED, "members": 3}),
+        (Packed(4, False, 64, FP32, None, "nf4"), [], {}),
+        (Packed(8, False, 0, FP32, None, "fp8"), [ColumnScale(FP32)], {"form": Form.RAGGED_M}),
+        (Packed(4, False, 128, INT32, None, "tinygemm"), [_GATE], {}),
+    ],
+    ids=["mxfp4-experts", "nvfp4-merged", "nf4", "fp8-experts", "tinygemm-gated"],
+)
+def test_every_encoding(packed, terms, fields):
+    variant = Variant.usual(BF16, *terms, format=packed, **fields)
+    sides, is_grouped = variant.epilogue.sides, variant.form == Form.RAGGED_M
+    spec = specify(variant, choose_packed_grouped(1, sides) if is_grouped else choose_packed(132, 1, 4096, 4096, sides))
+
+    code = machine_code(spec)
+
+    assert_is_a_hopper_matmul(code, spec)
+    assert not re.search(r"\bSTL\b", code), "it spills registers"
+
+
 @pytest.mark.parametrize("scales", Scales, ids=lambda scales: scales.name)
 def test_the_row_kernels(scales):
     weight = None if scales in (Scales.MEASURE, Scales.TENSOR) else BF16
-    code = machine_code(RowSpec(BF16, BF16 if scales == Scales.NONE else E4M3, weight, scales, 2, True, True))
+    code = machine_code(
+        RowSpec(BF16, BF16 if scales == Scales.NONE else E4M3, weight, scales, runs=2, resident=True, aligned=True)
+    )
 
     assert "LDG.E.128" in code and not re.search(r"\bSTL\b", code)
 
@@ -139,11 +169,19 @@ def test_every_prefill_config(name):
     code = machine_code(PREFILL[name][0])
 
     assert code.count("WARPGROUP.DEPBAR") <= 5 < code.count("HGMMA")  # The assembler has not put a wait after each.
+    assert not early_uses(code)
     assert_registers_suffice(code, "attention_", 168)
     # Under DSL 4.9 the warps that copy pages keep two addresses on the stack. Their code comes first.
     checked = code[code.index("USETMAXREG.TRY_ALLOC") :] if PREFILL[name][1] == "paged" else code
     assert checked.count("HGMMA") == code.count("HGMMA")
     assert not re.search(r"\bSTL\b", checked), "it spills registers"
+
+
+def test_prefill_with_narrower_values_and_a_softcap():
+    code = machine_code(prefill.choose(Features(BF16, BF16, 192, softcap=True, narrow_values=128)))
+
+    assert code.count("WARPGROUP.DEPBAR") <= 5 and not re.search(r"\bSTL\b", code)
+    assert_registers_suffice(code, "attention_", 168)
 
 
 def test_prefill_with_every_feature():

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from cutlass_ops.kernels.sm90.gemm.heuristics import all_packed_configs
 from cutlass_ops.kernels.sm90.gemm.launch import launch
 from cutlass_ops.ops.operator import OPERATORS
 from tests.grouped import check_grouped, grouped_inputs
@@ -12,6 +13,7 @@ from tests.helpers import attention_inputs, check_attention, check_scaled_mm, sc
 from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED, PREFILL, VARIANTS
 from tests.layer import check_dual, check_merged, dual_inputs, launching, merged_inputs
 from tests.mixed import check_mixed, mixed_inputs
+from tests.packed import check_fused
 from tests.prefill import check_prefill, prefill_inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
@@ -72,6 +74,13 @@ def test_packed(cuda, name):
     inputs = mixed_inputs(m, n, k, cuda, bits=bits, group=64, zeros=torch.int8, bias=BF16, integers=True)
 
     check_mixed(inputs, run=in_config("mixed_mm", config))
+
+
+@pytest.mark.parametrize("config", all_packed_configs(sides=2), ids=lambda config: config.name)
+def test_packed_gated(cuda, config):
+    sizes = dict(m=2 * config.tile_m - 3, ns=(5 * config.tile_n - 8,), k=128 * (config.stages + 4))
+
+    check_fused(cuda, "int4", "gated", **sizes, run=in_config("fused_mixed_mm", config))
 
 
 @pytest.mark.parametrize("name", GROUPED)

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.property.families import FAMILIES, STREAMED, call_of, with_streamed_weights
+from tests.property.families import ON_THIS_CARD, STREAMED, call_of, with_streamed_weights
 
 pytestmark = pytest.mark.gpu
 
@@ -17,7 +17,7 @@ _SECONDS = int(os.environ.get("CUTLASS_OPS_SANITIZER_SECONDS") or 600)
 
 def run_families(tool):
     """The two tools go opposite ways, so that side by side each compiles half of the kernels."""
-    for family in FAMILIES if tool == "memcheck" else reversed(FAMILIES):
+    for family in ON_THIS_CARD if tool == "memcheck" else reversed(ON_THIS_CARD):
         print("running", family, flush=True)
         call = call_of(family, "cuda")
         with_streamed_weights(call) if family in STREAMED else call()

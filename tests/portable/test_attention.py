@@ -44,6 +44,7 @@ def _decode(options):
         dict(batch=1, heads=1, capacity=2200, num_splits=34),
         dict(lengths=[150, 3], cache=E5M2, head_size=72, k_scale="tensor", v_scale="tensor", scale=-0.2),
         dict(mask=torch.bool, queries=2, mask_shape=(2, 1, 1, 150), window=70, head_size=256),
+        dict(batch=1, capacity=70, head_size=512, num_splits=2),
         dict(capacity=0, lengths=[0, 5], mask=torch.bool, sinks=FP32, page_size=16),
         dict(
             heads=4, kv_heads=2, queries=3, lengths=[150, 90], cache=E4M3, k_scale="head", v_scale="head", mask=FP32,
@@ -103,6 +104,8 @@ def _prefill(options):
         dict(batch=2, heads=1, lengths=[-1, 130], window=20, return_lse=False, head_size=256),
         dict(batch=2, lengths=[70, 33], page_size=16, causal=True, dropout_p=0.3),
         dict(bias=BF16, bias_shape=(1, 2, 40, 144), scale=-0.2),
+        dict(heads=1, capacity=70, head_size=192, value_size=120, softcap=2.0, causal=True),
+        dict(heads=1, queries=20, capacity=40, head_size=512),
         dict(bias=FP32, bias_shape=(1, 67), capacity=67, causal=True),
         dict(bias=torch.bool, bias_shape=(2, 40, 1), capacity=20),
     ],

@@ -36,6 +36,7 @@ def test_decode(arch, options):
     "arch, options",
     [
         ("sm80", dict(head_size=256, bias=FP32)),
+        ("sm89", dict(head_size=512, value_size=504, softcap=30.0)),
         ("sm89", dict(bias=torch.bool, dropout_p=0.1)),
         ("sm120", dict(head_size=256, bias=FP32, **PAGED)),
     ],

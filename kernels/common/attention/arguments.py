@@ -7,8 +7,25 @@ import torch
 
 PRODUCER_WARPS = 4  # of a decode kernel
 RECORD_BYTES = 16
+COMBINED_COLUMNS = 128  # of one row, by a warp
+COMBINED_SPLITS = 18  # in one round of loads, which serves one sequence with eight KV heads
 PLAN_ENTRY_BYTES = 32
 PLAN_KEY_OFFSET = 16  # after a bit for each of up to 128 keys
+
+
+@dataclass(frozen=True)
+class AppendVariant:
+    """The compile-time options of a new token that the kernel prepares."""
+
+    ratio: int  # query heads for each KV head
+    positions: torch.dtype
+    wraps: bool = False
+    norm: torch.dtype | None = None
+    adds_one: bool = False
+    tables: torch.dtype | None = None  # of the rotary embedding
+    rotary: int = 0
+    interleaved: bool = False
+    by_pair: bool = False  # The tables have an entry for each pair of columns, not for each column.
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,12 @@ class Features:
     sinks: torch.dtype | None = None
     softcap: bool = False
     mask_by_key: bool = False  # The mask is bool and equal for all rows, so the plan's bits replace it.
+    append: AppendVariant | None = None
+    narrow_values: int | None = None  # their columns, if they have fewer than the keys
+
+    @property
+    def value_size(self) -> int:
+        return self.narrow_values or self.head_size
 
 
 class Strided(NamedTuple):
@@ -63,13 +86,15 @@ class Work(NamedTuple):
 
     ctas: Any = 0
     splits: Any = 0  # for each unit; 0 shares all the tiles evenly instead
-    record_count: Any = 0  # 0 if no unit can be split
+    record_count: Any = 0  # for the combine kernel; 0 if that is not needed
     records: Any = 0
     partials: Any = 0
     plan_heads: Any = 0  # 1, or every KV head if the mask tells them apart
     plan_counts: Any = 0
     plan_entries: Any = 0
     shared_bytes: Any = 0  # that a CTA asks for
+    counters: Any = 0  # one for each unit, if the kernel combines the splits itself
+    is_planned: Any = 0  # 1 if an earlier call has planned the mask
 
 
 class AttentionArguments(NamedTuple):
@@ -91,6 +116,7 @@ class AttentionArguments(NamedTuple):
     k_scale: Strided = ABSENT
     v_scale: Strided = ABSENT
     nan_if_masked: Any = 0  # 1 if a row with no live key and no sink gives NaN instead of 0
+    append: Any = ()  # `AppendArguments`, if there is a new token
 
 
 class DropoutArgs(NamedTuple):

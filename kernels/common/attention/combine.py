@@ -1,4 +1,6 @@
-"""The combine kernel of split-KV. It reduces the partial results of each split unit, always in the same order."""
+"""Reduces the partial results of a split unit, always in the same order: in its last CTA, or in a second kernel."""
+
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -7,15 +9,18 @@ from cutlass import Float32, Int32
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention import softmax
-from cutlass_ops.kernels.common.attention.arguments import AttentionArguments, Features
+from cutlass_ops.kernels.common.attention.arguments import (
+    COMBINED_COLUMNS,
+    COMBINED_SPLITS,
+    AttentionArguments,
+    Features,
+)
 from cutlass_ops.kernels.common.attention.output import Output, Row
 from cutlass_ops.kernels.common.attention.schedule import Record, unit_at
 from cutlass_ops.kernels.common.integers import ceil_div
 from cutlass_ops.kernels.common.naming import name_kernel
 
 _WARPS = 4
-_WARP_COLUMNS = 128
-_SPLITS_PER_ROUND = 18  # One sequence with eight KV heads takes one round of loads.
 
 
 class Combiner:
@@ -33,7 +38,7 @@ class Combiner:
             grid=(
                 Int32(arguments.work.record_count),
                 ceil_div(rows, _WARPS),
-                -(-self.features.head_size // _WARP_COLUMNS),
+                -(-self.features.head_size // COMBINED_COLUMNS),
             ),
             block=(32 * _WARPS, 1, 1),
             use_pdl=True,
@@ -48,29 +53,38 @@ class Combiner:
         cute.arch.griddepcontrol_wait()
         record = Record(*ptx.load_global(Int32, 4, output.record_address(record_index)))
         row = output.row(unit_at(arguments.sizes, record.unit), row_group * _WARPS + cute.arch.warp_idx())
-        column = column_group * _WARP_COLUMNS + 4 * cute.arch.lane_idx()
-        if (record.splits > 1) & row.real & (column < self.features.head_size):
-            state = cute.make_rmem_tensor(6, Float32)  # four accumulators, row_sum and row_max
-            state.fill(0.0)
-            state[5] = Float32(softmax.NEG_INF)
-            for first in cutlass.range(0, record.splits, _SPLITS_PER_ROUND, unroll=1):
-                self._add_splits(state, output, record, row, column, first)
-            factor = output.finalize(row, state[5], state[4], column == 0)
-            words = [ptx.pack(self.features.q, state[i] * factor, state[i + 1] * factor) for i in (0, 2)]
-            ptx.store_global(output.address(row) + 2 * column, words)
+        if record.splits > 1:
+            combine_row(output, record, row, column_group)
 
-    @staticmethod
-    def _add_splits(state: cute.Tensor, output: Output, record: Record, row: Row, column: Int32, first: Int32) -> None:
-        row_maxes, terms = [state[5]], [[state[i] for i in range(5)]]
-        for i in range(_SPLITS_PER_ROUND):
-            split = cutlass.min(first + i, record.splits - 1)
-            address = output.partial_address(
-                ptx.select(split == 0, record.first_slot, record.next_slot + split - 1), row
-            )
-            row_max, row_sum = ptx.load_global(Float32, 2, address + output.stats_offset)
-            row_maxes.append(ptx.select(first + i < record.splits, row_max, softmax.NEG_INF))
-            terms.append([*ptx.load_global(Float32, 4, address + 4 * column), row_sum])
-        state[5] = softmax.fmax_reduce(row_maxes)
-        weights = softmax.weights(row_maxes, state[5])
-        for i in range(5):
-            state[i] = sum(weight * term[i] for weight, term in zip(weights, terms, strict=True))
+
+@cute.jit
+def combine_row(output: Any, record: Record, row: Any, column_group: Int32) -> None:
+    """Writes 128 columns of one row. A warp calls this."""
+    column = column_group * COMBINED_COLUMNS + 4 * cute.arch.lane_idx()
+    if row.real & (column < output.features.head_size):
+        state = cute.make_rmem_tensor(6, Float32)  # four accumulators, row_sum and row_max
+        state.fill(0.0)
+        state[5] = Float32(softmax.NEG_INF)
+        for first in cutlass.range(0, record.splits, COMBINED_SPLITS, unroll=1):
+            _add_splits(state, output, record, row, column, first)
+        _write(state, output, row, column)
+
+
+def _write(state: cute.Tensor, output: Output, row: Row, column: Int32) -> None:
+    factor = output.finalize(row, state[5], state[4], column == 0)
+    words = [ptx.pack(output.features.q, state[i] * factor, state[i + 1] * factor) for i in (0, 2)]
+    ptx.store_global(output.address(row) + 2 * column, words)
+
+
+def _add_splits(state: cute.Tensor, output: Output, record: Record, row: Row, column: Int32, first: Int32) -> None:
+    row_maxes, terms = [state[5]], [[state[i] for i in range(5)]]
+    for i in range(COMBINED_SPLITS):
+        split = cutlass.min(first + i, record.splits - 1)
+        address = output.partial_address(ptx.select(split == 0, record.first_slot, record.next_slot + split - 1), row)
+        row_max, row_sum = ptx.load_global(Float32, 2, address + output.stats_offset)
+        row_maxes.append(ptx.select(first + i < record.splits, row_max, softmax.NEG_INF))
+        terms.append([*ptx.load_global(Float32, 4, address + 4 * column), row_sum])
+    state[5] = softmax.fmax_reduce(row_maxes)
+    weights = softmax.weights(row_maxes, state[5])
+    for i in range(5):
+        state[i] = sum(weight * term[i] for weight, term in zip(weights, terms, strict=True))

@@ -86,6 +86,10 @@ class Loader:
             self._copy_entry(stage, self.schedule.plan.entry_address(segment.list_index, tile))
 
     def prefetch(self, stage: Stage, segment: Segment, lookup: Lookup) -> None:
+        if self.spec.features.mask is not None:  # The plan may not be written yet.
+            last = Int32(self.schedule.arguments.sizes.capacity) - self.spec.tile_keys
+            is_inside = (lookup.first_key >= 0) & (lookup.first_key <= last)
+            lookup = lookup._replace(bits=ptx.select(is_inside, lookup.bits, 0))
         for _, source, valid in self._copies(stage, segment, lookup):
             ptx.prefetch_l2(source, when=valid)
 

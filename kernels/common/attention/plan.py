@@ -37,14 +37,17 @@ class Plan:
 
     def count(self, list_index: Int32) -> Int32:
         """Returns the length of a list. It is at least 1: an empty list has one tile with no key."""
-        return ptx.load(torch.int32, self.count_address(list_index))
+        # The bounds matter only to a guess, made before the plan is sure to be written.
+        return cutlass.max(cutlass.min(ptx.load(torch.int32, self.count_address(list_index)), self._tiles()), 1)
 
     def count_address(self, list_index: Int32) -> Int64:
         return self.arguments.work.plan_counts + Int64(list_index) * 4
 
     def entry_address(self, list_index: Int32, entry: Int32) -> Int64:
-        tiles = ceil_div(Int32(self.arguments.sizes.capacity), self.tile_keys)
-        return self.arguments.work.plan_entries + (Int64(list_index) * tiles + entry) * PLAN_ENTRY_BYTES
+        return self.arguments.work.plan_entries + (Int64(list_index) * self._tiles() + entry) * PLAN_ENTRY_BYTES
+
+    def _tiles(self) -> Int32:
+        return ceil_div(Int32(self.arguments.sizes.capacity), self.tile_keys)
 
 
 class Planner:

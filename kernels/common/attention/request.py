@@ -1,18 +1,31 @@
-"""A call of `attention` or `decode_attention`, as their launchers and their reference take it."""
+"""A call of an attention op, as its launchers and its reference take it."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.common.attention.append import Append
 from cutlass_ops.kernels.common.attention.arguments import ABSENT, AttentionArguments, Features, Sizes, Strided, Work
 from cutlass_ops.kernels.runtime.layout import has_aligned_rows
+from cutlass_ops.kernels.runtime.limits import MAX_HEAD_SIZE
 from cutlass_ops.kernels.runtime.plan import Plan
+from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 
 _DROPOUT_LEVELS = 2**16
+
+
+class Latent(NamedTuple):
+    """What `latent_attention` has beyond `decode_attention`. Its request's `v` is its `k`."""
+
+    q_rope: Tensor
+    k_rope: Tensor
+    weight: Tensor | None
+    weight_scale: Tensor | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +51,9 @@ class AttentionRequest:
     nan_if_masked: bool = False
     dropout_p: float = 0.0
     seed: Tensor | None = None
+    mask_plan: Tensor | None = None
+    append: Append | None = None
+    latent: Latent | None = None
 
     @property
     def capacity(self) -> int:
@@ -53,7 +69,12 @@ class AttentionRequest:
     def features(self) -> Features:
         optional = {name: getattr(self, name) for name in ("seqlens", "mask", "page_table", "sinks")}
         dtypes = {name: tensor.dtype for name, tensor in optional.items() if tensor is not None}
-        return Features(self.q.dtype, self.k.dtype, self.q.shape[3], softcap=self.softcap is not None, **dtypes)
+        append = None if self.append is None else self.append.variant(self.rows)
+        softcap = self.softcap is not None
+        head_size, narrow = self.q.shape[3], self.v.shape[3] if self.v.shape[3] < self.q.shape[3] else None
+        return Features(
+            self.q.dtype, self.k.dtype, head_size, softcap=softcap, append=append, narrow_values=narrow, **dtypes
+        )
 
     @property
     def is_mask_worth_planning(self) -> bool:
@@ -84,22 +105,29 @@ class AttentionRequest:
         return AttentionArguments(
             self.sizes(row_blocks), work, float(self.scale), float(self.softcap or 0), **views,
             mask=broadcast_view(self.mask), k_scale=per_head(self.k_scale), v_scale=per_head(self.v_scale),
-            nan_if_masked=int(self.nan_if_masked),
+            nan_if_masked=int(self.nan_if_masked), append=self.append.arguments() if self.append else (),
         )  # fmt: skip
 
     @contextmanager
     def aligned(self, plan: Plan, *, out: int, q: int, cache: int) -> Iterator["AttentionRequest"]:
-        """Yields the request with rows aligned to the given bytes. An unaligned output is written through a copy."""
+        """Yields the request with rows aligned to the given bytes. An unaligned tensor is written through a copy."""
         result = self.out if has_aligned_rows(self.out, out) else plan.empty(self.out.shape, self.out.dtype)
         k, v = (plan.with_aligned_rows(each, cache) for each in (self.k, self.v))
         yield replace(self, out=result, q=plan.with_aligned_rows(self.q, q), k=k, v=v)
-        if result is not self.out:
-            plan.call(Tensor.copy_, self.out, result)
+        copies = [(self.out, result), *([(self.k, k), (self.v, v)] if self.append else [])]
+        for written, copy in copies:
+            if copy is not written:
+                plan.call(Tensor.copy_, written, copy)
 
     def write_no_keys(self, plan: Plan) -> None:
         plan.call(Tensor.zero_, self.out)
         if self.lse is not None:
             plan.call(Tensor.fill_, self.lse, -math.inf)
+
+
+def refuse_wide_heads(head_size: int) -> None:
+    if head_size > MAX_HEAD_SIZE:
+        raise UnsupportedError(f"the head size is {head_size}, and the CuTe kernels take up to {MAX_HEAD_SIZE}")
 
 
 def view(tensor: Tensor | None) -> Strided:

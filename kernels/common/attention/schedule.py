@@ -2,7 +2,7 @@
 
 All units' live tiles are laid end to end, and each CTA takes an equal range, as in Stream-K. It is cut into
 *segments* where one unit ends and the next begins. A segment that is not its whole unit leaves a partial result in a
-slot, and a unit's first segment leaves a record that tells the combine kernel where its slots are.
+slot. A record says where a unit's slots are; for the combine kernel, the unit's first segment stores it.
 
 With a fixed number of splits, it is each unit's splits that are laid end to end, and each is a segment. Where a
 unit is cut then depends on its own length alone.
@@ -152,9 +152,10 @@ class Schedule:
         first_tile = either(offset * span, offset)
         # Shared evenly, CTA `c` has slot `c` for a unit that it goes on with, and `ctas + c` for one that it begins.
         ctas = Int32(self.arguments.work.ctas)
-        first_slot = either(unit_index * splits, ctas + cta)
-        next_slot = either(first_slot + 1, cta + 1)
-        count = either(ceil_div(tiles, span), 1 + ceil_div(tiles - span, cta_range.share))
+        opener, within = divide(position - offset, cta_range.share)
+        first_slot = either(unit_index * splits, ctas + opener)
+        next_slot = either(first_slot + 1, opener + 1)
+        count = either(ceil_div(tiles, span), ceil_div(within + tiles, cta_range.share))
         return Segment(
             unit,
             list_index,

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from cutlass_ops.kernels.runtime.layout import ceil_div
 from cutlass_ops.kernels.runtime.target import Target
 
 COMBINED_AT_ONCE = 32  # splits
+ROPE_DIMS = 64
+FP8_CODES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 _LARGE_SMEM = ("sm80", "sm87", "sm90", "sm100", "sm103", "sm110")  # The others have 99 KB of shared memory for a CTA.
 _MIN_SPLIT_KEYS = 128  # in a split; fewer take less to read than to combine
 _MAX_SPLIT_KEYS = 8192  # in a split, so that one long sequence among short ones is not left to a few SMs
@@ -18,6 +22,7 @@ class Config:
     warps: int
     buffers: int  # tiles of K and of V in shared memory
     programs_per_sm: int = 2  # that decode's splits aim at
+    keys_first: bool = False  # The keys take the MMA's rows, so that WGMMA's warpgroups can share the columns.
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,9 @@ class Form:
     mask_run: int = 1  # This many adjacent entries of the mask are aligned, and all inside it or all outside.
     softcap: bool = False
     dropout: bool = False
+    rope_dims: int = 0  # The keys have this many further columns, and without those they are the values too.
+    keys_first: bool = False
+    value_dims: int = 0  # as `dims`, for values that are narrower than the keys
 
 
 def padded(head_size: int) -> int:
@@ -47,6 +55,8 @@ def padded(head_size: int) -> int:
 def for_decode(target: Target, rows: int, head_size: int, cache_itemsize: int) -> Config:
     """Picks a config for a KV head of `rows` rows. It ignores the batch, so a sequence's bits need not depend on it."""
     dims = padded(head_size)
+    if dims == 512:
+        return _for_wide_heads(target, rows)
     keys = max((8192 if target.arch in _LARGE_SMEM else 4096) // dims, 32)
     if rows > 16:
         return Config(64 if dims <= 128 else 32, min(keys, 64), warps=4, buffers=2)
@@ -54,14 +64,32 @@ def for_decode(target: Target, rows: int, head_size: int, cache_itemsize: int) -
     return Config(16, keys, warps=4, buffers=3 if cache_itemsize == 1 else 2, programs_per_sm=4 - cache_itemsize)
 
 
+def for_latent(target: Target, rows: int) -> Config:
+    """Picks a config for all heads' `rows` rows. The accumulator's 512 columns leave room for few of them."""
+    if rows > 32 and target.arch == "sm90":
+        return Config(64, 32, warps=8, buffers=2, programs_per_sm=1, keys_first=True)
+    if rows > 16 and target.arch in _LARGE_SMEM:
+        return Config(32, 32, warps=8, buffers=2, programs_per_sm=1)
+    return Config(16, 32, warps=4, buffers=2)
+
+
 def for_prefill(target: Target, head_size: int, biased: bool) -> Config:
     """Picks a config. A bias takes registers and room in each stage, so it gets smaller tiles."""
     dims, has_large_smem = padded(head_size), target.arch in _LARGE_SMEM
+    if dims == 512:
+        return _for_wide_heads(target, 32)
     if dims == 256:
         return Config(64, 32, warps=4, buffers=2 if has_large_smem else 1)
     if has_large_smem:
         return Config(128, 32 if biased else 64, warps=8, buffers=2)
     return Config(64, 64 if dims == 64 and not biased else 32, warps=4, buffers=2)
+
+
+def _for_wide_heads(target: Target, rows: int) -> Config:
+    if target.arch not in _LARGE_SMEM:
+        return Config(16, 16, warps=4, buffers=2, programs_per_sm=1)
+    rows = 32 if rows > 16 and target.arch not in ("sm80", "sm87") else 16  # Those two have 163 KB.
+    return Config(rows, 32, warps=8, buffers=2, programs_per_sm=1)
 
 
 def splits(target: Target, config: Config, units: int, keys: int) -> int:

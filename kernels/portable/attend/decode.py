@@ -16,7 +16,7 @@ from cutlass_ops.kernels.common.attention.arguments import Sizes, Strided
 from cutlass_ops.kernels.portable.arithmetic import bound, dot, narrow
 from cutlass_ops.kernels.portable.attend import masking, paging, softmax
 from cutlass_ops.kernels.portable.attend.config import COMBINED_AT_ONCE
-from cutlass_ops.kernels.portable.attend.problem import Outputs, Problem
+from cutlass_ops.kernels.portable.attend.problem import Outputs, Problem, Rope
 from cutlass_ops.kernels.portable.attend.softmax import NEG_INF
 from cutlass_ops.kernels.portable.attend.tensors import at, entry_or, row_pointers
 from cutlass_ops.kernels.portable.program import strided
@@ -37,6 +37,12 @@ class CombineForm:
     warps: int = 4
     stages: int = 1
 
+    @staticmethod
+    def of(dims: int, splits: int) -> "CombineForm":
+        if dims <= 256:
+            return CombineForm(dims)
+        return CombineForm(dims, pieces=8) if splits <= 8 else CombineForm(dims, warps=16)
+
 
 def partials_for(plan: Plan, q: Tensor, splits: int) -> Partials:
     if splits == 1:
@@ -53,6 +59,7 @@ def cutlass_ops_portable_decode(
     partials: Partials,
     k_scale: Strided,
     softcap: tl.tensor,
+    rope: Rope,
     form: tl.constexpr,
 ) -> None:
     sizes, index = problem.sizes, tl.program_id(0)
@@ -65,6 +72,9 @@ def cutlass_ops_portable_decode(
 
     pointers, exists = row_pointers(at(problem.q, batch, head, query), is_row, problem.head_size, form.dims, 16)
     q = tl.load(pointers, mask=exists, other=0)
+    if form.rope_dims:
+        rope_pointers, has_rope = row_pointers(at(rope.q, batch, head, query), is_row, rope.size, form.rope_dims, 16)
+        q_rope = tl.load(rope_pointers, mask=has_rope, other=0)
     scale = problem.scale * entry_or(k_scale, kv_head, 1.0)
     length = masking.length_of(problem, batch)
     own_first, own_end = masking.span(sizes, length, query, query)
@@ -83,8 +93,12 @@ def cutlass_ops_portable_decode(
         place = tile * form.keys + tl.arange(0, form.keys)
         is_key = place < count
         keys = tl.load(entries + 1 + place, mask=is_key, other=0) if form.listed else first + place
-        k, v = paging.read_tile(problem, batch, kv_head, keys, is_key, form)
-        logits = dot(q, k.T, None) * scale
+        if form.rope_dims:
+            v, k_rope = paging.read_latent_tile(problem, rope, batch, keys, is_key, form)
+            logits = _dot(q, v.T, _dot(q_rope, k_rope.T, None, form), form) * scale
+        else:
+            k, v = paging.read_tile(problem, batch, kv_head, keys, is_key, form)
+            logits = _dot(q, k.T, None, form) * scale
         if form.softcap:
             logits = softmax.softcap(logits, softcap)
         if form.masked:
@@ -92,7 +106,7 @@ def cutlass_ops_portable_decode(
             logits = masking.apply_mask(logits, masking.read_mask(problem, rows, keys, is_row, 1))
         is_seen = is_key[None, :] & masking.within(keys[None, :], own_first[:, None], own_end[:, None])
         row_max, row_sum, acc, weights = softmax.update(row_max, row_sum, acc, tl.where(is_seen, logits, NEG_INF))
-        acc = dot(narrow(weights, q.dtype), v, acc)
+        acc = _dot(narrow(weights, q.dtype), v, acc, form)
 
     if partials.splits == 1:
         v_scale = entry_or(outputs.v_scale, kv_head, 1.0)
@@ -103,6 +117,14 @@ def cutlass_ops_portable_decode(
         tl.store(places, acc, mask=is_place)
         tl.store(partial + problem.head_size, row_max, mask=is_row)
         tl.store(partial + problem.head_size + 1, row_sum, mask=is_row)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    if form.keys_first:
+        return dot(b.T, a.T, None if acc is None else acc.T).T
+    else:
+        return dot(a, b, acc)
 
 
 @triton.jit

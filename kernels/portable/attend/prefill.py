@@ -13,7 +13,7 @@ from cutlass_ops.kernels.portable.attend.tensors import at, row_pointers
 
 @triton.jit
 def cutlass_ops_portable_attention(
-    problem: Problem, outputs: Outputs, plan: Strided, dropout_args: DropoutArgs, form: tl.constexpr
+    problem: Problem, outputs: Outputs, plan: Strided, dropout_args: DropoutArgs, softcap: tl.tensor, form: tl.constexpr
 ) -> None:
     sizes, index = problem.sizes, tl.program_id(0)
     heads = sizes.kv_heads * sizes.ratio
@@ -38,12 +38,14 @@ def cutlass_ops_portable_attention(
     if form.dropout:
         seed = tl.load(dropout_args.seed)
 
-    row_max, row_sum, acc = softmax.init(form.rows, form.dims)
+    row_max, row_sum, acc = softmax.init(form.rows, form.value_dims if form.value_dims else form.dims)
     for tile in range(bound(tiles)):
         first_key = (tl.load(entries + 1 + tile) // form.keys if form.listed else first // form.keys + tile) * form.keys
         keys = first_key + tl.arange(0, form.keys)
         k, v = paging.read_tile(problem, batch, head // sizes.ratio, keys, masking.within(keys, first, end), form)
         logits = dot(q, k.T, None) * problem.scale
+        if form.softcap:
+            logits = softmax.softcap(logits, softcap)
         if form.masked:
             rows = at(problem.mask, batch, head, query)
             logits = masking.apply_mask(logits, masking.read_mask(problem, rows, keys, is_row, form.mask_run))
@@ -54,4 +56,6 @@ def cutlass_ops_portable_attention(
             is_kept = dropout.levels(seed, batch, head, query, first_key, form.keys) >= dropout_args.threshold
             weights = tl.where(is_kept, weights, 0.0)
         acc = dot(narrow(weights, q.dtype), v, acc)
-    softmax.finalize(outputs, batch, head, query, is_row, row_max, row_sum, acc, dropout_args.factor, problem.head_size)
+    softmax.finalize(
+        outputs, batch, head, query, is_row, row_max, row_sum, acc, dropout_args.factor, problem.value_size
+    )

@@ -66,6 +66,8 @@ class DecodeSpec:
         if self.rows not in UNIT_ROWS or self.stages < _MIN_STAGES:
             raise ValueError(f"{self} cannot run: it needs {_MIN_STAGES} stages, and rows among {UNIT_ROWS}")
 
+    combines = False
+
     @property
     def name(self) -> str:
         return f"sm100_decode_{self.rows}x{self.features.head_size}"

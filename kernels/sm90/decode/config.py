@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from cutlass_ops.kernels.common.attention.append import AppendArguments
 from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES, AttentionArguments, Features
 from cutlass_ops.kernels.runtime.layout import round_up
 from cutlass_ops.kernels.sm90 import hardware
 
 UNIT_ROWS = (8, 16, 32, 64, 128)
+CONSUMER_BARRIER = 1
 _STATS_BYTES = 4 * 16 * 8  # row_max and row_sum for each row of four warps
+_FLAG_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class DecodeSpec:
 
     @property
     def name(self) -> str:
-        return f"sm90_decode_{self.rows}x{self.features.head_size}"
+        return f"sm90_decode_{self.rows}x{self.features.head_size}" + "_append" * bool(self.features.append)
 
     @property
     def tile_keys(self) -> int:
@@ -71,8 +74,30 @@ class DecodeSpec:
         return self.entries_offset + self.stages * PLAN_ENTRY_BYTES
 
     @property
-    def barriers_offset(self) -> int:
+    def flag_offset(self) -> int:
         return self.stats_offset + _STATS_BYTES
+
+    @property
+    def new_rows_offset(self) -> int:
+        return self.flag_offset + _FLAG_BYTES
+
+    @property
+    def new_row_bytes(self) -> int:
+        """A prepared head of the new token, padded so that a warp reads eight of them from all banks."""
+        return round_up(self.features.head_size * self.features.q.itemsize, 64) + 16
+
+    @property
+    def barriers_offset(self) -> int:
+        append = self.features.append
+        return self.new_rows_offset + (append.ratio + 2 if append else 0) * self.new_row_bytes
+
+    @property
+    def combines(self) -> bool:
+        return self.row_groups == 1
+
+    @property
+    def asserts(self) -> bool:
+        return self.features.append is not None
 
     @property
     def shared_bytes(self) -> int:
@@ -87,7 +112,23 @@ class DecodeSpec:
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm90.decode.kernel import Decode
 
-        return Decode(self), AttentionArguments()
+        return Decode(self), AttentionArguments(append=AppendArguments() if self.features.append else ())
+
+
+@dataclass(frozen=True)
+class PlanSpec:
+    """The kernel that plans a mask, by itself."""
+
+    features: Features
+    tile_keys: int
+
+    arch = "sm_90a"
+    name = "mask_plan"
+
+    def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        from cutlass_ops.kernels.common.attention.plan import Planner
+
+        return Planner(self.features, self.tile_keys).launch, AttentionArguments()
 
 
 def unit_rows(rows: int, head_size: int) -> int:
@@ -103,4 +144,5 @@ def all_specs(features: Features) -> list[DecodeSpec]:
 
 def choose(features: Features, rows: int, copy_bytes: int) -> DecodeSpec:
     smallest = DecodeSpec(features, unit_rows(rows, features.head_size), 2, copy_bytes)
-    return DecodeSpec(features, smallest.rows, max(3, 96 * 1024 // smallest.stage_bytes), copy_bytes)
+    stages = max(3, 96 * 1024 // smallest.stage_bytes)
+    return DecodeSpec(features, smallest.rows, stages, copy_bytes)

@@ -3,19 +3,23 @@
 import operator
 from dataclasses import dataclass
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention import softmax
+from cutlass_ops.kernels.common.attention.arguments import COMBINED_COLUMNS
+from cutlass_ops.kernels.common.attention.combine import combine_row
 from cutlass_ops.kernels.common.attention.output import Output, Row
 from cutlass_ops.kernels.common.attention.schedule import Segment
+from cutlass_ops.kernels.common.counter import Counter
+from cutlass_ops.kernels.common.integers import divide
 from cutlass_ops.kernels.common.warp import quad_reduce
-from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
+from cutlass_ops.kernels.runtime.layout import COUNTER_BYTES
+from cutlass_ops.kernels.sm90.decode.config import CONSUMER_BARRIER, DecodeSpec
 from cutlass_ops.kernels.sm90.decode.rows import LaneRow, chunks
 from cutlass_ops.kernels.sm90.decode.stage import pair_column
-
-_CONSUMER_BARRIER = 1
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,26 @@ class Epilogue:
         else:
             self._write_partial(segment.slot, rows)
 
+    def counter(self, segment: Segment) -> tuple[Counter, Boolean]:
+        """Returns the count of the unit's finished splits, and whether this kernel keeps one."""
+        counters = self.output.arguments.work.counters
+        is_kept = (counters != 0) & ~segment.whole
+        is_leader = is_kept & (self.key_group == 0) & (cute.arch.lane_idx() == 0)
+        address, flag = counters + Int64(segment.unit.index) * COUNTER_BYTES, ptx.shared_base() + self.spec.flag_offset
+        return Counter(address, flag, is_leader, CONSUMER_BARRIER, 32 * self.spec.consumer_warps), is_kept
+
+    @cute.jit
+    def combine(self, segment: Segment) -> None:
+        """The last CTA to finish a split of the unit writes its output."""
+        counter, is_kept = self.counter(segment)
+        if is_kept:
+            if counter.arrive(Int32(1), segment.record.splits):
+                sizes, parts = self.output.arguments.sizes, -(-self.spec.features.head_size // COMBINED_COLUMNS)
+                tasks = Int32(sizes.ratio * sizes.queries) * parts
+                for task in cutlass.range(self.key_group, tasks, self.spec.key_groups, unroll=1):
+                    index, part = divide(task, parts)
+                    combine_row(self.output, segment.record, self.output.row(segment.unit, index), part)
+
     def _write_output(self, rows: list[ReducedRow]) -> None:
         dtype = self.spec.features.q
         for reduced in rows:
@@ -113,4 +137,4 @@ class Epilogue:
         return (self.key_group == 0) & ((cute.arch.lane_idx() & 3) == 0)
 
     def _sync_consumers(self) -> None:
-        cute.arch.barrier(barrier_id=_CONSUMER_BARRIER, number_of_threads=32 * self.spec.consumer_warps)
+        cute.arch.barrier(barrier_id=CONSUMER_BARRIER, number_of_threads=32 * self.spec.consumer_warps)

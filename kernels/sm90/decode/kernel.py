@@ -1,8 +1,10 @@
-"""A persistent decode-attention kernel, between the kernels that plan a mask and combine splits.
+"""A persistent decode-attention kernel. One that plans a mask may come before it, and one that combines splits after.
 
 Four producer warps stream tiles of K and V through a pipeline, and run ahead across the ends of sequences, so the
 memory never idles. The consumer warps walk the same segments.
 """
+
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -19,6 +21,7 @@ from cutlass_ops.kernels.common.attention.schedule import Schedule, Segment, Wor
 from cutlass_ops.kernels.common.integers import divide
 from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.common.pipeline import Pipeline
+from cutlass_ops.kernels.sm90.decode.append import Appender
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 from cutlass_ops.kernels.sm90.decode.epilogue import Epilogue
 from cutlass_ops.kernels.sm90.decode.rows import Rows, begin_row
@@ -37,7 +40,8 @@ class Decode:
     @cute.jit
     def __call__(self, arguments: AttentionArguments, stream: CUstream) -> None:
         if cutlass.const_expr(self.spec.features.mask is not None):
-            self.planner.launch(arguments, stream)
+            if arguments.work.is_planned == 0:
+                self.planner.launch(arguments, stream)
         name_kernel(self.kernel, self.spec.name)
         self.kernel(arguments).launch(
             grid=(Int32(arguments.work.ctas), 1, 1),
@@ -111,6 +115,7 @@ class Decode:
         output = Output(spec.features, schedule.arguments, spec.rows)
         epilogue = Epilogue(spec, output, ptx.shared_base() + spec.stats_offset, row_group, key_group)
         records = (warp == 0) & (cute.arch.lane_idx() == 0) & (work.record_count > 0)
+        self._prefetch_vectors(schedule.arguments, warp)
         cta_range = self._wait_for_range(schedule, None)
         own_record = output.record_address(cute.arch.block_idx()[0])
         ptx.store_global(own_record, [Int32(0)] * 4, when=records & (work.splits == 0))
@@ -119,25 +124,29 @@ class Decode:
         while position < cta_range.end:
             segment = schedule.segment(cta_range, position, unit, offset)
             if segment.first_tile < segment.end_tile:
-                rows = self._begin(schedule, output, segment, row_group)
+                rows, new_key = self._begin(schedule, epilogue, segment, warp)
                 ptx.store_global(output.record_address(segment.record_index), segment.record, records & segment.opens)
                 for tile in cutlass.range(segment.first_tile, segment.end_tile, unroll=1):
-                    self._attend(rows, pipeline, step, schedule.first_key(segment, tile), key_group)
+                    self._attend(rows, pipeline, step, schedule.first_key(segment, tile), new_key, warp)
                     self._release(pipeline, step, tile + 1 < segment.end_tile)
                     step += 1
                 reduced = epilogue.reduce(rows.rows, stage_at(spec, pipeline.stage(step - 1)).address)
                 self._release(pipeline, step - 1, Boolean(True))
                 epilogue.write(segment, reduced)
+                if cutlass.const_expr(spec.combines):
+                    epilogue.combine(segment)
             position, unit, offset = schedule.after(segment, position, offset)
 
     @cute.jit
-    def _attend(self, rows: Rows, pipeline: Pipeline, step: Int32, first_key: Int32, key_group: Int32) -> None:
-        keys = self.spec.tile_keys // self.spec.key_groups
+    def _attend(self, rows: Rows, pipeline: Pipeline, step: Int32, unmasked: Int32, new_key: Any, warp: Int32) -> None:
+        keys, stage = self.spec.tile_keys // self.spec.key_groups, stage_at(self.spec, pipeline.stage(step))
+        own = divide(warp, self.spec.key_groups)[1] * keys
         pipeline.wait_full(step)
+        first_key = stage.first_key(unmasked)
+        if cutlass.const_expr(new_key is not None):
+            self._appender(rows.masking.arguments, warp).patch(stage, new_key - first_key, own, own + keys)
         for part in cutlass.range(keys // rows.keys_at_once, unroll=1):
-            rows.attend(
-                stage_at(self.spec, pipeline.stage(step)), first_key, key_group * keys + part * rows.keys_at_once
-            )
+            rows.attend(stage, first_key, own + part * rows.keys_at_once)
 
     @cute.jit
     def _release(self, pipeline: Pipeline, step: Int32, wanted: Boolean) -> None:
@@ -145,16 +154,44 @@ class Decode:
         if wanted & (cute.arch.lane_idx() == 0):
             cute.arch.mbarrier_arrive(pipeline.empty(step))
 
-    def _begin(self, schedule: Schedule, output: Output, segment: Segment, row_group: Int32) -> Rows:
-        first = 16 * row_group + (cute.arch.lane_idx() >> 2)
-        rows = [output.row(segment.unit, first + below) for below in range(0, min(self.spec.rows, 16), 8)]
-        masking = schedule.masking
-        return Rows(self.spec, masking, [begin_row(self.spec, masking, row, segment.length) for row in rows])
+    def _begin(self, schedule: Schedule, epilogue: Epilogue, segment: Segment, warp: Int32) -> tuple[Rows, Any]:
+        """Returns the segment's rows, and the slot of its new key if it has one."""
+        spec, masking, append = self.spec, schedule.masking, self.spec.features.append
+        counter = epilogue.counter(segment)[0]
+        seen = counter.peek() if spec.combines else None
+        first = 16 * epilogue.row_group + (cute.arch.lane_idx() >> 2)
+        rows = [epilogue.output.row(segment.unit, first + below) for below in range(0, min(spec.rows, 16), 8)]
+        new_key, prepared = None, [None] * len(rows)
+        if append is not None:
+            appender = self._appender(schedule.arguments, warp)
+            new_key = appender.prepare(segment)
+            prepared = [appender.row_address(cutlass.min(row.index, append.ratio - 1)) for row in rows]
+        lanes = [begin_row(spec, masking, row, segment.length, at) for row, at in zip(rows, prepared, strict=True)]
+        if seen is not None:
+            counter.open(seen)
+        return Rows(spec, masking, lanes), new_key
+
+    def _appender(self, arguments: AttentionArguments, warp: Int32) -> Appender:
+        assert self.spec.features.append is not None
+        return Appender(self.spec, self.spec.features.append, arguments, warp)
+
+    def _prefetch_vectors(self, arguments: AttentionArguments, warp: Int32) -> None:
+        """Brings the layer's small weights to the L2. Behind a stream of large ones, memory takes microseconds."""
+        if self.spec.features.append is not None:
+            self._appender(arguments, warp).prefetch()
+        if (dtype := self.spec.features.sinks) is not None:
+            head = 32 * warp + cute.arch.lane_idx()
+            ptx.prefetch_l2(
+                arguments.sinks.at(dtype, head), when=head < arguments.sizes.kv_heads * arguments.sizes.ratio
+            )
 
     @cute.jit
     def _wait_for_range(self, schedule: Schedule, loader: Loader | None) -> WorkRange:
         """Waits for the kernel before this one, as late as possible. Lengths seldom change, so they are guessed."""
         if cutlass.const_expr(self.spec.features.mask is not None):
+            if cutlass.const_expr(loader is not None):
+                if schedule.arguments.work.is_planned != 0:
+                    self._prefetch(schedule, loader, schedule.work_range())
             cute.arch.griddepcontrol_wait()
             start, end, share, unit, offset = schedule.work_range()
         else:

@@ -13,7 +13,6 @@ from cutlass import Float32, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention import softmax
-from cutlass_ops.kernels.common.attention.arguments import PLAN_KEY_OFFSET
 from cutlass_ops.kernels.common.attention.logits import compute_logits, mma_dtype, scale_to_fp16
 from cutlass_ops.kernels.common.attention.masking import Masking, Span
 from cutlass_ops.kernels.common.attention.output import Row, head_scale
@@ -44,11 +43,14 @@ def chunks(spec: DecodeSpec) -> int:
     return -(-spec.features.head_size // (16 * per_span)) * per_span
 
 
-def begin_row(spec: DecodeSpec, masking: Masking, row: Row, length: Int32) -> LaneRow:
+def begin_row(spec: DecodeSpec, masking: Masking, row: Row, length: Int32, prepared: Int32 | None) -> LaneRow:
+    """`prepared` is the query's address in shared memory, if a prologue has put it there."""
     features, arguments = spec.features, masking.arguments
     address = arguments.q.at(features.q, row.unit.batch, row.head, row.query)
 
     def pair(column: Int32, may_overrun: bool) -> Int32:
+        if prepared is not None:
+            return ptx.load_shared(Int32, 1, prepared + 2 * column)[0]
         if not may_overrun:
             return ptx.load(torch.int32, address + 2 * column)
         word = ptx.load(torch.int32, address + 2 * cutlass.min(column, features.head_size - 2))
@@ -84,8 +86,6 @@ class Rows:
         """Returns what is added to each row's logits, for this lane's keys."""
         features, own = self.spec.features, offset + 2 * (cute.arch.lane_idx() & 3)
         steps = [8 * (i // 2) + i % 2 for i in range(self.keys_at_once // 4)]
-        if features.mask is not None:
-            first_key = ptx.load_shared(Int32, 1, stage.entry + PLAN_KEY_OFFSET)[0]
         if features.mask_by_key:
             bits = ptx.load_shared(Int32, 1, stage.entry + (offset >> 5) * 4)[0] >> (own & 31)
 
@@ -101,7 +101,7 @@ class Rows:
         return [[bias(row, step) for step in steps] for row in self.rows]
 
     def attend(self, stage: Stage, first_key: Int32, offset: Int32) -> None:
-        """Attends to `keys_at_once` keys from `offset` in the stage. With a mask, the stage knows its own first key."""
+        """Attends to `keys_at_once` keys from `offset` in the stage."""
         biases = self._biases(stage, first_key, offset)
         products = self._mma_qk(stage, offset)
         weights = [self._online_softmax(*each) for each in zip(self.rows, products, biases, strict=True)]

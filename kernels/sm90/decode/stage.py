@@ -11,7 +11,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
 from cutlass_ops.kernels.common import ptx
-from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES
+from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES, PLAN_KEY_OFFSET
 from cutlass_ops.kernels.common.attention.loader import Copy, lane_offsets
 from cutlass_ops.kernels.common.attention.paging import CacheRow
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
@@ -63,6 +63,15 @@ class Stage:
         # ldmatrix transposes pairs of bytes, so a word has two columns of two keys.
         wide = [ptx.widen_fp8(self.spec.features.cache, ptx.permute_bytes(word, word, 0x3120)) for word in words]
         return [[(wide[i][parity], wide[i + 1][parity]) for parity in (0, 1)] for i in (0, 2)]
+
+    def piece(self, key: Int32, byte: Int32) -> Int32:
+        """Returns the address of any aligned 16 bytes of a row."""
+        return self._at(key, 0, byte)
+
+    def first_key(self, unmasked: Int32) -> Int32:
+        """Returns the tile's first key. With a mask, the stage knows its own."""
+        has_mask = self.spec.features.mask is not None
+        return ptx.load_shared(Int32, 1, self.entry + PLAN_KEY_OFFSET)[0] if has_mask else unmasked
 
     def _at(self, key: Int32, byte: int, own: Int32) -> Int32:
         """Returns the address of byte `byte + own` (no common bit) of a row. Eight swizzled rows use all banks."""

@@ -55,11 +55,16 @@ class PrefillSpec:
 
     @property
     def name(self) -> str:
-        return f"sm90_attention_{TILE_ROWS}x{self.tile_keys}x{self.width}"
+        values = f"x{self.value_width}" if self.features.narrow_values else ""
+        return f"sm90_attention_{TILE_ROWS}x{self.tile_keys}x{self.width}{values}"
 
     @property
     def width(self) -> int:
         return _width(self.features)
+
+    @property
+    def value_width(self) -> int:
+        return _value_width(self.features)
 
     @property
     def copies_rows(self) -> bool:
@@ -73,7 +78,7 @@ class PrefillSpec:
     @property
     def scales_first(self) -> bool:
         """Whether the logits are scaled before the softmax. Otherwise the exponential does it, at no cost."""
-        return self.any_scale or self.features.mask not in (None, torch.bool)
+        return self.any_scale or self.features.softcap or self.features.mask not in (None, torch.bool)
 
     @property
     def rescale_threshold(self) -> float:
@@ -81,7 +86,7 @@ class PrefillSpec:
 
         Most tiles then skip that work. Narrow heads have too little of it to pay for the branch.
         """
-        return 4.0 if self.width >= 128 and not self.copies_rows else 0.0
+        return 4.0 if self.value_width >= 128 and not self.copies_rows else 0.0
 
     @cached_property
     def shared(self) -> SharedOffsets:
@@ -98,7 +103,7 @@ def choose(features: Features, staged_bias: bool = False, *options: bool) -> Pre
 
     `options` are the spec's remaining fields.
     """
-    shapes = ((keys, stages) for keys in (128, 64, 32)[features.head_size > 128 :] for stages in (2, 1))
+    shapes = ((keys, stages) for keys in (128, 64, 32)[_value_width(features) > 128 :] for stages in (2, 1))
     shape = next(shape for shape in shapes if _offsets(features, *shape, staged_bias).end <= hardware.SHARED_PER_CTA)
     return PrefillSpec(features, *shape, staged_bias, *options)
 
@@ -107,12 +112,19 @@ def _width(features: Features) -> int:
     return next(size for size in HEAD_SIZES if size >= features.head_size)
 
 
+def _value_width(features: Features) -> int:
+    """The same lanes copy the rows of K and of V, so both need the same swizzle. That of 96 columns is its own."""
+    if (width := _width(features)) % 64:
+        return width
+    return next(size for size in HEAD_SIZES if size >= features.value_size and size % 64 == 0)
+
+
 def _offsets(features: Features, tile_keys: int, q_stages: int, staged_bias: bool) -> SharedOffsets:
     row = 2 * _width(features)
     bias = TILE_ROWS * (features.mask.itemsize if features.mask and staged_bias else 0)
     sizes = (
         q_stages * TILE_ROWS * row,
-        *(STAGES * tile_keys * each for each in (row, row, bias)),
+        *(STAGES * tile_keys * each for each in (row, 2 * _value_width(features), bias)),
         q_stages * WORK_BYTES,
         STAGES * TILE_INFO_BYTES,
         8,

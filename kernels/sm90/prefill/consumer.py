@@ -149,7 +149,7 @@ class Consumer:
         spans = [masking.span(work.length, first + (cute.arch.lane_idx() >> 2) + below) for below in (0, 8)]
         scores, acc = (
             cute.make_rmem_tensor(self._mma(is_pv).partition_shape_C((MMA_ROWS, columns)), Float32)
-            for is_pv, columns in ((False, spec.tile_keys), (True, spec.width))
+            for is_pv, columns in ((False, spec.tile_keys), (True, spec.value_width))
         )
         row_max, row_sum = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
         acc.fill(0.0)
@@ -168,7 +168,7 @@ class Consumer:
             OperandMajorMode.MN if is_pv else OperandMajorMode.K,
             Float32,
             (1, 1, 1),
-            (MMA_ROWS, self.spec.width if is_pv else self.spec.tile_keys),
+            (MMA_ROWS, self.spec.value_width if is_pv else self.spec.tile_keys),
             sources.RMEM if is_pv else sources.SMEM,
         )
 

@@ -73,10 +73,8 @@ class Prefill:
         q = shared.q.tensor_map(attention.q, batch, kv_heads * ratio, queries, features.head_size)
         k = v = bias = None
         if not self.spec.copies_rows:
-            k, v = (
-                shared.k.tensor_map(x, batch, kv_heads, capacity, features.head_size)
-                for x in (attention.k, attention.v)
-            )
+            k = shared.k.tensor_map(attention.k, batch, kv_heads, capacity, features.head_size)
+            v = shared.v.tensor_map(attention.v, batch, kv_heads, capacity, features.value_size)
         if self.spec.staged_bias:
             bias = shared.bias.tensor_map(attention.mask, batch, kv_heads * ratio, queries, capacity)
         return TensorMaps(q, k, v, bias)

@@ -161,7 +161,8 @@ class Producer:
         return [own + first for first in range(0, self.spec.tile_keys, self.spec.producer_threads // lanes)]
 
     def _copy_row(self, operand: SmemTile, stage: Int32, place: Int32, source: Any, wanted: Any) -> None:
-        own, used = 16 * cute.arch.lane_idx() & operand.strip_bytes - 1, 2 * self.spec.features.head_size
+        own, features = 16 * cute.arch.lane_idx() & operand.strip_bytes - 1, self.spec.features
+        used = 2 * (features.value_size if operand == self.shared.v else features.head_size)
         for byte in range(0, operand.row_bytes, operand.strip_bytes):
             valid = wanted if byte + operand.strip_bytes <= used else wanted & (byte + own < used)
             read = ptx.select(valid, Int32(16), 0)

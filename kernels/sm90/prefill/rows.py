@@ -13,7 +13,7 @@ from cutlass_ops.kernels.common.attention import softmax
 from cutlass_ops.kernels.common.attention.arguments import PrefillArguments
 from cutlass_ops.kernels.common.attention.dropout import Dropout
 from cutlass_ops.kernels.common.attention.masking import Masking, Span
-from cutlass_ops.kernels.common.device_math import LOG2_E
+from cutlass_ops.kernels.common.device_math import LOG2_E, tanh
 from cutlass_ops.kernels.common.warp import quad_reduce
 from cutlass_ops.kernels.sm90.prefill.config import PrefillSpec
 from cutlass_ops.kernels.sm90.prefill.storage import SharedStorage, WorkTile
@@ -44,7 +44,9 @@ class Rows:
     @cute.jit
     def apply_mask(self, stage: Int32, first_key: Int32, has_bias: Int32) -> None:
         spec = self.spec
-        if cutlass.const_expr(spec.scales_first):
+        if cutlass.const_expr(spec.features.softcap):
+            self._scale_and_cap()
+        elif cutlass.const_expr(spec.scales_first):
             self.scores.store(self.scores.load() * self.arguments.attention.scale)
         if cutlass.const_expr(spec.planned):
             if cute.arch.vote_any_sync(has_bias != 0):
@@ -105,12 +107,18 @@ class Rows:
             # Neighbours trade a word, so that four lanes write a whole sector.
             is_odd, own = lane & 1 == 1, (lane & 1) * 8 + (lane & 2) * 2
             address = attention.out.at(dtype, *place) + 2 * own
-            for first in range(0, self.spec.features.head_size, 16):
+            for first in range(0, self.spec.features.value_size, 16):
                 left, right = words[first // 8 : first // 8 + 2]
                 theirs = cute.arch.shuffle_sync_bfly(ptx.select(is_odd, left, right), 1)
                 pair = [ptx.select(is_odd, theirs, left), ptx.select(is_odd, right, theirs)]
-                fits = first + 16 <= self.spec.features.head_size
+                fits = first + 16 <= self.spec.features.value_size
                 ptx.store_global(address + 2 * first, pair, when=is_real if fits else is_real & (own < 8))
+
+    def _scale_and_cap(self) -> None:
+        cap = self.arguments.attention.softcap
+        factor = self.arguments.attention.scale * cute.arch.rcp_approx(cap)
+        for i in range(cute.size(self.scores)):
+            self.scores[i] = cap * tanh(self.scores[i] * factor)
 
     def _add_bias(self, stage: Int32, first_key: Int32) -> None:
         if self.spec.staged_bias:

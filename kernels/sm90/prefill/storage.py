@@ -96,7 +96,8 @@ class SharedStorage:
         self.spec = spec
         features, plan = spec.features, spec.shared
         self.q = SmemTile(features.q, TILE_ROWS, spec.width, plan.q)
-        self.k, self.v = (SmemTile(features.q, spec.tile_keys, spec.width, offset) for offset in (plan.k, plan.v))
+        self.k = SmemTile(features.q, spec.tile_keys, spec.width, plan.k)
+        self.v = SmemTile(features.q, spec.tile_keys, spec.value_width, plan.v)
         entry = features.mask if features.mask and features.mask.is_floating_point else torch.uint8
         self.bias = SmemTile(entry, TILE_ROWS, spec.tile_keys, plan.bias)
 
