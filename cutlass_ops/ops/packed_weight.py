@@ -10,11 +10,15 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from cutlass_ops.kernels.gemm.formats.integers import INTEGERS
+from cutlass_ops.kernels.gemm.formats.packed import ENCODINGS
 from cutlass_ops.ops import packed_layout
-from cutlass_ops.ops.checks import check_are_tensors, check_tensor, refuse_shape
+from cutlass_ops.ops.checks import check_are_tensors, check_tensor, either, refuse_shape
+from cutlass_ops.ops.packed_operand import PackedOperand
 
-FORMAT_VERSION = 1
-_TENSORS = ("data", "scales", "zeros", "permutation")
+_HEADER_LENGTHS = {1: 7, 2: 10}  # by format version. A weight is saved in the oldest that can hold it.
+_TENSORS = ("data", "scales", "zeros", "permutation", "column_scales")
+_FORMAT = ("k", "n", "bits", "signed", "encoding", "experts", "version")
 
 
 class _Header(NamedTuple):
@@ -25,10 +29,15 @@ class _Header(NamedTuple):
     n: int
     has_zeros: int
     has_permutation: int
+    has_column_scales: int = 0
+    encoding: int = 0
+    experts: int = 0
 
 
 class PackedWeight(nn.Module):
     """The `[K, N]` weight `(q - zeros) * scales`, with `q` in 4 or 8 bits. `pack_weight` makes one.
+
+    `encoding` says what the bits of `q` stand for. A stack `[G, K, N]` has `experts = G`, and any other weight 0.
 
     As an attribute of a module, it is in the module's `state_dict` and moves with it. No cast changes its dtypes.
     Like a tensor's, its own `to`, `cuda` and `cpu` return the moved weight and leave this one where it is.
@@ -40,7 +49,7 @@ class PackedWeight(nn.Module):
     scales: Tensor
     zeros: Tensor | None
     permutation: Tensor | None
-    version = FORMAT_VERSION
+    column_scales: Tensor | None
 
     def __init__(
         self,
@@ -52,48 +61,73 @@ class PackedWeight(nn.Module):
         k: int,
         bits: int,
         signed: bool,
+        encoding: str = INTEGERS.name,
+        column_scales: Tensor | None = None,
     ) -> None:
         """Takes tensors that are already packed, and copies none."""
         super().__init__()
-        check_are_tensors({"data": data, "scales": scales}, {"zeros": zeros, "permutation": permutation})
-        packed_layout.check_tensors(data, scales, zeros, k, bits, signed, data.device)
+        optional: dict[str, Any] = {"zeros": zeros, "permutation": permutation, "column_scales": column_scales}
+        check_are_tensors({"data": data, "scales": scales}, optional)
+        stack = tuple(scales.shape[:1]) if scales.ndim == 3 else ()
+        n = PackedOperand(data, scales, zeros, bits, signed, encoding, column_scales).check(k, data.device, stack)
+        packed_layout.check_scale_values(scales)
+        if stack and (permutation is not None or stack == (0,)):
+            raise ValueError("scales is of a stack; it must be of at least one expert, with no permutation")
         if zeros is not None and not zeros.is_floating_point():
             packed_layout.check_integers("zeros", zeros, bits, signed, is_zero_point=True)
         if permutation is not None:
             _check_permutation(permutation, k, data.device)
-        self.k, self.n, self.bits, self.signed = k, scales.shape[1], bits, signed
-        for name, tensor in zip(_TENSORS, (data, scales, zeros, permutation), strict=True):
+        self.k, self.n, self.bits, self.signed, self.encoding, self.experts = k, n, bits, signed, encoding, sum(stack)
+        self.version = 2 if stack or encoding != INTEGERS.name else 1
+        for name, tensor in zip(_TENSORS, (data, scales, *optional.values()), strict=True):
             self.register_buffer(name, tensor)
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self.k, self.n))
+        return torch.Size((*self.scales.shape[:-2], self.k, self.n))
+
+    @property
+    def operand(self) -> PackedOperand:
+        """What the ops take of it, which leaves out the permutation."""
+        return PackedOperand(
+            self.data, self.scales, self.zeros, self.bits, self.signed, self.encoding, self.column_scales
+        )
 
     @property
     def device(self) -> torch.device:
         return self.data.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of `data`. Code that finds an integer dtype on a layer's weight takes the layer for a quantized one."""
+        return self.data.dtype
+
+    @property
     def group_size(self) -> int:
         """The number of rows that share a scale, which is K if the scales are per channel."""
-        return self.k // self.scales.shape[0]
+        return self.k // self.scales.shape[-2]
 
     def unpack(self) -> Tensor:
-        """Returns the plain integers `[K, N]`: int8 if they are signed, else uint8."""
-        return self._in_order(self._stored_integers()).clone(memory_format=torch.contiguous_format)
+        """Returns `q` as `pack_weight` takes it: int8 if it is signed, e4m3 in FP8, and else uint8."""
+        return self._in_order(self._stored_codes()).clone(memory_format=torch.contiguous_format)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Returns the weight `[K, N]`, computed in fp32."""
-        return self._in_order(packed_layout.dequantize(self._stored_integers(), self.scales, self.zeros)).to(dtype)
+        """Returns the weight, computed in fp32."""
+        values = packed_layout.dequantize(self._stored_codes(), self.scales, self.zeros, ENCODINGS[self.encoding])
+        if self.column_scales is not None:
+            values = values * self.column_scales.unsqueeze(-2)
+        return self._in_order(values).to(dtype)
 
-    def _stored_integers(self) -> Tensor:
+    def _stored_codes(self) -> Tensor:
         return packed_layout.unpack(self.data, self.k, self.n, self.bits, self.signed)
 
     def _in_order(self, rows: Tensor) -> Tensor:
         return rows if self.permutation is None else rows[self.permutation.argsort()]
 
     def extra_repr(self) -> str:
-        return f"k={self.k}, n={self.n}, bits={self.bits}, signed={self.signed}, group_size={self.group_size}"
+        kind = f"bits={self.bits}, signed={self.signed}" if self.encoding == INTEGERS.name else self.encoding
+        stack = f"experts={self.experts}, " if self.experts else ""
+        return f"{stack}k={self.k}, n={self.n}, {kind}, group_size={self.group_size}"
 
     # Moving
 
@@ -122,7 +156,8 @@ class PackedWeight(nn.Module):
         return clone
 
     def _take_format(self, other: "PackedWeight") -> None:
-        self.k, self.n, self.bits, self.signed = other.k, other.n, other.bits, other.signed
+        for name in _FORMAT:
+            setattr(self, name, getattr(other, name))
 
     # Saving and loading. The header is no buffer, so that no call reads it from a device and `to_empty` spares it.
 
@@ -131,18 +166,25 @@ class PackedWeight(nn.Module):
         """Returns the weight whose `state_dict` keys start with `prefix`, such as `"layers.0.weight."`, uncopied."""
         header = _read_header(f"{prefix}header", state.get(f"{prefix}header"))
         tensors = [state.get(prefix + name) for name in _TENSORS]
-        expected = (True, True, header.has_zeros, header.has_permutation)
+        expected = (True, True, header.has_zeros, header.has_permutation, header.has_column_scales)
         for name, tensor, is_expected in zip(_TENSORS, tensors, expected, strict=True):
             if (tensor is not None) != bool(is_expected):
                 came, accepted = ("missing", "present") if is_expected else ("present", "absent")
                 raise ValueError(f"{prefix}{name} is {came}; it must be {accepted}, as the header says")
         data, scales = state[f"{prefix}data"], state[f"{prefix}scales"]
-        packed_layout.check_scales(scales, header.k, header.n, data.device)
-        return cls(data, scales, *tensors[2:], k=header.k, bits=header.bits, signed=bool(header.signed))
+        encoding, stack = list(ENCODINGS.values())[header.encoding], (header.experts,) * bool(header.experts)
+        packed_layout.check_scales(scales, header.k, header.n, data.device, encoding, stack)
+        return cls(
+            data, scales, tensors[2], tensors[3], k=header.k, bits=header.bits, signed=bool(header.signed),
+            encoding=encoding.name, column_scales=tensors[4],
+        )  # fmt: skip
 
     def _header(self) -> list[int]:
-        optional = self.zeros is not None, self.permutation is not None
-        return [int(field) for field in _Header(self.version, self.bits, self.signed, self.k, self.n, *optional)]
+        optional = (getattr(self, name) is not None for name in _TENSORS[2:])
+        sizes, encoding = (self.bits, self.signed, self.k, self.n), list(ENCODINGS).index(self.encoding)
+        return list(map(int, (self.version, *sizes, *optional, encoding, self.experts)))[
+            : _HEADER_LENGTHS.get(self.version)
+        ]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"header": self._header(), **{name: getattr(self, name) for name in _TENSORS}}
@@ -197,13 +239,19 @@ def _read_header(name: str, header: Tensor | list[int] | None) -> _Header:
     if isinstance(header, Tensor):
         check_tensor(name, header, (torch.int32,), header.device)
         header = header.flatten().tolist()
-    if header and header[0] != FORMAT_VERSION:
+    if header and header[0] not in _HEADER_LENGTHS:
         raise ValueError(
-            f"{name} has the unknown format version {header[0]}; it must be {FORMAT_VERSION}. "
+            f"{name} has the unknown format version {header[0]}; it must be {either(_HEADER_LENGTHS)}. "
             "A newer release of cutlass-ops may read it"
         )
-    if len(header) != len(_Header._fields):
-        raise ValueError(f"{name} has {len(header)} entries; it must be [{', '.join(_Header._fields)}]")
+    fields = _Header._fields[: _HEADER_LENGTHS[header[0] if header else 1]]
+    if len(header) != len(fields):
+        raise ValueError(f"{name} has {len(header)} entries; it must be [{', '.join(fields)}]")
+    if (encoding := _Header(*header).encoding) not in range(len(ENCODINGS)):
+        raise ValueError(
+            f"{name} has the unknown encoding {encoding}; it must be below {len(ENCODINGS)}. "
+            "A newer release of cutlass-ops may read it"
+        )
     return _Header(*header)
 
 

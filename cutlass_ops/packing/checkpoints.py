@@ -8,7 +8,7 @@ from cutlass_ops.ops.checks import INDICES, check_are_tensors, check_tensor, eit
 from cutlass_ops.ops.packed_weight import PackedWeight
 from cutlass_ops.packing.pack import pack_permuted
 
-_GPTQ_FORMATS = ("gptq", "gptq_v2")
+GPTQ_FORMATS = ("gptq", "gptq_v2")
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # which field of a word has each of its eight columns
 
 
@@ -33,15 +33,11 @@ def from_gptq(
     """
     check_are_tensors({"qweight": qweight, "qzeros": qzeros, "scales": scales}, {"g_idx": g_idx})
     packed_layout.check_bits(bits)
-    if checkpoint_format not in _GPTQ_FORMATS:
-        raise ValueError(f"checkpoint_format is {checkpoint_format!r}; it must be {either(_GPTQ_FORMATS)}")
+    if checkpoint_format not in GPTQ_FORMATS:
+        raise ValueError(f"checkpoint_format is {checkpoint_format!r}; it must be {either(GPTQ_FORMATS)}")
     _check_qweight(qweight, "[K * bits / 32, N]")
-    q = _fields(qweight.T, bits).flatten(1).T
-    _check_groups(q, qzeros, scales, bits)
-    if checkpoint_format == "gptq":
-        # The writer subtracts from the whole word, so a zero point of 0 has borrowed from the next field.
-        qzeros = qzeros + sum(1 << shift for shift in range(0, 32, bits))
-    zeros = _fields(qzeros, bits).flatten(1).to(torch.int16)
+    _check_groups((len(qweight) * 32 // bits, qweight.shape[1]), qweight.device, qzeros, scales, bits)
+    q, zeros = gptq_integers(qweight, qzeros, bits, checkpoint_format)
     permutation = None if g_idx is None else _order_by_group(g_idx, len(q), len(scales), q.device)
     return pack_permuted(q, scales, zeros, bits, permutation)
 
@@ -56,14 +52,26 @@ def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> PackedWeight:
     """
     check_are_tensors({"qweight": qweight, "qzeros": qzeros, "scales": scales}, {})
     _check_qweight(qweight, "[K, N / 8]")
-    q = _fields(qweight, 4)[..., _AWQ_FIELDS].flatten(1)
-    _check_groups(q, qzeros, scales, 4)
-    return pack_permuted(q, scales, _fields(qzeros, 4)[..., _AWQ_FIELDS].flatten(1), 4, None)
+    _check_groups((len(qweight), 8 * qweight.shape[1]), qweight.device, qzeros, scales, 4)
+    return pack_permuted(awq_integers(qweight), scales, awq_integers(qzeros), 4, None)
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
-    """Returns the fields of each word as uint8, in a new last dimension."""
-    return torch.stack([(words >> shift & 2**bits - 1).to(torch.uint8) for shift in range(0, 32, bits)], -1)
+def gptq_integers(qweight: Tensor, qzeros: Tensor, bits: int, checkpoint_format: str) -> tuple[Tensor, Tensor]:
+    """Returns a GPTQ layer's integers `[K, N]` and zero points `[groups, N]`."""
+    if checkpoint_format == "gptq":
+        # The writer subtracts from the whole word, so a zero point of 0 has borrowed from the next field.
+        qzeros = qzeros + sum(1 << shift for shift in range(0, 32, bits))
+    return fields(qweight.T, bits).T, fields(qzeros, bits).to(torch.int16)
+
+
+def awq_integers(words: Tensor) -> Tensor:
+    return fields(words, 4).unflatten(1, (-1, 8))[..., _AWQ_FIELDS].flatten(1)
+
+
+def fields(words: Tensor, bits: int) -> Tensor:
+    """Returns the fields of 4 or 8 bits in each row of words, from the lowest up, as uint8."""
+    octets = words.flatten().contiguous().view(torch.uint8).view(len(words), words.shape[1] * words.itemsize)
+    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(1)
 
 
 def _check_qweight(qweight: Tensor, shape: str) -> None:
@@ -72,10 +80,10 @@ def _check_qweight(qweight: Tensor, shape: str) -> None:
         refuse_shape("qweight", qweight, shape)
 
 
-def _check_groups(q: Tensor, qzeros: Tensor, scales: Tensor, bits: int) -> None:
-    k, n = q.shape
-    packed_layout.check_scales(scales, k, n, q.device)
-    check_tensor("qzeros", qzeros, (torch.int32,), q.device)
+def _check_groups(shape: tuple[int, int], device: torch.device, qzeros: Tensor, scales: Tensor, bits: int) -> None:
+    k, n = shape
+    packed_layout.check_scales(scales, k, n, device)
+    check_tensor("qzeros", qzeros, (torch.int32,), device)
     if qzeros.ndim != 2 or (len(qzeros), qzeros.shape[1] * 32) != (len(scales), n * bits):
         refuse_shape("qzeros", qzeros, f"[K / group, N * bits / 32] = [{len(scales)}, {n * bits / 32:g}]")
 

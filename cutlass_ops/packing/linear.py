@@ -5,9 +5,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from cutlass_ops.ops import packed_layout
+from cutlass_ops.ops import fusable, packed_layout
 from cutlass_ops.ops.checks import FLOATS, check_are_tensors, check_tensor, either, refuse_shape, refuse_type
-from cutlass_ops.ops.mixed_mm import mixed_mm
+from cutlass_ops.ops.mixed_mm import call_with, mixed_mm
 from cutlass_ops.ops.packed_weight import PackedWeight
 from cutlass_ops.packing.pack import pack_weight
 
@@ -46,6 +46,8 @@ class MixedLinear(nn.Module):
         """A layer that uses this weight and this bias `[N]`, without copying them."""
         if not isinstance(weight, PackedWeight):
             refuse_type("weight", weight, "a PackedWeight")
+        if weight.experts:
+            raise ValueError(f"weight is a stack of {weight.experts}; it must be [K, N]")
         check_are_tensors({}, {"bias": bias})
         if bias is not None:
             check_tensor("bias", bias, FLOATS, weight.device)
@@ -64,20 +66,28 @@ class MixedLinear(nn.Module):
         if not isinstance(linear, nn.Linear):
             refuse_type("linear", linear, "an nn.Linear")
         packed_layout.check_bits(bits)
-        weight = _round_to_nearest(linear.weight.detach().T, bits, _groups(linear.in_features, group_size), symmetric)
+        weight = round_to_nearest(linear.weight.detach().T, bits, _groups(linear.in_features, group_size), symmetric)
         return cls.from_packed(weight, None if linear.bias is None else linear.bias.detach().clone())
 
     def forward(self, input: Tensor) -> Tensor:
-        device_type = input.device.type
-        if not input.is_meta and torch.is_autocast_enabled(device_type):
-            input = input.to(torch.get_autocast_dtype(device_type))
-        return mixed_mm(input, self.weight, bias=self.bias)
+        return packed_linear(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
     def _set_bias(self, bias: Tensor | None) -> None:
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
+
+
+def packed_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    """Does for a packed weight what `F.linear` does for a plain one."""
+    device_type = input.device.type
+    if not input.is_meta and torch.is_autocast_enabled(device_type):
+        input = input.to(torch.get_autocast_dtype(device_type))
+    # Traced by torch 2.11's Dynamo, `is_exporting()` is always true.
+    if torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag:
+        return call_with(fusable.MIXED_MM, input, weight, bias, None)
+    return mixed_mm(input, weight, bias=bias)
 
 
 def _groups(k: int, group_size: int | None) -> int:
@@ -90,7 +100,8 @@ def _groups(k: int, group_size: int | None) -> int:
     return max(k // group_size, 1)
 
 
-def _round_to_nearest(weight: Tensor, bits: int, groups: int, symmetric: bool) -> PackedWeight:
+def round_to_nearest(weight: Tensor, bits: int, groups: int, symmetric: bool) -> PackedWeight:
+    """Packs a `[K, N]` weight, with each value at the nearest step of its group."""
     k, n = weight.shape
     values = weight.float().reshape(groups, k // groups, n)
     if not values.is_meta and not values.isfinite().all():
@@ -101,7 +112,7 @@ def _round_to_nearest(weight: Tensor, bits: int, groups: int, symmetric: bool) -
     scales = _rounded_up(steps, weight.dtype if weight.dtype in FLOATS else torch.float32)
     steps = scales.float().where(scales > 0, 1)
     zeros = torch.zeros_like(steps) if symmetric else (-least / steps).round()
-    q = ((values / steps).round() + zeros).clamp(low, high).reshape(k, n).to(packed_layout.integer_dtype(symmetric))
+    q = ((values / steps).round() + zeros).clamp(low, high).reshape(k, n).to(packed_layout.code_dtype(symmetric))
     return pack_weight(q, scales[:, 0], None if symmetric else zeros[:, 0].short(), bits=bits)
 
 

@@ -145,10 +145,10 @@ def test_loading_reports_other_sizes_and_other_keys():
 
 def test_an_unknown_version_is_refused_on_every_way_in():
     weight = weight_of(FORMATS[0])
-    weight.version = 2
-    longer = weight.state_dict() | {"header": torch.tensor([2] + [0] * 20, dtype=torch.int32)}
+    weight.version = 3
+    longer = weight.state_dict() | {"header": torch.tensor([3] + [0] * 20, dtype=torch.int32)}
     for load in (*ROUND_TRIPS.values(), lambda _: weight_of(FORMATS[0]).load_state_dict(longer)):
-        with pytest.raises(ValueError, match="header has the unknown format version 2; it must be 1"):
+        with pytest.raises(ValueError, match="header has the unknown format version 3; it must be 1 or 2"):
             load(weight)
 
 
