@@ -14,14 +14,16 @@ if not startup.skips_the_package():
     from cutlass_ops.ops.attention import attention
     from cutlass_ops.ops.decode_attention import decode_attention
     from cutlass_ops.ops.dual_mm import dual_mm
+    from cutlass_ops.ops.gated_delta_step import gated_delta_step
     from cutlass_ops.ops.grouped_mm import grouped_mm
+    from cutlass_ops.ops.latent_attention import latent_attention
     from cutlass_ops.ops.merged_mm import merged_mm
     from cutlass_ops.ops.mixed_mm import mixed_mm
     from cutlass_ops.ops.mm import mm
     from cutlass_ops.ops.quantize import quantize
     from cutlass_ops.ops.rms_norm import rms_norm
     from cutlass_ops.ops.scaled_mm import scaled_mm
-    from cutlass_ops.packing import MixedLinear, PackedWeight, from_awq, from_gptq, pack_weight
+    from cutlass_ops.packing import MixedLinear, PackedWeight, from_awq, from_gptq, pack_weight, stack_weights
     from cutlass_ops.report import MismatchError, Report
     from cutlass_ops.utils.imports import after_import
 
@@ -45,7 +47,9 @@ __all__ = [
     "explain",
     "from_awq",
     "from_gptq",
+    "gated_delta_step",
     "grouped_mm",
+    "latent_attention",
     "merged_mm",
     "mixed_mm",
     "mm",
@@ -55,14 +59,19 @@ __all__ = [
     "record",
     "rms_norm",
     "scaled_mm",
+    "stack_weights",
 ]
 
 
-def optimize(model: Any) -> Any:
-    """Makes `generate()` of a transformers model as fast as we can, in place. Returns a `cutlass_ops.hf.Summary`."""
+def optimize(model: Any, weights: str | None = None, kv_cache: str | None = None) -> Any:
+    """Makes `generate()` of a transformers model as fast as we can, in place. Returns a `cutlass_ops.hf.Summary`.
+
+    `weights` is "fp8", "int8" or "int4", and quantizes the decoder's linears and experts. `kv_cache="fp8"`
+    halves the cache.
+    """
     if importlib.util.find_spec("transformers") is None:
         raise TypeError('optimize takes a transformers model; for others, use torch.compile(backend="cutlass_ops")')
-    return importlib.import_module("cutlass_ops.hf").optimize(model)
+    return importlib.import_module("cutlass_ops.hf").optimize(model, weights, kv_cache)
 
 
 def __getattr__(name: str) -> Any:

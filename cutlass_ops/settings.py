@@ -11,6 +11,7 @@ SWITCHES = (
     "grouped_mm",
     "decode_attention",
     "attention",
+    "latent_attention",
     "mm",
     "mixed_mm",
     "dual_mm",
@@ -18,6 +19,14 @@ SWITCHES = (
     "quantize",
     "norm",
     "shared_inputs",
+    "matmul_prologue",
+    "attention_prologue",
+    "mask_plan",
+    "router",
+    "expert_combine",
+    "expert_einsum",
+    "dense_experts",
+    "delta_net",
     "small_kernels",
     "streaming",
     "dependent_launch",
@@ -48,6 +57,11 @@ def disabled() -> tuple[str, ...]:
 def check() -> bool:
     """Whether compiled graphs run each rewrite beside the stock ops that it replaced."""
     return _one_of("CUTLASS_OPS_CHECK", ("0", "1")) == "1"
+
+
+def unverified() -> bool:
+    """Whether the kernels that are not yet verified on a card are used too. docs/hardware.md lists them."""
+    return _one_of("CUTLASS_OPS_UNVERIFIED", ("0", "1")) == "1"
 
 
 def cache_dir() -> Path:

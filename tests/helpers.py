@@ -347,7 +347,7 @@ VIEWS = {
 def attention_inputs(
     device, *, batch=None, heads=8, kv_heads=2, queries=1, capacity=384, head_size=128, dtype=BF16, cache=None,
     lengths=None, page_size=None, mask=None, mask_shape=None, sinks=None, k_scale=None, v_scale=None,
-    index_dtype=torch.int32, seed=0, **options,
+    index_dtype=torch.int32, value_size=None, seed=0, **options,
 ):  # fmt: skip
     """Random tensors. Slots past a sequence's length hold NaN, and so do the pool's unused pages.
 
@@ -385,6 +385,8 @@ def attention_inputs(
             bits(pool)[table] = bits(inputs[name]).unflatten(2, (pages, page_size)).transpose(1, 2).flatten(0, 1)
             inputs[name] = pool
         inputs["page_table"] = table.view(batch, pages).to(index_dtype)
+    if value_size is not None:
+        inputs["v"] = inputs["v"][..., :value_size].contiguous()
     return to_device(inputs | options, device)
 
 
@@ -399,7 +401,7 @@ def attention_oracle(
     lengths = [capacity] * batch if seqlens is None else [min(max(n, 0), capacity) for n in seqlens.tolist()]
     scale = 1 / math.sqrt(head_size) if scale is None else scale
     causal = (seqlens is not None or window is not None) if causal is None else causal
-    out = Expected(*torch.zeros(2, *q.shape, dtype=torch.float64, device=q.device))
+    out = Expected(*torch.zeros(2, *q.shape[:3], v.shape[3], dtype=torch.float64, device=q.device))
     lse = Expected(*torch.zeros(2, *q.shape[:3], dtype=torch.float64, device=q.device))
     sink = torch.full((heads,), -math.inf, device=q.device) if sinks is None else sinks
     sink = sink.double().view(heads, 1)
@@ -464,7 +466,8 @@ def run_attention(inputs, run=attention_into, out_strides=None):
     """Runs the op into guarded outputs. The log-sum-exp is computed unless `return_lse` is False."""
     arguments = dict(inputs)
     q = arguments["q"]
-    out, lse = Guarded(q.shape, q.dtype, q.device, out_strides), Guarded(q.shape[:3], FP32, q.device)
+    out = Guarded((*q.shape[:3], arguments["v"].shape[3]), q.dtype, q.device, out_strides)
+    lse = Guarded(q.shape[:3], FP32, q.device)
     wanted_lse = lse.tensor if arguments.pop("return_lse", True) else None
     run(out.tensor, [] if wanted_lse is None else [wanted_lse], return_lse=wanted_lse is not None, **arguments)
     out.assert_intact()

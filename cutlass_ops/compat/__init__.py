@@ -2,6 +2,7 @@
 
 from cutlass_ops.compat.fbgemm import f8f8bf16_rowwise, f8f8bf16_rowwise_grouped, f8f8bf16_rowwise_grouped_stacked
 from cutlass_ops.compat.flash_attn import flash_attn_with_kvcache
+from cutlass_ops.compat.flash_attn_varlen import flash_attn_varlen_func
 from cutlass_ops.compat.vllm import cutlass_scaled_mm, cutlass_scaled_mm_azp
 
 __all__ = [
@@ -10,5 +11,6 @@ __all__ = [
     "f8f8bf16_rowwise",
     "f8f8bf16_rowwise_grouped",
     "f8f8bf16_rowwise_grouped_stacked",
+    "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
 ]

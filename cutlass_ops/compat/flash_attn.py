@@ -78,7 +78,7 @@ def flash_attn_with_kvcache(
         right = 0
     checks.check_new_tokens(q, k_cache, k, v, cache_seqlens, capacity)
     checks.check_rotary(q, k, rotary_cos, rotary_sin, capacity)
-    checks.check_options(q, softmax_scale, softcap, alibi_slopes, num_splits)
+    checks.check_options(batch, q, softmax_scale, softcap, alibi_slopes, num_splits)
 
     with torch.no_grad():
         lengths = cache_seqlens

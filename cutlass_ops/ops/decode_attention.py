@@ -1,12 +1,13 @@
 """`decode_attention`: a few new tokens attend to a dense or paged KV cache."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from cutlass_ops.kernels.common.attention.decode_host import HALF_TILE_KEYS, plan_bytes
 from cutlass_ops.kernels.common.attention.request import AttentionRequest
+from cutlass_ops.kernels.runtime.limits import MAX_HEAD_SIZE
 from cutlass_ops.ops import limits
 from cutlass_ops.ops.attend import checks
 from cutlass_ops.ops.attend.call import AttentionCall
@@ -42,7 +43,7 @@ def decode_attention(
     hold anything, NaN included.
 
     Args:
-        q: `[B, Hq, Q, D]`, bf16 or fp16, with `Q` at most 16 and `D` a multiple of 8 up to 256.
+        q: `[B, Hq, Q, D]`, bf16 or fp16, with `Q` at most 16 and `D` a multiple of 8 up to 512.
         k: `[B, Hkv, S, D]`, or pages `[P, Hkv, page, D]`; of q's dtype or FP8, with any outer strides.
         v: like `k`.
         seqlens: integers `[B]`, the keys in use, the new tokens included. Clamped to the cache's capacity.
@@ -84,6 +85,7 @@ class DecodeAttention(AttentionCall):
     num_splits: int | None = None
     return_lse: bool = False
     nan_if_masked: bool = False  # for the pass: a row with no live key and no sink gives NaN, as a plain softmax does
+    mask_plan: Tensor | None = None  # for the pass: what `plan_mask` gave for this mask and `causal`
 
     name = "decode_attention"
 
@@ -105,18 +107,37 @@ class DecodeAttention(AttentionCall):
                 if factor.shape != (kv_heads,) and factor.numel() != 1:
                     refuse_shape(name, factor, f"one value or [Hkv] = [{kv_heads}]")
         checks.check_scale_and_window(self.scale, self.window)
-        if softcap is not None and not 0 < softcap < math.inf:
-            raise ValueError(f"softcap is {softcap}; it must be positive and finite, or None")
-        if num_splits is not None and not 1 <= num_splits <= MAX_SPLITS:
-            raise ValueError(f"num_splits is {num_splits}; it must be from 1 to {MAX_SPLITS}, or None")
+        checks.check_softcap(softcap)
+        check_splits(num_splits)
+        if self.mask_plan is not None:
+            self._check_plan(self.mask_plan, capacity)
         limits.check_decode(q, k, self.page_table, num_splits)
-        return self.outputs()
+        return self.outputs(q.shape[3])
+
+    def has_run_on_a_card(self) -> bool:
+        return self.q.shape[3] <= MAX_HEAD_SIZE
+
+    def _check_plan(self, plan: Tensor, capacity: int) -> None:
+        mask, others = self.mask, (self.seqlens, self.page_table, self.window)
+        is_shared = mask is not None and (mask.ndim < 3 or mask.shape[-3] == 1)
+        if not is_shared or any(each is not None for each in others) or self.k.dtype in FP8:
+            raise ValueError(
+                "mask_plan was given; it needs a mask that all heads share, and no more, on a 16-bit cache"
+            )
+        check_tensor("mask_plan", plan, (torch.uint8,), self.q.device)
+        if plan.shape != (plan_bytes(self.q.shape[0], capacity, HALF_TILE_KEYS),):
+            refuse_shape("mask_plan", plan, "what plan_mask gives for this mask")
 
     def request(self, out: Tensor, lse: Tensor | None) -> AttentionRequest:
         fields = {name: value for name, value in vars(self).items() if name not in ("scale", "causal", "return_lse")}
         scale = self.q.shape[3] ** -0.5 if self.scale is None else self.scale
         causal = self.seqlens is not None or self.window is not None if self.causal is None else self.causal
         return AttentionRequest(out=out, lse=lse, scale=scale, causal=causal, **fields)
+
+
+def check_splits(num_splits: int | None) -> None:
+    if num_splits is not None and not 1 <= num_splits <= MAX_SPLITS:
+        raise ValueError(f"num_splits is {num_splits}; it must be from 1 to {MAX_SPLITS}, or None")
 
 
 OPERATOR = Operator(DecodeAttention)

@@ -14,6 +14,7 @@ from cutlass_ops.kernels.gemm.epilogue.bias import Bias
 from cutlass_ops.kernels.gemm.epilogue.scale import ColumnScale, RowScale
 from cutlass_ops.kernels.gemm.epilogue.term import Operand, Staging, Term
 from cutlass_ops.kernels.gemm.formats import blockwise
+from cutlass_ops.kernels.gemm.formats.packed import ENCODINGS
 from cutlass_ops.kernels.gemm.request import Form, Request, Weight
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.ops import packed_layout
@@ -97,9 +98,7 @@ def _compute(request: Request) -> Tensor:
     request = _gathered(request)
     for group, (span, inside) in enumerate(_spans(offsets, len(out))):
         if len(inside):
-            weights = tuple(
-                Weight(b[group], None if scales is None else scales[group]) for b, scales, _ in request.weights
-            )
+            weights = tuple(Weight._make(x if x is None else x[group] for x in weight) for weight in request.weights)
             result = _one_group(request, _of_group(group, span), request.a[span], weights)
             out[span] = result.where(inside, out[span])
     return out
@@ -131,8 +130,10 @@ def _product(request: Request, a: Tensor, a_scales: Tensor | None, weight: Weigh
     if a_scales is not None and scales is not None:
         return blockwise.product(a, b, a_scales, scales)
     if packed := request.packed:  # Unlike the kernels, this does widen the weight in memory.
-        q = packed_layout.unpack(b.mT, a.shape[1], request.out.shape[1], packed.bits, packed.signed)
-        return a.float() @ packed_layout.dequantize(q, a.new_ones(1, q.shape[1]) if scales is None else scales, zeros)
+        data = b.mT.unflatten(1, (len(b) // packed.block_words, packed.block_words)) if packed.bits == 4 else b.mT
+        q = packed_layout.unpack(data, a.shape[1], request.width_of(weight), packed.bits, packed.signed)
+        scales = scales if packed.group and scales is not None else a.new_ones(1, q.shape[1])
+        return a.float() @ packed_layout.dequantize(q, scales, zeros, ENCODINGS[packed.encoding])
     if a.dtype == torch.int8:
         return (a.double() @ b.double()).long()  # Exact, and CUDA has no integer matmul for every shape.
     return a.float() @ b.float()

@@ -51,6 +51,7 @@ class Quantize(Call):
     norm_weight: Tensor | None = None
     eps: float = EPS
     zero_scale: float = 1.0  # replaces a scale of 0. The pass gives 0, as the formula that it replaces does.
+    adds_one: bool = False  # to the norm's weight; for the pass, on Hopper
 
     name = "quantize"
     returns = "(Tensor, Tensor)"
@@ -73,7 +74,8 @@ class Quantize(Call):
         return [Output(x.shape, self.dtype), Output(scales, torch.float32)]
 
     def reference(self, q: Tensor, scale: Tensor) -> None:
-        x = self.x.contiguous().float() if self.norm_weight is None else normalized(self.x, self.norm_weight, self.eps)
+        weight = self.norm_weight
+        x = self.x.contiguous().float() if weight is None else normalized(self.x, weight, self.eps, self.adds_one)
         limits, k = torch.iinfo(q.dtype) if q.dtype == torch.int8 else torch.finfo(q.dtype), x.shape[-1]
         if x.numel() == 0:
             amax = torch.zeros_like(scale)
@@ -94,7 +96,7 @@ class Quantize(Call):
             return
         q, x, scale = (as_rows(plan, each) for each in (q, self.x, scale.unsqueeze(0)))
         scales = Scales[self.granularity.upper()]
-        kernel(plan, RowRequest(q, x, self.norm_weight, self.eps, scales, scale, self.zero_scale))
+        kernel(plan, RowRequest(q, x, self.norm_weight, self.eps, scales, scale, self.zero_scale, self.adds_one))
 
 
 OPERATOR = Operator(Quantize)

@@ -31,6 +31,7 @@ class RmsNorm(Call):
     x: Tensor
     weight: Tensor
     eps: float = EPS
+    adds_one: bool = False  # to the weight; for the pass, on Hopper
 
     name = "rms_norm"
 
@@ -40,17 +41,18 @@ class RmsNorm(Call):
         return [Output(self.x.shape, self.x.dtype)]
 
     def reference(self, out: Tensor) -> None:
-        out.copy_(normalized(self.x, self.weight, self.eps))
+        out.copy_(normalized(self.x, self.weight, self.eps, self.adds_one))
 
     def launch(self, kernel: Launch, plan: Plan, out: Tensor) -> None:
         if out.numel():
-            kernel(plan, RowRequest(as_rows(plan, out), as_rows(plan, self.x), self.weight, self.eps))
+            out, x = as_rows(plan, out), as_rows(plan, self.x)
+            kernel(plan, RowRequest(out, x, self.weight, self.eps, adds_one=self.adds_one))
 
 
-def normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def normalized(x: Tensor, weight: Tensor, eps: float, adds_one: bool = False) -> Tensor:
     """Returns the norm in plain PyTorch, before it is rounded."""
     x = x.contiguous().float()
-    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps) * (weight.float() + 1 if adds_one else weight)
 
 
 def as_rows(plan: Plan, x: Tensor) -> Tensor:

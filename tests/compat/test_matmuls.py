@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-import cutlass_ops
 from cutlass_ops import compat
 from tests.helpers import (
     BF16,
@@ -20,7 +19,6 @@ from tests.helpers import (
     scaled_mm_inputs,
     scaled_mm_oracle,
 )  # fmt: skip
-from tests.test_examples import snippets
 
 M = N = 48  # Equal, so that a scale along the wrong axis gives a wrong result rather than an error.
 K = 256
@@ -182,10 +180,3 @@ def test_traces_whole_with_dynamic_shapes(function):
 @every_call
 def test_a_cuda_graph_follows_new_inputs(cuda, function):
     assert_replays_follow(function, lambda seed: CALLS[function](cuda, seed))
-
-
-def test_the_code_in_the_page_runs(device):
-    blocks = snippets("docs/compat.md", "assert ")
-    assert len(blocks) == 3
-    for block in blocks:
-        exec(block, {"torch": torch, "cutlass_ops": cutlass_ops, "device": device})

@@ -22,6 +22,7 @@ from cutlass_ops.kernels.sm90.gemm.heuristics import choose, specify
 from tests.deploy.calls import CALLS, FP32, S0, S1, S2, P, R, op_of, tensors_in
 from tests.helpers import BF16, E4M3
 from tests.lowering.helpers import half, routed, run_pass, worst_row_error
+from tests.manual import snippet
 
 WITH_GRADIENTS = ["mm", "mm-activation", "dual_mm-bf16", "grouped_mm-bf16", "grouped_mm-list-gated"]
 
@@ -122,9 +123,8 @@ def check_a_packed_layer(mesh):
     torch.manual_seed(0)
     linear, x = cutlass_ops.MixedLinear.from_linear(torch.nn.Linear(256, 32, dtype=BF16)), torch.randn(2, 3, 256)
     expected = linear(x.bfloat16())
-    linear.weight.data = distribute_tensor(linear.weight.data, mesh, [S0])
-    linear.weight.scales = distribute_tensor(linear.weight.scales, mesh, [S1])
-    linear.bias = torch.nn.Parameter(distribute_tensor(linear.bias, mesh, [S0]), requires_grad=False)
+    names = {"layer": linear, "mesh": mesh, "nn": torch.nn, "Shard": Shard, "distribute_tensor": distribute_tensor}
+    exec(snippet("docs/deploy.md", "distribute_tensor"), names)
     result = linear(distribute_tensor(x.bfloat16(), mesh))
     assert result.placements == (S2,)
     assert_is_whole(result, expected)

@@ -15,7 +15,7 @@ from cutlass_ops.ops import mm, packed_layout
 from cutlass_ops.tuning.accuracy import Draw, WrongResultError
 from tests.kernels.dry_run import launches_on
 
-CUTE = [(kernels.archs[0], op) for kernels in (table.HOPPER, table.BLACKWELL) for op in kernels.ops]
+CUTE = [(kernels.archs[0], op) for kernels in (table.HOPPER, table.BLACKWELL) for op in table.OPS if kernels.has(op)]
 
 
 class Blank(Draw):

@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 from pathlib import Path
@@ -33,14 +34,15 @@ def verify(card, *ops):
 
 def test_every_module_of_the_table_exists_and_none_is_left_out():
     for kernels in table.TABLE:
-        for module in map(kernels.module, kernels.ops):
-            assert all(callable(getattr(module, name)) for name in ("launch", "describe", "loses_to_stock"))
+        for op in kernels.ops:
+            names = "launch", "describe", *["loses_to_stock"] * (op in OPS)
+            assert all(callable(getattr(kernels.module(op), name)) for name in names)
 
 
 def test_each_tensor_gets_the_kernels_of_its_own_card(host, caplog):
     host.plug("sm90", "sm80", "sm89", "sm120")
 
-    assert chosen() == launches(HOPPER)
+    assert list(map(inspect.unwrap, chosen())) == launches(HOPPER)
     assert all(chosen(torch.device("cuda", index)) == launches(PORTABLE) for index in (1, 2, 3))
     assert chosen(CPU) == [None] * len(OPS)
     assert not caplog.records
@@ -272,7 +274,8 @@ def test_the_support_table_of_the_docs_is_that_of_the_dispatch(host):
     (_, *columns), _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines)
     documented = {
         (op, arch): cell
-        for op, *cells in rows
+        for ops, *cells in rows
+        for op in ops.split("`, `")
         for column, cell in zip(columns, cells, strict=True)
         for arch in column.split(", ")
     }

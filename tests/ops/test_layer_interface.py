@@ -1,8 +1,6 @@
-"""The ops of a dense layer as functions: their errors, their fakes and their page of the docs."""
+"""The ops of a dense layer as functions: their errors and their fakes."""
 
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -170,11 +168,3 @@ def test_the_fake_adds_no_guard_on_the_rows(call, has_hint):
         fake = tree_leaves(function(**tree_map_only(torch.Tensor, symbolic, inputs)))
         assert [str(x.shape) for x in fake] == [str(symbolic(x).shape) for x in real]
     assert env.guards == []
-
-
-def test_the_snippets_of_the_page(device):
-    page = (Path(__file__).parents[2] / "docs/layer-ops.md").read_text()
-    blocks = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "assert " in block]
-    assert len(blocks) == 3
-    for block in blocks:
-        exec(block, {"torch": torch, "cutlass_ops": cutlass_ops, "device": device})

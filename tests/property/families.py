@@ -6,7 +6,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import cutlass_ops
+from cutlass_ops.kernels.runtime.table import FUSED_OPS
 from cutlass_ops.ops import operator
+from tests import fused, packed
+from tests.card import RUNS_HOPPER_KERNELS
 from tests.grouped import INTERLEAVED, grouped_inputs, list_inputs
 from tests.helpers import BF16, E4M3, INT8, attention_inputs, scaled_mm_inputs
 from tests.layer import dual_inputs, merged_inputs, mm_inputs, quantize_inputs, rms_norm_inputs
@@ -18,6 +21,17 @@ _BLOCKS = dict(scale_a="block", scale_b="block")
 
 def _packed(m, device):
     return public_arguments(mixed_inputs(m, 200, 192, device, group=64, zeros=torch.int8))
+
+
+def _encoded(kind, m, device):
+    return dict(a=packed.normal((m, 192), BF16, device, 0), weight=packed.make_weight(kind, 192, 200, device).packed)
+
+
+def _packed_experts(kind, form, device):
+    inputs, _ = packed.experts_inputs(device, kind, form, sizes=(1, 0, 9))
+    inputs["gather"][::3] += 10**6
+    inputs["offs"][1:3] = torch.tensor([10**6, -5])
+    return inputs
 
 
 def _gathered(sizes, device):
@@ -66,26 +80,38 @@ FAMILIES = {
     "attention-paged-dropout": partial(_paged, prefill_inputs, causal=True, dropout_p=0.1),
     "attention-mask": partial(prefill_inputs, heads=40, capacity=336, bias=torch.bool),
     "attention-unaligned-mask": partial(prefill_inputs, capacity=333, bias=torch.bool),
+    "fused_mm-split-k": partial(fused.mm_inputs, m=3, k=1552, post=True, quantized=E4M3, granularity="block"),
+    "fused_mm-merged": partial(fused.mm_inputs, m=2, k=80, ns=(9000, 72), bias=True),
+    "fused_decode_attention": partial(fused.attention_inputs, lengths=(700, 1), slots=700, norm=BF16, masked="planned"),
+    "route_tokens": partial(fused.route_inputs, tokens=19, experts=60),
+    "fused_grouped_mm": partial(fused.experts_inputs, tokens=5, lost=3),
+    "fused_decode_attention-fp8": partial(fused.attention_inputs, lengths=(700, 1), slots=700, cached=E4M3),
+    "mixed_mm-mxfp4": partial(_encoded, "mxfp4", 3),
+    "mixed_mm-nvfp4": partial(_encoded, "nvfp4", 131),
+    "mixed_mm-nf4": partial(_encoded, "nf4", 3),
+    "grouped_mm-mxfp4": partial(_packed_experts, "mxfp4", "gpt-oss"),
+    "grouped_mm-int4": partial(_packed_experts, "int4", "up"),
 }
 
 
 def call_of(family, device):
     """A function that makes the call on inputs of its own, and returns a tuple of the results."""
     op, inputs = family.partition("-")[0], FAMILIES[family](device)
-    function = getattr(torch.ops.cutlass_ops if "seed" in inputs else cutlass_ops, op)
+    function = getattr(torch.ops.cutlass_ops if "seed" in inputs or op in FUSED_OPS else cutlass_ops, op)
     return lambda: tuple(tree_leaves(function(**inputs)))
 
 
-STREAMED = [family for family in FAMILIES if "mm" in family and not family.startswith("grouped")]
+ON_THIS_CARD = [family for family in FAMILIES if RUNS_HOPPER_KERNELS or family.partition("-")[0] not in FUSED_OPS]
+STREAMED = [family for family in ON_THIS_CARD if "mm" in family and not family.startswith("grouped")]
 
 
 def with_streamed_weights(call):
     """Returns the result of a matmul's call, and that of the same call as a compiled graph makes it after its fence."""
     seen = []
     with operator.observing(lambda name, arguments, outs: seen.append((name, vars(arguments)))):
-        (usual,) = call()
+        usual, *others = call()
     ((name, arguments),) = seen
     out = torch.empty_like(usual)
     usual.cpu()  # This waits, so the weights are whole.
-    operator.OPERATORS[name].run_into(out, overlap="stream", **arguments)
+    operator.OPERATORS[name].run_into(out, others, overlap="stream", **arguments)
     return usual, out

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from tests.helpers import bits, capture, same_bits
 from tests.kernels.dry_run import launches_on
-from tests.property.families import FAMILIES, call_of
+from tests.property.families import FAMILIES, ON_THIS_CARD, call_of
 
 THREADS, ROUNDS, REPLAYS = 4, 25, 10_000
 
@@ -45,7 +45,7 @@ def test_hoppers_launchers_take_each_family(family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ON_THIS_CARD)
 def test_threads_on_streams_of_their_own_and_then_a_graph(cuda, family):
     """The threads come first, so that they also race to compile, to load and to record the call."""
     call = call_of(family, cuda)

@@ -11,6 +11,9 @@ from tests.property.cases import VARIANTS, Case, cases_of
 from tests.property.dry_run import specs_of
 
 _MOST_FAILURES = 3  # of a variant
+# These have tests of their own in tests/ops.
+_NOT_DRAWN = "gated_delta_step", "latent_attention"
+_NOT_DRAWN_OF = {"attention": ("cu_seqlens", "softcap")}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -36,9 +39,9 @@ def test_hoppers_launchers_take_the_cases(op):
 
 
 def test_every_argument_of_every_op_is_drawn():
-    public = [getattr(cutlass_ops, name) for name in cutlass_ops.__all__]
+    public = [getattr(cutlass_ops, name) for name in cutlass_ops.__all__ if name not in _NOT_DRAWN]
     for function in (each for each in public if inspect.isfunction(each) and ".ops." in each.__module__):
-        missing = set(inspect.signature(function).parameters) - {"weight"}
+        missing = set(inspect.signature(function).parameters) - {"weight", *_NOT_DRAWN_OF.get(function.__name__, ())}
         variants = [variant for variant in VARIANTS if variant.startswith(f"{function.__name__}-")]
         for case in (Case(variant, index) for index in range(20) for variant in variants if missing):
             missing -= {name for name, value in case.inputs.items() if value is not False}

@@ -72,7 +72,7 @@ def test_the_fastest_config_is_launched_from_then_on(card, tune, monkeypatch, ar
     assert tune(words).exit_code == 0
     assert launched_by(card, words) == before
     assert tune(words).output.startswith("0 new results")
-    best = next(name for name in reversed(card.timings[0]) if name != before)
+    best = next(name for name in reversed(card.timings[0]) if without_stages(name) != without_stages(before))
     card.times[best] = 5
 
     result = tune(f"{words} --again")

@@ -8,7 +8,7 @@ from tests.hardware.stand_ins import BrokenSpec
 
 def test_what_compiles_reaches_the_cache_and_a_failure_stops_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("CUTLASS_OPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(pool, "default_processes", lambda: 2)
+    monkeypatch.setattr(pool, "default_processes", lambda most: 2)
     first, second, *_ = table.HOPPER.specs("rms_norm", "sm90")
     assert not compiler.is_built(first)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.compat.kvcache import paging
-from cutlass_ops.ops.attend.checks import MAX_HEAD_SIZE
+from cutlass_ops.kernels.runtime.limits import MAX_HEAD_SIZE
 from cutlass_ops.ops.checks import FLOATS, HALF, INDICES, check_are_tensors, check_tensor, refuse_shape
 from cutlass_ops.ops.decode_attention import MAX_SPLITS
 
@@ -100,7 +100,9 @@ def check_rotary(q: Tensor, k: Tensor | None, cos: Tensor | None, sin: Tensor | 
         refuse_shape("rotary_sin", sin, f"{list(cos.shape)}, as rotary_cos")
 
 
-def check_options(q: Tensor, scale: float | None, softcap: float, slopes: Tensor | None, num_splits: int) -> None:
+def check_options(
+    batch: int, q: Tensor, scale: float | None, softcap: float, slopes: Tensor | None, num_splits: int = 0
+) -> None:
     if scale is not None and not -math.inf < scale < math.inf:
         raise ValueError(f"softmax_scale is {scale}; it must be finite")
     if not 0 <= softcap < math.inf:
@@ -110,7 +112,7 @@ def check_options(q: Tensor, scale: float | None, softcap: float, slopes: Tensor
     check_are_tensors({}, {"alibi_slopes": slopes})
     if slopes is not None:
         check_tensor("alibi_slopes", slopes, (torch.float32,), q.device)
-        batch, _, heads, _ = q.shape
+        heads = q.shape[-2]
         if slopes.shape != ((heads,) if slopes.ndim == 1 else (batch, heads)):
             refuse_shape("alibi_slopes", slopes, f"[Hq] or [B, Hq] = [{batch}, {heads}]")
 

@@ -1,4 +1,4 @@
-"""What the two attention ops share: each describes its call as a request, for a kernel or for the reference."""
+"""What the attention ops share: each describes its call as a request, for a kernel or for the reference."""
 
 import torch
 from torch import Tensor
@@ -20,15 +20,18 @@ class AttentionCall(Call):
     def request(self, out: Tensor, lse: Tensor | None) -> AttentionRequest:
         raise NotImplementedError
 
-    def outputs(self) -> list[Output]:
-        shape = self.q.shape
-        return [Output(shape, self.q.dtype), Output(shape[:3] if self.return_lse else (0,), torch.float32)]
+    def compute(self, request: AttentionRequest) -> tuple[Tensor, Tensor]:
+        return compute(request)
+
+    def outputs(self, width: int) -> list[Output]:
+        rows = self.q.shape[:3]
+        return [Output((*rows, width), self.q.dtype), Output(rows if self.return_lse else (0,), torch.float32)]
 
     def launch(self, kernel: Launch, plan: Plan, out: Tensor, lse: Tensor | None = None) -> None:
         kernel(plan, self.request(out, lse if self.return_lse else None))
 
     def reference(self, out: Tensor, lse: Tensor | None = None) -> None:
-        result, log_sum = compute(self.request(out, None))
+        result, log_sum = self.compute(self.request(out, None))
         out.copy_(result)
         if self.return_lse and lse is not None:
             lse.copy_(log_sum)

@@ -1,4 +1,4 @@
-"""Attention in plain PyTorch, in fp32: the reference of both ops."""
+"""Attention in plain PyTorch, in fp32: the reference of the attention ops."""
 
 import math
 
@@ -69,5 +69,5 @@ def compute(request: AttentionRequest, origin: tuple[int, int] = (0, 0)) -> tupl
             weights = weights * dropout_factors(request.seed, shape, request.dropout_p, origin)
         # An unused slot may hold NaN, and 0 × NaN is NaN.
         values = values.where(live.reshape(*rows, capacity).any(2)[..., None], 0)
-        out = (weights.reshape(*rows, capacity) @ values).view(q.shape)
+        out = (weights.reshape(*rows, capacity) @ values).view(*shape[:3], values.shape[3])
     return out.masked_fill(lse[..., None] == -math.inf, math.nan) if request.nan_if_masked else out, lse

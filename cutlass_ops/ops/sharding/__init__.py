@@ -8,7 +8,7 @@ blocks, and caches a decision without regard to options such as the activation.
 import torch
 from torch.distributed.tensor import DTensor
 
-from cutlass_ops.ops import fusable  # noqa: F401  It defines two of the ops.
+from cutlass_ops.ops import fusable  # noqa: F401  It defines some of the ops.
 from cutlass_ops.ops.sharding.call import call_on_shards, refuse_gradient
 from cutlass_ops.ops.sharding.rules import RULES
 

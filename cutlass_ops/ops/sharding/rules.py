@@ -12,8 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
-from cutlass_ops.ops import grouped_mm, packed_layout
+from cutlass_ops.ops import packed_layout
 from cutlass_ops.ops.checks import FP8
+from cutlass_ops.ops.grouped import stacked
 
 Arguments = dict[str, Any]
 
@@ -80,10 +81,10 @@ def _mixed_mm(given: Arguments) -> Rule:
     along_n: list[int | None] = []
     along_k = [None if groups == 1 else groups, _whole_if(given["activation"])]
     if given["bits"] == 4:
-        along_n.append(_block_count(n, packed_layout.BLOCK_N))
+        along_n.append(_block_count(n, packed_layout.encoding_of(given["encoding"]).block_n))
         along_k.append(_block_count(k, packed_layout.BLOCK_K))
     data = "nk_" if given["bits"] == 4 else "nk"
-    others = {"a": "mk", "scales": "kn", "zeros": "kn", "bias": "n"}
+    others = {"a": "mk", "scales": "kn", "zeros": "kn", "bias": "n", "column_scales": "n"}
     return Rule({"data": data}, others, ("mn",), _chunks(n=along_n, k=along_k))
 
 
@@ -102,7 +103,7 @@ def _grouped_mm(given: Arguments) -> Rule:
         along_n.append(b.shape[2] // 2 if given["interleaved"] else WHOLE)
     group, rows = ("g", "gm") if a.ndim == 3 else (EXPERTS, "_")
     others = {"a": f"{rows}k", "scale_a": rows, "scale_b": f"{group}n", "bias": f"{group}n"}
-    if grouped_mm.is_blockwise(a, b, scale_a, scale_b):
+    if stacked.is_blockwise(a, b, scale_a, scale_b):
         others |= {"scale_a": f"{rows}k", "scale_b": f"{group}kn"}
         along_n.append(_blocks(b, scale_b, -1))
         along_k.append(_blocks(b, scale_b, -2))
@@ -151,6 +152,7 @@ RULES: dict[str, Callable[[Arguments], Rule]] = {
     "dual_mm": _dual_mm,
     "merged_mm": _merged_mm,
     "mixed_mm": _mixed_mm,
+    "_fusable_mixed_mm": _mixed_mm,
     "grouped_mm": _grouped_mm,
     "grouped_mm_list": _grouped_mm_list,
     "quantize": _rows,
