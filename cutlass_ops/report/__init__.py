@@ -1,102 +1,36 @@
-"""What `explain` and `record` give back: which calls run on our ops, which do not, and why."""
+"""What `explain` and `record` give back: how much of the work runs on our ops, which calls do not, and why."""
 
 import json
 import math
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import PurePath
-from typing import NamedTuple
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
 
-# By argument name. A dynamic size is given as its symbol, such as "s0".
-Shapes = dict[str, tuple[int | str, ...]]
+from cutlass_ops.report import tables
+from cutlass_ops.report.records import (
+    Break,
+    Checked,
+    Cost,
+    Coverage,
+    Drawing,
+    GraphNode,
+    Left,
+    MismatchError,
+    Routed,
+    Shapes,
+    Skipped,
+)
+from cutlass_ops.report.tables import Table
+from cutlass_ops.report.words import abbreviated, amount, counted, duration, percent
 
-# A model has hundreds, and stock is the right choice for most. They print as one row for each reason.
-_PLAIN_MATMULS = ("aten.mm", "aten.addmm", "aten.sum.dim_IntList")
+__all__ = [
+    "Break", "Checked", "Coverage", "Drawing", "GraphNode", "Left", "MismatchError", "Report", "Routed", "Shapes",
+    "Skipped",
+]  # fmt: skip
+
 _JSON_VERSION = 1
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a module's path that is a number
-_MAX_PATHS = 3
-
-
-@dataclass(frozen=True)
-class Routed:
-    """One call of an op of ours in a compiled graph."""
-
-    op: str  # such as "scaled_mm"
-    replaces: str | None  # the aten op, or None where the user called ours by hand
-    shapes: Shapes
-    folded: tuple[str, ...]  # the neighbouring work that the call took over
-    kernel: str
-    source: str  # "path:line", or empty if the graph does not say
-    module: str = field(default="", compare=False)  # such as "layers.0.mlp", or empty outside any module
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """One call that was looked at and left to stock PyTorch."""
-
-    op: str  # such as "aten._scaled_mm"; for a fusion that was not made, its name
-    shapes: Shapes
-    reason: str
-    source: str
-    module: str = field(default="", compare=False)
-
-
-@dataclass
-class Checked:
-    """One rewrite or fusion that runs beside the stock ops that it replaced."""
-
-    op: str  # ours; for a rewrite with no kernel of ours, the aten op
-    folded: tuple[str, ...]
-    source: str
-    module: str
-    runs: int = 0
-    worst: float = 0.0  # the largest error so far, as a share of its tolerance
-    mismatch: str | None = None  # where and by how much it disagreed
-    why_unchecked: str | None = None
-
-    @property
-    def name(self) -> str:
-        folded = f" ({', '.join(self.folded)})" if self.folded else ""
-        return f"{self.op}{folded} at {self.source or 'an unknown line'}{f' in {self.module}' * bool(self.module)}"
-
-
-class MismatchError(RuntimeError):
-    """In the check mode, a rewrite's result differs from stock's by more than rounding explains."""
-
-    def __init__(self, checked: Checked) -> None:
-        super().__init__(checked)
-        self.checked = checked
-
-    def __str__(self) -> str:
-        return f"{self.checked.name} disagrees with stock: {self.checked.mismatch}"
-
-
-@dataclass(frozen=True)
-class GraphNode:
-    name: str
-    op: str
-    inputs: tuple[str, ...]  # names of earlier nodes
-    result: str  # such as "bf16[16, 4096]"
-    source: str
-    module: str
-    mark: str  # "replaced", "ours", "added", "skipped" or ""
-    note: str  # the kernel of one of ours, or the reason for a skip
-    change: int | None  # shared by the nodes that one rewrite or fusion removed and added
-
-
-@dataclass(frozen=True)
-class Drawing:
-    """One graph, node by node."""
-
-    before: list[GraphNode]
-    after: list[GraphNode]
-
-
-class Table(NamedTuple):
-    header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+_MOST_LEFT = 5
 
 
 @dataclass(repr=False)
@@ -112,6 +46,40 @@ class Report:
     graphs: int = 0
     checked: list[Checked] = field(default_factory=list)  # in the check mode
     drawings: list[Drawing] = field(default_factory=list)
+    breaks: list[Break] = field(default_factory=list)
+    card: str | None = None  # the name of the GPU that the floor is for
+    launches: int = 0
+    layer_launches: list[int] = field(default_factory=list)  # those of each layer
+    subject: str = ""  # for a transformers model, the pass that was compiled
+    notes: list[str] = field(default_factory=list)  # and what `optimize` says of it
+
+    @property
+    def coverage(self) -> Coverage:
+        """The routed share of the matmuls' and attention's work; 0 if there is none."""
+        return self._share_of(self.rewrites)
+
+    @property
+    def floor_us(self) -> float | None:
+        """The least time in which the card could run each graph's matmuls and attention once."""
+        return _total(self._calls, "floor_us") if self.card else None
+
+    @property
+    def launches_per_layer(self) -> int | None:
+        """The median over the layers, which are the members of a numbered list of modules."""
+        return statistics.median_high(self.layer_launches) if self.layer_launches else None
+
+    @property
+    def largest_left(self) -> list[Left]:
+        """The largest groups of skipped calls, each by the greater of its two shares."""
+        groups = defaultdict(list)
+        for call in self.skipped:
+            groups[call.op, call.reason, call.advice].append(call)
+        left = []
+        for (op, reason, advice), calls in groups.items():
+            calls.sort(key=lambda call: -call.bytes)
+            origin = calls[0].source, abbreviated(call.module for call in calls)
+            left.append(Left(op, _count(calls), *self._share_of(calls), *origin, reason, advice))
+        return sorted(left, key=lambda each: -max(each.bytes, each.flops))[:_MOST_LEFT]
 
     def __repr__(self) -> str:
         return self._text(self._short_tables())
@@ -121,7 +89,14 @@ class Report:
         return self._text(self.tables())
 
     def to_json(self) -> str:
-        data = {"version": _JSON_VERSION, **asdict(self)}
+        data = {
+            "version": _JSON_VERSION,
+            "coverage": self.coverage._asdict(),
+            "floor_us": self.floor_us,
+            "launches_per_layer": self.launches_per_layer,
+            "largest_left": list(map(asdict, self.largest_left)),
+            **asdict(self),
+        }
         for check in data["checked"]:  # JSON has no infinity.
             check["worst"] = check["worst"] if math.isfinite(check["worst"]) else None
         return json.dumps(data, allow_nan=False)
@@ -133,116 +108,86 @@ class Report:
         return render(self, title)
 
     def summary(self) -> str:
+        """Returns the lines that the report opens with."""
+        if not self.graphs and self.breaks:
+            return f"cutlass_ops saw no graph, after {counted(len(self.breaks), 'graph break')}."
         if not self.graphs:
             return (
                 "cutlass_ops saw no graph: nothing was compiled with "
                 'backend="cutlass_ops" or after enable(), or it had been compiled before.'
             )
-        return (
-            f"cutlass_ops: {len(self.rewrites)} routed, {len(self.skipped)} left to stock, "
-            f"in {self.graphs} graph{'s' * (self.graphs != 1)}"
+        moved, flops = (_total(self._calls, name) for name in ("bytes", "flops"))
+        if moved:
+            bytes_share, flops_share = map(percent, self.coverage)
+            opening = f"cutlass_ops takes {bytes_share} of the bytes and {flops_share} of the arithmetic"
+            floor = "unknown without a GPU or a target" if self.floor_us is None else duration(self.floor_us)
+            lines = [
+                f"{opening} of the matmuls and attention",
+                f"floor: {floor}{f' on {self.card}' * bool(self.card)}, "
+                f"for {amount(moved, 'B')} and {amount(flops, 'FLOP')}"
+                + ", if each graph runs once"
+                * (self.graphs > 1 and not self.subject),
+            ]
+        else:
+            lines = ["cutlass_ops found no matmul and no attention"]
+        if self.launches:
+            per_layer = f"{self.launches_per_layer} a layer, " * bool(self.layer_launches)
+            lines.append(f"launches: {per_layer}{self.launches} in all")
+        breaks = f", with {counted(len(self.breaks), 'graph break')}; what runs uncompiled is not counted"
+        lines.append(
+            f"calls: {_count(self.rewrites)} routed, {_count(self.skipped)} left to stock, "
+            f"in {counted(self.graphs, 'graph')}{breaks * bool(self.breaks)}"
         )
+        return "\n".join(lines + [f"this is {self.subject}"] * bool(self.subject))
+
+    def opening_tables(self) -> list[Table]:
+        """Returns the tables of what the user could change, if they have rows."""
+        return _with_rows(tables.of_largest(self.largest_left), tables.of_breaks(self.breaks))
 
     def tables(self) -> list[Table]:
-        """Returns the tables that have rows. Calls that differ only in their module share a row."""
-        tables = [
-            _by_module(("routed to", "shapes", "folded in", "kernel"), [(_routed(x), x) for x in self.rewrites]),
-            _by_module(
-                ("left to stock", "shapes", "reason"), [((x.op, _shapes(x.shapes), x.reason), x) for x in self.skipped]
-            ),
-            _by_module(("not fused", "reason"), [((x.op, x.reason), x) for x in self.unfused]),
-            self._check_table(),
-        ]
-        return [table for table in tables if table.rows]
+        """Returns the tables of calls that have rows."""
+        return _with_rows(
+            tables.of_calls("routed to", ("source", "modules", "folded in", "shapes", "kernel"), self.rewrites),
+            tables.of_calls("left to stock", ("source", "modules", "shapes", "reason"), self.skipped),
+            tables.of_calls("not fused", ("source", "modules", "reason"), self.unfused),
+            tables.of_calls("checked", ("source", "modules", "outcome"), self.checked),
+        )
 
     def _short_tables(self) -> list[Table]:
-        return [
-            _counted(
-                ("routed to", "shapes", "folded in", "kernel", "source"),
-                ((*_routed(call), _file(call.source)) for call in self.rewrites),
-            ),
-            _counted(
-                ("left to stock", "shapes", "source", "reason"),
-                (
-                    (call.op, _shapes(call.shapes), _file(call.source), call.reason)
-                    for call in self.skipped
-                    if call.op not in _PLAIN_MATMULS
-                ),
-            ),
-            _counted(
-                ("plain matmuls left to stock",),
-                ((call.reason,) for call in self.skipped if call.op in _PLAIN_MATMULS),
-            ),
-            _counted(("not fused", "reason"), ((call.op, call.reason) for call in self.unfused)),
-            self._check_table(),
+        plain = [replace(call, op=call.reason) for call in self.skipped if call.op in tables.PLAIN_MATMULS]
+        others = [call for call in self.skipped if call.op not in tables.PLAIN_MATMULS]
+        return _with_rows(
+            tables.of_calls("routed to", ("source", "folded in", "shapes", "kernel"), self.rewrites),
+            tables.of_calls("left to stock", ("source", "shapes", "reason"), others),
+            tables.of_calls("plain matmuls left to stock", (), plain),
+            tables.of_calls("not fused", ("reason",), self.unfused),
+            tables.of_calls("checked", ("source", "modules", "outcome"), self.checked),
+        )
+
+    def _text(self, calls: list[Table]) -> str:
+        blocks = [
+            [line for text in self.summary().splitlines() for line in tables.wrapped(text)],
+            *map(tables.lines_of, self.opening_tables()),
+            [line for note in self.notes for line in tables.wrapped(note)],
+            *map(tables.lines_of, calls),
         ]
+        return "\n\n".join(filter(None, map("\n".join, blocks)))
 
-    def _check_table(self) -> Table:
-        return _by_module(("checked", "outcome"), [((check.op, _outcome(check)), check) for check in self.checked])
+    @property
+    def _calls(self) -> list[Cost]:
+        return [*self.rewrites, *self.skipped]
 
-    def _text(self, tables: list[Table]) -> str:
-        return "\n".join([self.summary(), *(line for table in tables if table.rows for line in _aligned(table))])
-
-
-def _counted(header: tuple[str, ...], calls: Iterable[tuple[str, ...]]) -> Table:
-    """Returns a table in which equal rows are shown once, with their count."""
-    return Table(("calls", *header), [(str(count), *call) for call, count in Counter(calls).items()])
+    def _share_of(self, calls: Iterable[Cost]) -> Coverage:
+        return Coverage(*(_total(calls, name) / (_total(self._calls, name) or 1) for name in Coverage._fields))
 
 
-def _by_module(header: tuple[str, ...], calls: Sequence[tuple[tuple[str, ...], Routed | Skipped | Checked]]) -> Table:
-    groups = defaultdict(list)
-    for cells, call in calls:
-        groups[cells, call.source].append(call.module)
-    rows = [
-        (str(len(modules)), cells[0], _file(source), _modules(modules), *cells[1:])
-        for (cells, source), modules in groups.items()
-    ]
-    return Table(("calls", header[0], "source", "modules", *header[1:]), rows)
+def _total(calls: Iterable[Cost], name: str) -> float:
+    return sum(getattr(call, name) * call.repeats for call in calls)
 
 
-def _modules(paths: list[str]) -> str:
-    """Abbreviates module paths, as in "layers.{0-29}.mlp, head"."""
-    indices = defaultdict(list)
-    for path in filter(None, paths):
-        indices[tuple(_INDEX.split(path))].append(map(int, _INDEX.findall(path)))
-    names = []
-    for parts, found in indices.items():
-        ranges = [_ranges(set(numbers)) for numbers in zip(*found, strict=True)]
-        names.append("".join(part + numbers for part, numbers in zip(parts, [*ranges, ""], strict=True)))
-    more = f" and {len(names) - _MAX_PATHS} more" * (len(names) > _MAX_PATHS)
-    return ", ".join(names[:_MAX_PATHS]) + more or "-"
+def _count(calls: Iterable[Cost]) -> int:
+    return sum(call.repeats for call in calls)
 
 
-def _ranges(numbers: set[int]) -> str:
-    firsts, lasts = (sorted(number for number in numbers if number + step not in numbers) for step in (-1, 1))
-    text = ",".join(
-        str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)
-    )
-    return f"{{{text}}}" if len(numbers) > 1 else text
-
-
-def _aligned(table: Table) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
-    rule = tuple("-" * width for width in widths)
-    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in (table.header, rule, *table.rows))]
-
-
-def _routed(call: Routed) -> tuple[str, ...]:
-    return call.op, _shapes(call.shapes), ", ".join(call.folded) or "-", call.kernel
-
-
-def _outcome(check: Checked) -> str:
-    if check.mismatch:
-        return f"DISAGREES: {check.mismatch}"
-    if check.why_unchecked:
-        return f"not checked: {check.why_unchecked}"
-    return "agrees" if check.runs else "did not run"
-
-
-def _shapes(shapes: Shapes) -> str:
-    """Formats the shapes of the two main operands."""
-    return " ".join(f"{name}[{', '.join(map(str, shape))}]" for name, shape in list(shapes.items())[:2]) or "-"
-
-
-def _file(source: str) -> str:
-    return PurePath(source).name or "-"
+def _with_rows(*found: Table) -> list[Table]:
+    return [table for table in found if table.rows]

@@ -1,7 +1,7 @@
 """`explain` compiles each graph as far as its wrapper's source, and runs none of it. `check` runs it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from cutlass_ops.kernels.runtime.target import Target, named_target
 from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.backend import backend
 from cutlass_ops.lowering.inspection import recording
-from cutlass_ops.lowering.inspection.fake_gpu import can_move_to_gpu, moved_to_gpu
+from cutlass_ops.lowering.inspection.fake_gpu import can_move_to_gpu, has_fake_gpu, moved_to_gpu, tracing_on_gpu
 from cutlass_ops.lowering.inspection.stock import RunsAnywhere
 from cutlass_ops.lowering.inspection.undo import changes_undone
 from cutlass_ops.lowering.patches.inspection.dynamo_cache import TemporaryCompiles
@@ -40,6 +40,14 @@ def explaining(target: str) -> Iterator[Report]:
     """Judges each `torch.compile` in the block for the target, and then runs it uncompiled."""
     with recording.record() as report, _compiled_by(_Inspector(named_target(target))), RunsAnywhere():
         yield report
+
+
+@contextmanager
+def compiling_for(target: Target) -> Iterator[torch.device]:
+    """Gives a device to trace on. What the block compiles is judged for the target, and cannot be run."""
+    tracing = tracing_on_gpu(target) if has_fake_gpu() else nullcontext(torch.device("cpu"))
+    with stopping_at_source(recording.note_code), routing.assume_target(target), tracing as device:
+        yield device
 
 
 def _uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._guards import TracingContext
 from torch._inductor import config
@@ -14,12 +15,19 @@ from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 from cutlass_ops.kernels.runtime.target import Target
+from cutlass_ops.lowering.inspection.floor import RATED
 from cutlass_ops.lowering.nodes import aten
 from cutlass_ops.lowering.patches.inspection.fake_driver import fake_driver
+from cutlass_ops.lowering.patches.inspection.sdpa_backend import sdpa_replaced_by
 from cutlass_ops.ops.checks import HALF
 
 _GPU = torch.device("cuda", 0)
+_SDPA = F.scaled_dot_product_attention
 _FROM_DATA = (torch.tensor, torch.as_tensor)
+
+
+def has_fake_gpu() -> bool:
+    return torch.version.cuda is not None and _triton.has_triton_package()
 
 
 def can_move_to_gpu(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
@@ -29,8 +37,7 @@ def can_move_to_gpu(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """
     tensors = [x for x in inputs if isinstance(x, Tensor)]
     return (
-        torch.version.cuda is not None
-        and _triton.has_triton_package()
+        has_fake_gpu()
         and not any(x.is_cuda or (x.requires_grad and torch.is_grad_enabled()) for x in tensors)
         and not any(node.op in ("get_attr", "call_module") or node.target == "cpu" for node in module.graph.nodes)
     )
@@ -43,15 +50,28 @@ def moved_to_gpu(module: fx.GraphModule, inputs: Sequence[Any], target: Target) 
         _move_node(node)
     module.recompile()
     placeholders = module.graph.find_nodes(op="placeholder")
-    driver = nullcontext() if torch.cuda.is_available() else fake_driver(target)
-    # The first two would run kernels at compile time. Compile workers would start for nothing, and can hang the exit.
-    with driver, config.patch(joint_graph_constant_folding=False, shape_padding=False, compile_threads=1):
+    with _without_running(target):
         with TracingContext.get().fake_mode:  # type: ignore[union-attr]
             moved = [
                 _fake_on_gpu(node.meta["example_value"]) if isinstance(given, Tensor) else given
                 for node, given in zip(placeholders, inputs, strict=True)
             ]
         yield moved
+
+
+@contextmanager
+def tracing_on_gpu(target: Target) -> Iterator[torch.device]:
+    """Gives the device on which to make the fake tensors of a trace, which can then be compiled in the block."""
+    with _without_running(target), sdpa_replaced_by(_hopper_attention):
+        yield _GPU
+
+
+@contextmanager
+def _without_running(target: Target) -> Iterator[None]:
+    driver = nullcontext() if torch.cuda.is_available() else fake_driver(target, RATED[target.arch][0])
+    # The first two would run kernels at compile time. Compile workers would start for nothing, and can hang the exit.
+    with driver, config.patch(joint_graph_constant_folding=False, shape_padding=False, compile_threads=1):
+        yield
 
 
 def _move_node(node: fx.Node) -> None:
@@ -65,7 +85,7 @@ def _move_node(node: fx.Node) -> None:
         node.target, node.args, node.kwargs = _filled, (node.args[0], node.meta["example_value"].dtype), {}
     elif node.target in _device_constructors():
         node.update_kwarg("device", _GPU)
-    if node.target is torch.nn.functional.scaled_dot_product_attention:
+    if node.target is _SDPA:
         node.target = _hopper_attention
 
 
@@ -100,9 +120,7 @@ def _hopper_attention(
     takes_cudnn = is_fused and query.dtype in HALF and query.shape[-1] <= 256
     takes_efficient = is_fused and query.dtype in (*HALF, torch.float32) and not enable_gqa
     if not (takes_cudnn or takes_efficient):
-        return torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+        return _SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         dropped = torch.scalar_tensor(-65504.0 if takes_cudnn else -math.inf, dtype=query.dtype, device=_GPU)
         attn_mask = torch.where(attn_mask, torch.zeros_like(dropped), dropped)

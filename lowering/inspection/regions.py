@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
+from cutlass_ops.lowering.fusions.latent_attention import UNQUANTIZED
 from cutlass_ops.lowering.inspection.history import History
 from cutlass_ops.lowering.lowerings import LOWERINGS
-from cutlass_ops.lowering.nodes import arguments, aten, is_call, is_tensor
+from cutlass_ops.lowering.nodes import FOLDED, arguments, aten, is_call, is_tensor
 from cutlass_ops.lowering.patterns.sdpa import is_fused_sdpa
+from cutlass_ops.ops import gated_delta_step
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,15 @@ def _region(replaced: dict[Node, Node], successors: dict[Node, Node], held: set[
 
     calls = [node for node in _ancestors(compared, is_outside) if node.target in LOWERINGS and not is_outside(node)]
     reason = _why_unchecked(inputs, steps, compared.values())
+    if any(map(overwrites_state, calls)):
+        reason = "the call overwrites the state that stock would start from"
+    elif any(UNQUANTIZED in call.meta.get(FOLDED, ()) for call in calls):
+        reason = "stock quantizes the latent cache, and ours reads it as it is"
     return Region(stock, [successors.get(node, node) for node in inputs], list(compared), calls, reason)
+
+
+def overwrites_state(node: Node) -> bool:
+    return is_call(node, gated_delta_step.OP)
 
 
 def cut_out(results: Collection[Node], is_input: Callable[[Node], bool]) -> tuple[Graph, list[Node], list[Node]]:
@@ -72,6 +82,8 @@ def cut_out(results: Collection[Node], is_input: Callable[[Node], bool]) -> tupl
 def _why_unchecked(inputs: list[Node], steps: list[Node], results: Iterable[Node]) -> str | None:
     if any(is_fused_sdpa(node) and arguments(node)["dropout_p"] != 0 for node in steps):
         return "dropout draws other random numbers than stock's"
+    if any(is_call(node, aten.topk.default) and not arguments(node)["sorted"] for node in steps):
+        return "topk may give its choices in any order"
     if any(map(_is_topk_choice, results)):
         return "topk may settle a tie either way"
     return why_inputs_cannot_be_passed(inputs)

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -48,7 +48,7 @@ class Snapshot:
             self._restorers.append(_TensorState(item).restore)
             yield from (vars(item), *([item.grad] if item.is_leaf else _leaves_under(item)))
         elif isinstance(item, dict):
-            self._later(_restore_dict, item, dict(item))
+            self._later(_restore_dict, item, _stored(item))
             yield from item.values()
         elif isinstance(item, (list, set, deque)):
             self._later(_restore_collection, item, list(item))
@@ -205,8 +205,14 @@ def _restore_array(target: Any, contents: Any) -> None:
         target[...] = contents
 
 
+def _stored(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """Returns what it holds. A subclass may answer a lookup with something else, as transformers' `ACT2FN` does."""
+    return dict((OrderedDict if isinstance(mapping, OrderedDict) else dict).items(mapping))  # type: ignore[arg-type]
+
+
 def _restore_dict(target: dict[Any, Any], contents: dict[Any, Any]) -> None:
-    if len(target) != len(contents) or any(key not in target or target[key] is not x for key, x in contents.items()):
+    now = _stored(target)
+    if len(now) != len(contents) or any(key not in now or now[key] is not x for key, x in contents.items()):
         target.clear()
         for key, item in contents.items():
             target[key] = item

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from cutlass_ops.lowering.inspection.history import History
-from cutlass_ops.lowering.inspection.regions import Region, cut_out, why_inputs_cannot_be_passed
+from cutlass_ops.lowering.inspection.regions import Region, cut_out, overwrites_state, why_inputs_cannot_be_passed
 from cutlass_ops.lowering.nodes import (
     arguments,
     aten,
@@ -47,9 +47,15 @@ def whole_graph(history: History) -> Region | None:
     reason = why_inputs_cannot_be_passed(given)
     if any(node.meta.get("unbacked_bindings") for node in (*inputs, *steps)):
         reason = "a size depends on the data"
-    elif not reason and any(node < max(*compared, *given) for node in mutations_in.__wrapped__(history.graph)):
+    elif not reason and any(node < max(*compared, *given) for node in _writes(history)):
         reason = "a tensor is written or freed before the outputs are ready"
     return Region(stock, given, list(compared), [], reason)
+
+
+def _writes(history: History) -> list[Node]:
+    """Leaves out the cache writes of the pass's own calls, since stock writes the same slots again before it reads."""
+    writes = mutations_in.__wrapped__(history.graph)
+    return [node for node in writes if node.name not in history.added_by or overwrites_state(node)]
 
 
 def _visible_results(history: History) -> list[Node]:

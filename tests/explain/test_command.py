@@ -11,7 +11,8 @@ import transformers
 from typer.testing import CliRunner
 
 from cutlass_ops import cli
-from tests.lowering.helpers import BF16_LAYER, FP8_LAYER, HEAD
+from tests.hf.packed_checkpoints import edit_config
+from tests.lowering.helpers import FP8_LAYER, HEAD
 from tests.lowering.test_check import plant_in_wrapper
 
 SCRIPT = """\
@@ -83,8 +84,8 @@ def test_script_gets_its_arguments_and_layers_share_a_row(script, default_route)
     assert result.exit_code == 0, result.output
     assert "arguments: ['-n', '3', '--batch=2', '--json']" in result.stdout
     assert ["3", "mm", "job.py:12", "layers.{0-2}.narrow"] in [row[:4] for row in rows(result)]
-    (skip,) = (row for row in rows(result) if "attention" in " ".join(row))
-    assert skip[2] == "job.py:13" and "the inputs are torch.float32" in " ".join(skip)
+    assert ["3", "aten.mm", "job.py:13", "layers.{0-2}.wide"] in [row[:4] for row in rows(result)]
+    assert "reason: the inputs are torch.float32" in result.stdout
     assert sys.argv == argv
 
 
@@ -156,22 +157,107 @@ def test_script_that_compiles_nothing(script, text, message):
     assert (result.exit_code, result.stdout) == (1, "") and message in result.stderr
 
 
-@pytest.mark.parametrize(("options", "layer"), [([], BF16_LAYER), (["--fp8"], FP8_LAYER)], ids=["bf16", "fp8"])
-def test_model_from_its_config_alone(llama, default_route, options, layer):
+@pytest.mark.parametrize("options", [[], ["--fp8"]], ids=["bf16", "fp8"])
+def test_model_from_its_config_alone(llama, default_route, options):
     result = run(llama, "--target", "sm90", "--json", "--batch", 4, "--context", 512, *options)
 
     assert result.exit_code == 0, result.stderr
-    calls = json.loads(result.stdout)["rewrites"]
-    assert [(call["op"], *call["folded"]) for call in calls] == [*layer * 2, *HEAD]
-    assert (calls[2]["shapes"]["k"], calls[2]["module"]) == ([4, 2, 512, 64], "model.layers.0.self_attn")
+    report = json.loads(result.stdout)
+    calls = report["rewrites"]
+    (attention,) = (call for call in calls if "attention" in call["op"])
+    assert [4, 2, 512, 64] in attention["shapes"].values() and "modeling_llama.py:" in attention["source"]
+    assert (attention["module"], attention["repeats"]) == ("model.layers.{0-1}.self_attn", 2)
     assert all(call["kernel"].startswith("sm90_") for call in calls)
+    assert report["coverage"] == {"bytes": 1, "flops": 1} and "the decode step after optimize" in report["subject"]
+    assert report["layer_launches"] == [report["launches_per_layer"]] * 2 and 5 <= report["launches_per_layer"] <= 12
+
+    layers, head, cache = 2 * (2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 512), 256 * 128, 2 * 2 * 4 * 2 * 512 * 64
+    least = layers * (1 if options else 2) + 2 * head + 2 * cache
+    assert least < sum(call["bytes"] * call["repeats"] for call in calls) < 1.05 * least
+    assert sum(call["flops"] * call["repeats"] for call in calls) == 2 * 4 * (layers + head) + 2 * 2 * cache
+    assert report["floor_us"] == pytest.approx(least / 3.1e6, rel=0.05)
+
+
+def test_vision_language_model_with_experts_and_a_window(tmp_path, default_route):
+    text = dict(model_type="mixtral", num_hidden_layers=1, hidden_size=128, intermediate_size=128, vocab_size=128)
+    text |= dict(num_attention_heads=2, num_key_value_heads=2, num_local_experts=8, sliding_window=256)
+    transformers.LlavaConfig(text_config=text, vision_config={"num_hidden_layers": 1}).save_pretrained(tmp_path)
+
+    result = run(f"hf:{tmp_path}", "--target", "sm90", "--json")
+
+    assert result.exit_code == 0, result.stderr
+    report = json.loads(result.stdout)
+    experts = sum(call["bytes"] for call in report["rewrites"] if call["module"].endswith("experts"))
+    assert experts == pytest.approx(2 * 3 * 128 * 128 * 2, rel=0.05)  # two of the eight
+    assert any([1, 2, 256, 64] in call["shapes"].values() for call in report["rewrites"])
+    assert "after optimize" in report["subject"] and "the towers" in report["notes"][-1]
+
+
+def test_quantized_checkpoint_from_its_config_alone(llama, tmp_path, default_route):
+    edit_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 4, "group_size": 128})
+
+    result = run(llama, "--target", "sm90", "--json", "--layers", 1, "--kv-cache", "fp8")
+
+    assert result.exit_code == 0, result.stderr
+    report = json.loads(result.stdout)
+    linears = sum(call["bytes"] for call in report["rewrites"] if "mixed_mm" in call["op"])
+    (attention,) = (call for call in report["rewrites"] if "attention" in call["op"])
+    assert linears == pytest.approx(589_824 * (1 / 2 + 4 / 128), rel=0.03) and report["subject"].endswith("in awq")
+    assert attention["bytes"] == pytest.approx(2 * 2 * 2048 * 64, rel=0.01) and report["coverage"]["bytes"] == 1
+
+
+def test_nf4_is_shown_with_its_kernel(tmp_path, default_route):
+    quantization = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    transformers.BertConfig(num_hidden_layers=1, quantization_config=quantization).save_pretrained(tmp_path)
+
+    report = json.loads(run(f"hf:{tmp_path}", "--json", "--target", "sm90").stdout)
+
+    assert "in bitsandbytes" in report["subject"]
+    assert any("nf4" in call["kernel"] for call in report["rewrites"])
+
+
+def test_a_format_whose_kernel_is_off_is_shown_with_it_on(tmp_path, default_route, monkeypatch):
+    monkeypatch.delenv("CUTLASS_OPS_UNVERIFIED")
+    weights = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+    quantization = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}
+    quantization["config_groups"] = {"group_0": {"weights": weights, "targets": ["Linear"]}}
+    transformers.BertConfig(num_hidden_layers=1, quantization_config=quantization).save_pretrained(tmp_path)
+
+    report = json.loads(run(f"hf:{tmp_path}", "--json", "--target", "sm90").stdout)
+
+    assert "with CUTLASS_OPS_UNVERIFIED=1" in report["subject"]
+    assert any("nvfp4" in call["kernel"] for call in report["rewrites"])
+
+
+def test_a_format_that_is_not_read_says_so(tmp_path):
+    quantization = {"quant_method": "aqlm"}
+    transformers.BertConfig(num_hidden_layers=1, quantization_config=quantization).save_pretrained(tmp_path)
+
+    text = " ".join(run(f"hf:{tmp_path}").stdout.split())
+
+    assert "in bf16, not in the checkpoint's own format (quantization_config's quant_method is 'aqlm'" in text
+
+
+def test_model_that_optimize_does_not_compile_says_so(tmp_path, default_route, monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_DISABLE", "dense_experts")  # so that something large is left
+    sizes = dict(hidden_size=128, intermediate_size=256, intermediate_size_mlp=128, vocab_size=128, head_dim=64)
+    heads = dict(num_attention_heads=2, num_key_value_heads=2)
+    transformers.Llama4TextConfig(num_hidden_layers=1, **sizes, **heads).save_pretrained(tmp_path)
+
+    result = run(f"hf:{tmp_path}", "--target", "sm90", "--context", 64)
+
+    assert result.exit_code == 0, result.stderr
+    assert "does not compile it" in result.stdout and "off  the decode step: " in result.stdout
+    shares = [float(row[0][:-1]) for row in rows(result) if row[1:2] == ["aten.bmm"] and row[0].endswith("%")]
+    assert len(shares) == 2 and 80 < sum(shares) < 90
+    assert max(map(len, result.stdout.splitlines())) <= 120
 
 
 def test_prefill_gives_each_plain_matmul_its_line(llama, default_route):
     result = run(llama, "--target", "sm90", "--tokens", 2048, "--layers", 1)
 
-    (head,) = (row for row in rows(result) if "lm_head" in row)
-    assert head[:2] == ["1", "aten.mm"] and head[2].startswith("modeling_llama.py:")
+    (down,) = (row for row in rows(result) if row[:2] == ["1", "aten.mm"] and "model.layers.0.mlp.down_proj" in row)
+    assert down[2].startswith("modeling_llama.py:") and "the prompt's pass after optimize" in result.stdout
     assert "layers.1" not in result.stdout and "q[1, 4, 2048, 64]" in result.stdout
 
 
@@ -226,6 +312,9 @@ def test_check_of_a_model_on_the_gpu(llama, cuda):
         ("hf:t5", "neither a causal language model nor a text encoder"),
         ("hf:. --batch 0", "'0' is not a whole number of 1 or more"),
         ("hf:. --tokens 9 --context 8", "do not fit"),
+        ("hf:. --weights int4 --fp8", "not allowed with"),
+        ("hf:. --weights int4 --check", "--weights cannot go with --check"),
+        ("hf:. --kv-cache fp8 --target sm80", "needs a target of sm89"),
         ("hf:. --colour", "unrecognized arguments: --colour"),
     ],
 )

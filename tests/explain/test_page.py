@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import json
 import os
 import shutil
 import sys
@@ -13,6 +14,7 @@ import torch
 import cutlass_ops
 from cutlass_ops.report import Drawing, GraphNode, Report
 from cutlass_ops.report.layout import COLUMNS, lay_out
+from cutlass_ops.report.words import duration, percent
 from tests.lowering.helpers import half, run_pass
 
 MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"
@@ -151,6 +153,24 @@ def test_thousands_of_nodes_can_be_searched_and_scrolled(open_page):
     assert page.inner_text("#found") == "1236 of 1500"
     page.locator("#after .view").evaluate("view => view.scrollTo(0, view.scrollHeight)")
     page.wait_for_selector("#after [data-name=output]")
+
+
+def test_page_and_json_say_what_the_text_says(open_page):
+    def step(x, w, wide):
+        y = x @ w.t()
+        torch._dynamo.graph_break()
+        return y.float() @ wide
+
+    report = cutlass_ops.explain(step, half(8, 64), half(32, 64), torch.randn(32, 16), target="sm90")
+    page, data, text = open_page(report.to_html()), json.loads(report.to_json()), " ".join(report.to_text().split())
+
+    assert page.locator("header p").all_inner_texts() == report.summary().splitlines()
+    cells = [cell for cell in page.locator("#calls td").all_inner_texts() if cell != "-"]
+    assert all(cell in text for cell in cells)
+    (left,), (graph_break,) = data["largest_left"], data["breaks"]
+    assert {left["reason"], left["advice"], percent(left["bytes"]), graph_break["cause"]} <= set(cells)
+    for figure in (percent(data["coverage"]["bytes"]), duration(data["floor_us"]), f"{data['launches']} in all"):
+        assert figure in page.inner_text("header") and figure in text
 
 
 def test_empty_report(open_page):

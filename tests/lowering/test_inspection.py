@@ -20,7 +20,6 @@ from tests.lowering.helpers import (
     eager,
     linear,
     matmul_inputs,
-    only_reason,
 )
 
 
@@ -53,7 +52,7 @@ def test_equal_calls_print_as_one_row():
     report = cutlass_ops.explain(lambda layers: [linear(*args) for args in layers], [matmul_inputs() for _ in range(3)])
 
     assert len(report.rewrites) == 3
-    assert str(report).splitlines()[-1].split()[:2] == ["3", "scaled_mm"]
+    assert [line.split()[0] for line in str(report).splitlines() if "scaled_mm" in line] == ["3"]
 
 
 def test_explain_and_record_agree():
@@ -101,7 +100,9 @@ def test_target_with_a_gradient(default_route):
 
     report = cutlass_ops.explain(F.scaled_dot_product_attention, q, q, q, target="sm90")
 
-    assert "a gradient is needed" in only_reason(report)
+    forward, backward = report.skipped
+    assert "a gradient is needed" in forward.reason and "backward" in backward.reason
+    assert backward.flops == 2.5 * forward.flops
     assert report.graphs == 2
 
 
@@ -254,6 +255,19 @@ def test_explain_leaves_classes_globals_slots_and_generators_alone():
 
     assert (STEPS_TAKEN, Counting.calls, slotted.count, weight.grad, array.any()) == (0, 0, 0, None, False)
     assert generators() == before and torch.is_grad_enabled()
+
+
+def test_explain_leaves_a_dict_whose_lookups_make_new_objects():
+    class Factories(dict):
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+        def __iter__(self):
+            return super().__iter__()
+
+    table = Factories(relu=torch.nn.ReLU)
+    cutlass_ops.explain(lambda x, table: x + 1, torch.ones(2), table)
+    assert list(table.values()) == [torch.nn.ReLU]
 
 
 def test_state_is_put_back_when_the_function_raises():

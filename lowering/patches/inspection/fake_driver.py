@@ -15,7 +15,7 @@ from cutlass_ops.kernels.runtime.target import Target
 
 
 @contextmanager
-def fake_driver(target: Target) -> Iterator[None]:
+def fake_driver(target: Target, terabytes_a_second: float) -> Iterator[None]:
     major, minor = divmod(int(target.arch.removeprefix("sm")), 10)
     card = SimpleNamespace(
         name=target.name,
@@ -29,6 +29,8 @@ def fake_driver(target: Target) -> Iterator[None]:
         warp_size=32,
         total_memory=80 << 30,
         L2_cache_size=50 << 20,
+        memory_bus_width=4000,  # With the clock in kHz, transformers chooses how to run experts.
+        memory_clock_rate=round(terabytes_a_second * 1e6),
     )
     answers = [
         (torch.cuda, "get_device_properties", card),
