@@ -65,6 +65,8 @@ def why_stock_won(
 ) -> str | None:
     """Returns why stock stays by the tuning results, or without one `usual`. An absent card is never timed."""
     may_time = is_present and is_on()
+    if op != "mixed_mm" and "bits" in sizes:  # Packed weights that are not fused run on our kernels too.
+        return usual
     if op not in OPS or not (may_time or tuned.cards()) or (details := _details(op, _offered.get())) is None:
         return usual
     problem = Problem.of(op, sizes | details)

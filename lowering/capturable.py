@@ -20,6 +20,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 from cutlass_ops.lowering.backend import backend
+from cutlass_ops.lowering.inspection.origins import with_origins
+from cutlass_ops.lowering.tail import cut_tail
 from cutlass_ops.utils.errors import first_line
 
 Sizes = Mapping[str, int]
@@ -46,9 +48,10 @@ class Trace:
     """The graph of `function(*tensors)`. Making or compiling one may raise `NotCapturableError`.
 
     `hints` are typical sizes, by which kernels are chosen. A hint of 1 makes that size a constant.
+    With `leaves_tail`, the graph may end early, and its `tail` then finishes the work.
     """
 
-    def __init__(self, function: Function, specs: Sequence[Spec], hints: Sizes) -> None:
+    def __init__(self, function: Function, specs: Sequence[Spec], hints: Sizes, leaves_tail: bool = False) -> None:
         names = sorted({size for spec in specs for size in spec.shape if isinstance(size, str)})
         self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         # A library's own kernel must raise, not be launched on a fake tensor's null address.
@@ -60,11 +63,12 @@ class Trace:
         with _compiling("it cannot be traced"), self._mode, _as_if_under_dynamo():
             tensors = [_empty(spec, sizes) for spec in specs]
             # Inductor's disk cache keeps guards only for the symbols that are inputs.
-            traced = make_fx(lambda *inputs: list(function(*inputs[count:])), tracing_mode="symbolic")
+            traced = make_fx(lambda *inputs: list(with_origins(function, inputs[count:])), tracing_mode="symbolic")
             root = traced(*self._symbols.values(), *tensors)
 
         graph = root.graph
         _drop_dead_code(graph)
+        self.tail = cut_tail(graph) if leaves_tail else None
         placeholders = graph.find_nodes(op="placeholder")[count:]
         self.used = [place for place, node in enumerate(placeholders) if node.users]
         for node in placeholders:

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from cutlass_ops.lowering import autotune, routing
 from cutlass_ops.lowering.builder import Builder, erase_unused, fill_missing_values
-from cutlass_ops.lowering.fusions import FUSIONS
+from cutlass_ops.lowering.fusions import EARLY_FUSIONS, FUSIONS, Fuse
 from cutlass_ops.lowering.fusions.shared_inputs import share_inputs
 from cutlass_ops.lowering.inspection.recording import GraphNotes
 from cutlass_ops.lowering.lowerings import LOWERINGS
@@ -33,13 +33,15 @@ def route_graph(graph: Graph) -> None:
 
     notes = GraphNotes(graph)
     with notes.watching():
+        if not routing.why_nothing_is_routed():
+            _fuse(graph, EARLY_FUSIONS, notes)
         for node in _live_calls(graph):
             with autotune.offering(node):
                 _rewrite(node, notes)
         if not routing.why_nothing_is_routed():
             share_inputs(graph)
             notes.changed()
-            _fuse(graph, notes)
+            _fuse(graph, FUSIONS, notes)
     mutations_in.cache_clear()
 
     calls = [node for node in _live_calls(graph) if node.target in LOWERINGS]
@@ -50,7 +52,7 @@ def route_graph(graph: Graph) -> None:
     graph.lint()
     if not routing.is_target_assumed():
         autotune.tune_calls(calls)
-    notes.finish(calls)
+    notes.finish()
 
 
 def _live_calls(graph: Graph) -> Iterator[Node]:
@@ -73,8 +75,8 @@ def _rewrite(node: Node, notes: GraphNotes) -> None:
         notes.skipped(node, reasons[0])
 
 
-def _fuse(graph: Graph, notes: GraphNotes) -> None:
-    for name, fuse in FUSIONS.items():
+def _fuse(graph: Graph, fusions: dict[str, Fuse], notes: GraphNotes) -> None:
+    for name, fuse in fusions.items():
         for node in _live_calls(graph):
             outcome = None if has_size_from_data(node) else fuse(node)
             if isinstance(outcome, Skip):
@@ -98,7 +100,7 @@ def _why_no_rewrite(node: Node) -> Skip | None:
 
 def _finish(call: Node, replaced: Sequence[Node], added: list[Node], folded: tuple[str, ...]) -> None:
     for node in added:
-        node.meta.update({REPLACES: call.meta.get(REPLACES, op_name(call)), FOLDED: folded})
+        node.meta = {REPLACES: call.meta.get(REPLACES, op_name(call)), FOLDED: folded} | node.meta
     # SDPA counts as impure because it could draw random numbers; if this call does, so does its replacement.
     erase_unused([*added, *replaced, *call.users], pure=call)
     assert call._erased, f"{call} was rewritten, but is still in use"

@@ -19,6 +19,7 @@ prims = torch.ops.prims
 Size = int | torch.SymInt
 
 CAST = prims.convert_element_type.default
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 # These keep the elements and their row-major order.
 RESHAPE_LIKE = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
@@ -50,6 +51,13 @@ def first_input(node: Node) -> Node:
     source = node.args[0]
     assert isinstance(source, Node)
     return source
+
+
+def before_reshapes(node: Node, *others: object) -> Node:
+    """Returns the tensor that a chain of reshapes, and of any `others`, starts from."""
+    while is_call(node, *RESHAPE_LIKE, *others):
+        node = first_input(node)
+    return node
 
 
 def only_user(node: Node) -> Node | None:
@@ -163,7 +171,7 @@ def is_mutated_between(first: Node, last: Node) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def mutations_in(graph: Graph) -> list[Node]:
-    """Returns the nodes that write or free a tensor, in order. The pass adds none, and clears this cache at its end."""
+    """Returns the nodes that write or free a tensor, in order. The pass adds some only at its end, and clears this."""
     schemas = ((node, getattr(node.target, "_schema", None)) for node in graph.nodes)
     # The op that frees a storage declares no write. An op with no result is there for its effect.
     return [node for node, schema in schemas if schema is not None and (schema.is_mutable or not schema.returns)]

@@ -10,12 +10,14 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from cutlass_ops import settings
-from cutlass_ops.kernels.runtime import dispatch
+from cutlass_ops.kernels.gemm.formats.packed import ENCODINGS
+from cutlass_ops.kernels.gemm.prologue import rows
+from cutlass_ops.kernels.runtime import dispatch, table
 from cutlass_ops.kernels.runtime.limits import MAX_SIZE
 from cutlass_ops.kernels.runtime.target import Target, target_of
 from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 from cutlass_ops.lowering import autotune
-from cutlass_ops.lowering.nodes import has_aligned_lines
+from cutlass_ops.lowering.nodes import as_matrix, has_aligned_lines
 from cutlass_ops.lowering.patterns.memory import is_computed_in_reader, is_extern
 
 _assumed_target: ContextVar[Target | None] = ContextVar("assumed_target", default=None)
@@ -43,6 +45,12 @@ def why_disabled(name: str) -> str | None:
     return f"CUTLASS_OPS_DISABLE names {name}" if name in settings.disabled() else None
 
 
+def why_never_run(device: torch.device) -> str | None:
+    """Returns why the graph must do without a kernel that is not yet verified on a card."""
+    is_on_a_card = device.type == "cuda" or is_target_assumed()
+    return dispatch.NEVER_RUN if is_on_a_card and not settings.unverified() else None
+
+
 def why_copy_is_needed(*matrices: torch.Tensor) -> str | None:
     """Returns why a bf16 or fp16 operand would be copied, which costs more than our kernel saves."""
     if settings.route() == "always" or all(map(has_aligned_lines, matrices)):
@@ -62,13 +70,15 @@ def why_operand_would_be_stored(matmul: Node, *operands: Node) -> str | None:
 
 def why_stock_is_better(op: str, device: torch.device, **problem: object) -> str | None:
     """Returns why the call stays. `problem` is for the kernel's `loses_to_stock`, with dynamic sizes as hints."""
-    if reason := why_disabled(op):
+    if reason := why_disabled(table.base_op(op)):
         return reason
     if any(type(size) is int and size > MAX_SIZE for size in problem.values()):
         return f"a size is above {MAX_SIZE}, the limit of our kernels"
+    if not ENCODINGS[str(problem.get("encoding", "int"))].is_verified and (reason := why_never_run(device)):
+        return reason
     if settings.route() == "always":
         return None
-    target = _target(device)
+    target = target_for(device)
     if target is None:
         return dispatch.why_no_kernel(op, None) or "the tensors are not on an NVIDIA GPU"
     if reason := dispatch.why_unverified(op, target) or dispatch.why_no_kernel(op, target):
@@ -80,8 +90,8 @@ def why_stock_is_better(op: str, device: torch.device, **problem: object) -> str
     return autotune.why_stock_won(op, device, target, problem, not is_target_assumed(), reason)
 
 
-def kernel_name(op: str, device: torch.device, **problem: object) -> str:
-    target = _target(device)
+def kernel_name(op: str, device: torch.device, /, **problem: object) -> str:
+    target = target_for(device)
     if dispatch.why_no_kernel(op, target):
         return "reference"
     if target is None:
@@ -94,14 +104,29 @@ def kernel_name(op: str, device: torch.device, **problem: object) -> str:
 
 def tuned_config(call: Node, device: torch.device) -> str | None:
     """Returns the config that a call of our op was tuned to, if that is not its default."""
-    target = _target(device)
+    target = target_for(device)
     return autotune.kept_config(call, target, not is_target_assumed()) if target else None
 
 
 def overlaps(name: str, device: torch.device) -> bool:
     """Returns whether one of the ways to overlap kernels is on. They are measured on Hopper alone."""
-    target = _target(device)
+    target = target_for(device)
     return target is not None and target.arch == "sm90" and not why_disabled(name)
+
+
+def fuses_layers(device: torch.device) -> bool:
+    """Returns whether the ops of `table.FUSED_OPS` may be used: on Hopper, or on a CPU that stands in for it."""
+    if autotune.is_commanded():  # It is looking for the plain calls.
+        return False
+    if (target := target_for(device)) is None:
+        return settings.route() == "always" and settings.kernels() in ("auto", "reference")
+    return not dispatch.why_no_kernel("fused_mm", target)
+
+
+def takes_prologue(x: torch.Tensor, even_if_disabled: bool = False) -> bool:
+    """Returns whether the rows are so few that a matmul would normalize or quantize them itself."""
+    is_on = even_if_disabled or not why_disabled("matmul_prologue")
+    return is_on and 0 < as_matrix(x)[0] <= rows.MAX_ROWS and isinstance(x.shape[-1], int) and fuses_layers(x.device)
 
 
 def is_target_assumed() -> bool:
@@ -118,5 +143,5 @@ def assume_target(target: Target) -> Iterator[None]:
         _assumed_target.reset(token)
 
 
-def _target(device: torch.device) -> Target | None:
+def target_for(device: torch.device) -> Target | None:
     return _assumed_target.get() or target_of(device)

@@ -30,6 +30,7 @@ from cutlass_ops.lowering.nodes import (
 from cutlass_ops.lowering.outcome import Fusion, Skip
 from cutlass_ops.lowering.patterns.activation import match_activation
 from cutlass_ops.lowering.patterns.matmul import Matmul, biases_agree, folded_in
+from cutlass_ops.lowering.patterns.packed import build_fused
 from cutlass_ops.lowering.patterns.steps import is_float_cast
 from cutlass_ops.ops import dual_mm
 
@@ -62,16 +63,16 @@ def fuse(node: Node) -> Fusion | Skip | None:
         return Skip(f"the result is {value(last).dtype}, not the operands' dtype")
     if product.blockwise and gate.columns and product.width % (2 * BLOCK):
         return Skip("the halves of the weight meet inside a block of its scales")
+    if product.packed and gate.columns and product.width % (2 * product.packed.block_n):
+        return Skip("the halves of the weight meet inside a block of its 4-bit layout")
     if not biases_agree(products):
         return Skip("the two biases differ in dtype")
     if not can_run_as_one([gate.product.node, up.product.node, last]):
         return Skip("a tensor is written, or the stream changes, between the matmuls and their product")
     (m, k), n = hints(a.shape), hint(value(last).shape[-1])
-    if reason := routing.why_stock_is_better(
-        "dual_mm", a.device, m=m, n=n, k=k, dtype=a.dtype, fast_accum=product.fast_accum
-    ):
+    if reason := routing.why_stock_is_better("dual_mm", a.device, m=m, n=n, k=k, **product.problem):
         return Skip(reason)
-    if product.scale_a is None and (reason := routing.why_copy_is_needed(a, *(value(x.b) for x in products))):
+    if product.is_plain and (reason := routing.why_copy_is_needed(a, *(value(x.b) for x in products))):
         return Skip(reason)
     folded = (*folded_in(products), str(gate.activation), "gate", *["split"] * bool(gate.columns))
     return Fusion([last], partial(_build, gate, up, last), folded)
@@ -156,9 +157,24 @@ def _columns(part: Node, width: int) -> tuple[int, int] | None:
 
 
 def _build(gate: _Side, up: _Side, last: Node, graph: Builder) -> list[Node]:
+    result = _build_packed(gate, up, graph) if gate.product.packed else _build_plain(gate, up, last, graph)
+    return [graph.replay_reshapes(result, gate.reshapes, width=gate.product.width // 2 if gate.columns else None)]
+
+
+def _build_packed(gate: _Side, up: _Side, graph: Builder) -> Node:
+    weights, biases = [], []
+    for side in (gate, up):
+        weight, bias = side.product.packed, side.product.build_bias(graph)
+        assert weight is not None
+        weights.append(weight.build_columns(graph, *side.columns) if side.columns else weight)
+        biases.append(graph.columns(bias, *side.columns) if bias and side.columns else bias)
+    return build_fused(graph, gate.product.a, weights, biases, activation=gate.activation, gated=True)
+
+
+def _build_plain(gate: _Side, up: _Side, last: Node, graph: Builder) -> Node:
     (b0, scale_b0, bias0), (b1, scale_b1, bias1) = (_build_operands(side, graph) for side in (gate, up))
     product = gate.product
-    result = graph.call(
+    return graph.call(
         dual_mm.OP,
         product.a,
         b0,
@@ -172,7 +188,6 @@ def _build(gate: _Side, up: _Side, last: Node, graph: Builder) -> list[Node]:
         out_dtype=value(last).dtype,
         fast_accum=product.fast_accum,
     )
-    return [graph.replay_reshapes(result, gate.reshapes, width=product.width // 2 if gate.columns else None)]
 
 
 def _build_operands(side: _Side, graph: Builder) -> tuple[Node, Node | None, Node | None]:

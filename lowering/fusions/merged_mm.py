@@ -26,6 +26,7 @@ from cutlass_ops.lowering.nodes import (
 from cutlass_ops.lowering.outcome import Fusion, Skip
 from cutlass_ops.lowering.patterns.matmul import Matmul, biases_agree, folded_in
 from cutlass_ops.lowering.patterns.memory import is_extern
+from cutlass_ops.lowering.patterns.packed import build_fused
 from cutlass_ops.ops import merged_mm
 
 # The output is freed only with the last of its slices, so a large one could raise the peak memory.
@@ -66,11 +67,9 @@ def fuse(node: Node) -> Fusion | Skip | None:
 
     a = value(first.a)
     (m, k), widths = hints(a.shape), tuple(member.width for member in members)
-    if reason := routing.why_stock_is_better(
-        "merged_mm", a.device, m=m, ns=widths, k=k, dtype=a.dtype, fast_accum=first.fast_accum
-    ):
+    if reason := routing.why_stock_is_better("merged_mm", a.device, m=m, ns=widths, k=k, **first.problem):
         return Skip(reason)
-    if first.scale_a is None and (reason := routing.why_copy_is_needed(a, *(value(x.b) for x in members))):
+    if first.is_plain and (reason := routing.why_copy_is_needed(a, *(value(x.b) for x in members))):
         return Skip(reason)
     if m * sum(widths) * value(first.last).itemsize > _MAX_OUTPUT_BYTES:
         return Skip(f"the joint output, which lives as long as any of its parts, is over {_MAX_OUTPUT_BYTES >> 20} MiB")
@@ -129,7 +128,7 @@ def _late_operands(members: list[Matmul]) -> list[Node] | None:
     """Returns the nodes that must move up for all to run at the first result, or None if one of them cannot."""
     place = min(member.last for member in members)
     own = {member.node for member in members}
-    pending = [x for member in members for x in (member.b, member.scale_b, member.bias) if x is not None]
+    pending = [x for member in members for x in member.operands]
     widest = max(member.width for member in members)
     late = set()
     while pending:
@@ -152,16 +151,20 @@ def _build(members: list[Matmul], graph: Builder) -> list[Node]:
     place = min(member.last for member in members)
     for node in _late_operands(members) or ():
         place.prepend(node)
-    merged = graph.call(
-        merged_mm.OP,
-        first.a,
-        [member.b for member in members],
-        first.scale_a,
-        [member.scale_b for member in members if member.scale_b],
-        [member.build_bias(graph) for member in members] if any(member.bias for member in members) else [],
-        out_dtype=value(first.last).dtype,
-        fast_accum=first.fast_accum,
-    )
+    biases = [member.build_bias(graph) for member in members] if any(member.bias for member in members) else []
+    if first.packed:
+        merged = build_fused(graph, first.a, [member.packed for member in members if member.packed], biases)
+    else:
+        merged = graph.call(
+            merged_mm.OP,
+            first.a,
+            [member.b for member in members],
+            first.scale_a,
+            [member.scale_b for member in members if member.scale_b],
+            biases,
+            out_dtype=value(first.last).dtype,
+            fast_accum=first.fast_accum,
+        )
     results = []
     for member, end in zip(members, accumulate(member.width for member in members), strict=True):
         there = graph.at(member.last)

@@ -38,4 +38,4 @@ def fuse(node: Node) -> Fusion | Skip | None:
     m, k = as_matrix(x)
     if reason := routing.why_stock_is_better("rms_norm", x.device, m=m, k=k):
         return Skip(reason)
-    return Fusion([node], lambda graph: [graph.call(rms_norm.OP, norm.x, norm.weight, norm.eps)])
+    return Fusion([node], lambda graph: [graph.call(rms_norm.OP, norm.x, norm.weight, norm.eps, norm.adds_one)])

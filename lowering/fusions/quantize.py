@@ -62,7 +62,7 @@ def fuse(node: Node) -> Fusion | Skip | None:
 
 
 def _build(chain: Quantization, norm: Norm | None, old: Node, scales: list[Node], graph: Builder) -> list[Node]:
-    x, options = (norm.x, {"norm_weight": norm.weight, "eps": norm.eps}) if norm else (chain.x, {})
+    x, options = (norm.x, norm.arguments) if norm else (chain.x, {})
     call = graph.call(quantize.OP, x, value(old).dtype, chain.granularity, zero_scale=0.0, **options)
     q = graph.call(operator.getitem, call, 0)
     if chain.in_blocks:

@@ -1,5 +1,6 @@
 """`attention` in Inductor's IR."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,9 @@ from cutlass_ops.ops import attention
 from cutlass_ops.ops.operator import Operator
 
 
-def lower_attention(operator: Operator, given: dict[str, Any]) -> Any:
-    """Lowers this op or `decode_attention`."""
-    arguments = given | {name: with_innermost(given[name], 3) for name in "qkv"}
+def lower_attention(operator: Operator, given: dict[str, Any], by_row: Sequence[str] = "qkv") -> Any:
+    """Lowers any of the attention ops. `by_row` names the arguments whose rows must be contiguous."""
+    arguments = given | {name: with_innermost(given[name], 3) for name in by_row}
     if given["return_lse"]:
         return call_kernel(operator, arguments)
     out, _ = result_layouts()
@@ -22,7 +23,9 @@ def lower_attention(operator: Operator, given: dict[str, Any]) -> Any:
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:
-    return {"head_size": hint(given["q"].shape[3]), "bias": None if given["bias"] is None else given["bias"].dtype}
+    head_size, value_size = (hint(given[name].shape[3]) for name in "qv")
+    bias = None if given["bias"] is None else given["bias"].dtype
+    return {"head_size": head_size, "bias": bias, "narrow_values": value_size if value_size < head_size else None}
 
 
 LOWERING = Lowering(attention.OPERATOR, partial(lower_attention, attention.OPERATOR), _problem)

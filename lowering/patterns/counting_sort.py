@@ -14,8 +14,10 @@ from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.nodes import aten, is_call, is_contiguous, prims, value
 from cutlass_ops.lowering.patterns.expert_ids import BOUNDS, bounds
 
+MAX_COUNTED = 8192  # Sorting by counting takes the square of this many comparisons.
+
 # Every index here is in range. A check of each would make the loads of a token's rows wait for one another.
-_LOOK_UP = aten._unsafe_index.Tensor
+LOOK_UP = aten._unsafe_index.Tensor
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class CountingSort:
         pair = _build_iota(graph, graph.size(ids, 0), ids)
         row = _build_iota(graph, _build_sum(graph, experts, graph.size(ids, 0)), ids)
         is_expert, own_pair = _build_roles(graph, row, experts)
-        key = graph.call(aten.where.self, is_expert, row, graph.call(_LOOK_UP, ids, [own_pair]))
+        key = graph.call(aten.where.self, is_expert, row, graph.call(LOOK_UP, ids, [own_pair]))
         key, is_expert, own_pair = (graph.call(aten.unsqueeze.default, x, 1) for x in (key, is_expert, own_pair))
 
         wins_tie = graph.call(aten.bitwise_or.Tensor, is_expert, graph.call(aten.lt.Tensor, pair, own_pair))
@@ -48,10 +50,7 @@ class CountingSort:
     def build_unsorted(self, graph: Builder, rows: Node) -> Node:
         """Returns `rows`, which are in the order of the sort, in that of the pairs."""
         places = graph.call(aten.slice.Tensor, self.counts, 0, self.experts, graph.size(self.counts, 0))
-        unsorted = graph.call(_LOOK_UP, rows, [places])
-        if is_contiguous(value(unsorted)):
-            return unsorted
-        return graph.call(aten.clone.default, unsorted, memory_format=torch.contiguous_format)
+        return build_rows_at(graph, rows, places)
 
     def is_places(self, node: Node) -> bool:
         """Returns whether this is the index of a `build_unsorted`."""
@@ -65,7 +64,7 @@ class CountingSort:
         # Only a scatter with as many rows as the sum joins its kernel, so the experts' rows write to spare slots.
         slot = graph.call(aten.where.self, is_expert, graph.call(aten.add.Tensor, row, pairs), self.counts)
         slots = graph.call(aten.empty.memory_format, [rows], dtype=value(vector).dtype, device=value(vector).device)
-        slots = graph.call(aten.index_put.default, slots, [slot], graph.call(_LOOK_UP, vector, [own_pair]))
+        slots = graph.call(aten.index_put.default, slots, [slot], graph.call(LOOK_UP, vector, [own_pair]))
         result = graph.call(aten.slice.Tensor, slots, 0, 0, pairs)
         result.meta[BOUNDS] = bounds(vector)
         return result
@@ -76,6 +75,13 @@ class CountingSort:
         if repeats != 1:
             pair = graph.call(aten.div.Tensor_mode, pair, repeats, rounding_mode="floor")
         return self.build_sorted(graph, pair)
+
+
+def build_rows_at(graph: Builder, rows: Node, places: Node) -> Node:
+    picked = graph.call(LOOK_UP, rows, [places])
+    if is_contiguous(value(picked)):
+        return picked
+    return graph.call(aten.clone.default, picked, memory_format=torch.contiguous_format)
 
 
 def _build_iota(graph: Builder, size: int | Node, beside: Node) -> Node:

@@ -31,6 +31,8 @@ CLAMPS = (aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default)
 COUNTED_SORT = "cutlass_ops_counted_sort"
 
 BOUNDS = "cutlass_ops_bounds"  # a key of the meta of integers that a rewrite made: the answer of `bounds`
+BELOW = "cutlass_ops_below"  # likewise: they are from 0 up to this size, which may be dynamic
+IS_TOPK = "cutlass_ops_is_topk"  # likewise: they stand for the indices of a `topk` over the last dimension
 
 _MAX_BINS = 2048  # `histc` finds a bin by a division, which with many more may round into the next one.
 
@@ -105,7 +107,7 @@ def bounds(ids: Node) -> tuple[float, float]:
         return ids.meta[BOUNDS]
     if is_call(ids, aten.expand.default, aten.repeat.default, aten.index.Tensor) or is_output(ids, 0, *SORTS):
         return bounds(first_input(first_input(ids) if is_output(ids, 0, *SORTS) else ids))
-    if is_call(ids, prims.iota.default) and (ids.kwargs["start"], ids.kwargs["step"]) == (0, 1):
+    if is_count(ids):
         return 0, ids.args[0] - 1 if isinstance(ids.args[0], int) else math.inf
     if is_call(ids, aten.div.Tensor_mode) and isinstance(divisor := ids.args[1], int) and divisor > 0:
         low, high = bounds(first_input(ids))
@@ -132,11 +134,22 @@ def build_checked(graph: Builder, index: Node, table: Node) -> Node:
 
     Inductor asserts inside the kernel that makes the index. Where the graph proves the range, nothing is added.
     """
-    (low, high), rows = bounds(index), value(table).shape[0]
-    if low >= 0 and high < math.inf and known(int(high) < rows):
+    if is_in_range(index, table):
         return index
     options = dict(start=0, step=1, dtype=value(index).dtype, device=value(index).device, requires_grad=False)
     return graph.call(aten.index.Tensor, graph.call(prims.iota.default, graph.size(table, 0), **options), [index])
+
+
+def is_in_range(index: Node, table: Node) -> bool:
+    (low, high), rows = bounds(index), value(table).shape[0]
+    if BELOW in index.meta:
+        return known(index.meta[BELOW] <= rows)
+    return low >= 0 and high < math.inf and known(int(high) < rows)
+
+
+def is_count(node: Node) -> bool:
+    """Returns whether it holds 0, 1, 2 and so on."""
+    return is_call(node, prims.iota.default) and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
 
 
 def is_index_vector(node: object) -> bool:

@@ -10,6 +10,7 @@ from cutlass_ops.kernels.gemm.epilogue.gate import Gate
 from cutlass_ops.lowering.nodes import (
     CAST,
     RESHAPE_LIKE,
+    SPLITS,
     arguments,
     aten,
     first_input,
@@ -24,8 +25,6 @@ from cutlass_ops.lowering.patterns.activation import match_activation
 from cutlass_ops.lowering.patterns.expert_ids import CLAMPS, clamp_range
 from cutlass_ops.ops.checks import FLOATS
 from cutlass_ops.ops.grouped.gate import why_invalid
-
-_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 
 def match_gate(source: Node) -> tuple[str, Gate, Node] | None:
@@ -59,9 +58,7 @@ def _sides(source: Node) -> tuple[Node, Node, bool] | None:
 
 def _reads(node: Node) -> list[Node]:
     """Follows the node through reshapes and splits, of which an in-place op on a view gives each side a copy."""
-    return [
-        read for user in node.users for read in (_reads(user) if is_call(user, *RESHAPE_LIKE, *_SPLITS) else [user])
-    ]
+    return [read for user in node.users for read in (_reads(user) if is_call(user, *RESHAPE_LIKE, *SPLITS) else [user])]
 
 
 def _which_side(part: Node, source: Node) -> Any:
@@ -69,7 +66,7 @@ def _which_side(part: Node, source: Node) -> Any:
     *rows, n = value(source).shape
     if not is_tensor(part) or not same_shape(value(part).shape[:-1], rows) or not known(2 * value(part).shape[-1] == n):
         return None
-    if is_call(part, operator.getitem) and is_call(first_input(part), *_SPLITS):
+    if is_call(part, operator.getitem) and is_call(first_input(part), *SPLITS):
         split = first_input(part)
         is_in_two = len(split.meta["val"]) == 2 and same_shape(value(first_input(split)).shape, value(source).shape)
         return (part.args[1], False) if is_in_two else None

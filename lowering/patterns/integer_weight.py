@@ -1,4 +1,4 @@
-"""A matmul's `b` that is widened from 8-bit integers: by a cast alone, or as `(q - zeros) * scales`."""
+"""A matmul's `b` that is widened from 8-bit integers or from e4m3: by a cast alone, or as `(q - zeros) * scales`."""
 
 from dataclasses import dataclass, replace
 from itertools import permutations
@@ -6,11 +6,22 @@ from itertools import permutations
 import torch
 from torch.fx import Node
 
-from cutlass_ops.lowering.nodes import CAST, RESHAPES, Size, aten, first_input, is_call, is_tensor, same_shape, value
+from cutlass_ops.lowering.nodes import (
+    CAST,
+    RESHAPES,
+    Size,
+    aten,
+    first_input,
+    is_call,
+    is_tensor,
+    known,
+    same_shape,
+    value,
+)
 from cutlass_ops.lowering.patterns.steps import is_float_cast, origin_of
 from cutlass_ops.ops.checks import FLOATS
 
-_BYTES = (torch.int8, torch.uint8)
+_BYTES = (torch.int8, torch.uint8, torch.float8_e4m3fn)
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,10 @@ class IntegerWeight:
     zeros: Node | None = None
     groups: Size = 1
 
+    @property
+    def encoding(self) -> str:
+        return "fp8" if value(self.integers).is_floating_point() else "int"
+
 
 def match_integer_weight(b: Node) -> IntegerWeight | None:
     node, is_k_by_n = b, True
@@ -31,7 +46,7 @@ def match_integer_weight(b: Node) -> IntegerWeight | None:
     if value(node).dtype in _BYTES:
         return IntegerWeight(node, is_k_by_n)
     if is_k_by_n:
-        return None
+        return _match_by_column(node)
     n, _ = value(node).shape
     if is_call(node, *RESHAPES):
         node = _before_roundings(first_input(node))
@@ -47,6 +62,23 @@ def match_integer_weight(b: Node) -> IntegerWeight | None:
     return None
 
 
+def _match_by_column(node: Node) -> IntegerWeight | None:
+    """Matches `q * scales` as `[K, N]`, with a scale for each column or one for all."""
+    if not is_call(node, aten.mul.Tensor) or value(node).dtype not in FLOATS or not all(map(is_tensor, node.args)):
+        return None
+    for values, scales in permutations(node.all_input_nodes, 2):
+        fits = known(value(scales).numel() == 1) or same_shape(value(scales).shape, (1, value(node).shape[1]))
+        if (
+            not fits
+            or value(origin_of(scales)).dtype not in FLOATS
+            or not same_shape(value(values).shape, value(node).shape)
+        ):
+            continue
+        if (weight := match_integer_weight(values)) and weight.scales is None:
+            return replace(weight, scales=origin_of(scales))
+    return None
+
+
 def _match_values(node: Node, shape: torch.Size) -> IntegerWeight | None:
     """Matches `q`, or `q - zeros` in floats. In bytes, the difference would wrap around."""
     zeros = None
@@ -57,6 +89,8 @@ def _match_values(node: Node, shape: torch.Size) -> IntegerWeight | None:
         node, zeros = minuend, origin_of(subtrahend)
     integers = origin_of(node)
     if value(integers).dtype not in _BYTES or not same_shape(value(node).shape, shape):
+        return None
+    if zeros is not None and value(integers).is_floating_point():
         return None
     return IntegerWeight(integers, zeros=zeros)
 

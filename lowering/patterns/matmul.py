@@ -22,7 +22,8 @@ from cutlass_ops.lowering.nodes import (
 )
 from cutlass_ops.lowering.patterns.block_scales import has_block_scales
 from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_unscaled_epilogue
-from cutlass_ops.ops import mm, scaled_mm
+from cutlass_ops.lowering.patterns.packed import PackedNodes
+from cutlass_ops.ops import mixed_mm, mm, scaled_mm
 from cutlass_ops.ops.checks import FLOATS, FP8, HALF
 
 
@@ -47,7 +48,7 @@ def half_epilogue(node: Node) -> Epilogue | None:
 
 def is_routed_matmul(node: Node) -> bool:
     """Returns whether a rewrite made this call. One that was written by hand runs as it was written."""
-    return is_call(node, mm.OP, scaled_mm.OP) and REPLACES in node.meta
+    return is_call(node, mm.OP, scaled_mm.OP, mixed_mm.OP) and REPLACES in node.meta
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,13 @@ class Matmul:
     fast_accum: bool = False
     blockwise: bool = False
     reshapes: tuple[Node, ...] = ()
+    packed: PackedNodes | None = None  # Its data is `b`.
 
     @staticmethod
     def of(node: Node) -> "Matmul | None":
         """Returns the matmul at this node, if it does no more than `dual_mm` and `merged_mm` can."""
         if is_routed_matmul(node):
-            product, residual = _routed_product(node), arguments(node)["residual"]
+            product, residual = _routed_product(node), arguments(node).get("residual")
         elif is_half_matmul(node) and not has_size_from_data(node) and (epilogue := half_epilogue(node)):
             if routing.why_operand_would_be_stored(node, half_operands(node)[1]):
                 return None
@@ -93,7 +95,27 @@ class Matmul:
 
     @property
     def width(self) -> int:
-        return value(self.b).shape[1]
+        return value(self._by_column).shape[1]
+
+    @property
+    def operands(self) -> list[Node]:
+        """All that belongs to the weight."""
+        return [x for x in (*(self.packed.tensors if self.packed else [self.b]), self.scale_b, self.bias) if x]
+
+    @property
+    def problem(self) -> dict[str, object]:
+        """What `routing` asks beside the sizes."""
+        plain = {"dtype": value(self.a).dtype, "fast_accum": self.fast_accum}
+        return plain | self.packed.problem if self.packed else plain
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether both operands are in 16 bits."""
+        return self.scale_a is None and self.packed is None
+
+    @property
+    def _by_column(self) -> Node:
+        return self.packed.scales if self.packed else self.b
 
     @property
     def inherited(self) -> tuple[str, ...]:
@@ -107,10 +129,17 @@ class Matmul:
         return other if other is not None and other._kind() == self._kind() else None
 
     def build_bias(self, graph: Builder) -> Node | None:
-        return None if self.bias is None else graph.reshape(self.bias, [graph.size(self.b, 1)])
+        return None if self.bias is None else graph.reshape(self.bias, [graph.size(self._by_column, 1)])
 
     def _kind(self) -> tuple[object, ...]:
-        return self.a, self.scale_a, value(self.b).dtype, self.fast_accum, self.blockwise
+        return (
+            self.a,
+            self.scale_a,
+            value(self.b).dtype,
+            self.fast_accum,
+            self.blockwise,
+            self.packed and self.packed.kind,
+        )
 
 
 def biases_agree(products: Sequence[Matmul]) -> bool:
@@ -124,6 +153,9 @@ def folded_in(products: Sequence[Matmul]) -> tuple[str, ...]:
 
 def _routed_product(node: Node) -> Matmul | None:
     given = arguments(node)
+    if node.target is mixed_mm.OP:
+        packed = PackedNodes.of(given)
+        return Matmul(node, node, given["a"], packed.data, given["bias"], given["activation"], packed=packed)
     product = Matmul(node, node, given["a"], given["b"], given["bias"], given["activation"])
     if node.target is mm.OP:
         return product

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.fx import Node
 
+from cutlass_ops.kernels.runtime.limits import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE
+from cutlass_ops.lowering import routing
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.lowerings.extern import OUTPUT_ORDER
 from cutlass_ops.lowering.lowerings.in_order import IN_ORDER
 from cutlass_ops.lowering.nodes import arguments, aten, hint, hints, is_call, is_contiguous, known, value
-from cutlass_ops.ops.attend.checks import MAX_HEAD_SIZE
 from cutlass_ops.ops.checks import FLOATS, HALF
 from cutlass_ops.ops.decode_attention import MAX_QUERIES
 
@@ -62,19 +63,21 @@ class AttentionCall:
             given["scale"],
             causal_from_last_key=given["is_causal"] and from_last,
             causal_from_first_key=given["is_causal"] and not from_last,
-            output=_only_output(node),
+            output=only_output(node),
         )
 
     @property
     def is_causal(self) -> bool:
         return self.causal_from_first_key or self.causal_from_last_key
 
-    def why_unsupported(self) -> str | None:
-        """Returns why neither of our ops can take the call."""
+    def why_unsupported(self, takes_narrow_values: bool = False) -> str | None:
+        """Returns why our op cannot take the call."""
         q = value(self.query)
         if self.output is None:
             return "a gradient is needed, or something else reads the log-sum-exp"
-        if reason := why_operands_are_unsupported(q, value(self.key), value(self.value), self.scale):
+        if reason := why_operands_are_unsupported(
+            q, value(self.key), value(self.value), self.scale, takes_narrow_values
+        ):
             return reason
         if self.bias is not None and (value(self.bias).dtype not in FLOATS or value(self.bias).device != q.device):
             return "the mask is not bf16, fp16 or fp32 on the query's device"
@@ -92,21 +95,25 @@ class AttentionCall:
         return tuple(name for name in is_folded if is_folded[name])
 
 
-def why_operands_are_unsupported(q: Tensor, k: Tensor, v: Tensor, scale: object) -> str | None:
+def why_operands_are_unsupported(
+    q: Tensor, k: Tensor, v: Tensor, scale: object, takes_narrow_values: bool = False
+) -> str | None:
     if q.ndim != 4:
         return "the query is not [batch, heads, tokens, head size]"
     batch, heads, _, head_size = hints(q.shape)
     if q.dtype not in HALF or k.dtype != q.dtype or v.dtype != q.dtype:
         return f"the inputs are {q.dtype}, not bf16 or fp16"
-    if head_size % 8 != 0 or not 0 < head_size <= MAX_HEAD_SIZE:
-        return f"the head size is {head_size}, not a multiple of 8 up to {MAX_HEAD_SIZE}"
-    if hints(k.shape) != hints(v.shape):
+    if head_size % 8 != 0 or not 0 < head_size <= MAX_WIDE_HEAD_SIZE:
+        return f"the head size is {head_size}, not a multiple of 8 up to {MAX_WIDE_HEAD_SIZE}"
+    width = hint(v.shape[-1])
+    is_narrow = takes_narrow_values and width % 8 == 0 and 0 < width < head_size
+    if hints(k.shape) != (*hints(v.shape)[:-1], head_size if is_narrow else width):
         return "the keys and the values differ in shape"
     if hint(k.shape[0]) != batch or hint(k.shape[1]) == 0 or heads % hint(k.shape[1]) != 0:
         return "the keys' batch or heads do not match the query's"
     if scale is not None and not (isinstance(scale, (int, float)) and math.isfinite(scale)):
         return "the scale is not a finite constant"
-    return None
+    return routing.why_never_run(q.device) if is_narrow or head_size > MAX_HEAD_SIZE else None
 
 
 def build_result(graph: Builder, attention: Node, output: Node) -> Node:
@@ -120,6 +127,7 @@ def build_result(graph: Builder, attention: Node, output: Node) -> Node:
     return graph.call(IN_ORDER, result, order)
 
 
-def _only_output(node: Node) -> Node | None:
+def only_output(node: Node) -> Node | None:
+    """Returns what takes the first result of a call, if nothing reads the others."""
     read = [user for user in node.users if user.users or user.target is not operator.getitem]
     return read[0] if len(read) == 1 and read[0].target is operator.getitem and read[0].args[1] == 0 else None

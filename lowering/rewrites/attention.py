@@ -23,7 +23,7 @@ def is_candidate(node: Node) -> bool:
 
 def rewrite(node: Node) -> Rewrite | Skip:
     call = AttentionCall.of(node)
-    if reason := call.why_unsupported() or _why_dropout_stays(call.dropout_p):
+    if reason := call.why_unsupported(takes_narrow_values=True) or _why_dropout_stays(call.dropout_p):
         return Skip(reason)
     assert call.output is not None
     q = value(call.query)

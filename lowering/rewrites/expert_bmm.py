@@ -1,4 +1,7 @@
-"""`bmm` of one row with `weights[expert]`, for each (token, expert) pair, becomes a sort and `grouped_mm`."""
+"""`bmm` of one row with `weights[expert]`, for each (token, expert) pair, becomes a sort and `grouped_mm`.
+
+`einsum` and `matmul` on `weights[ids]` come as such a `bmm`, between permutes and reshapes.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +21,10 @@ from cutlass_ops.lowering.nodes import (
     value,
 )
 from cutlass_ops.lowering.outcome import Rewrite, Skip
-from cutlass_ops.lowering.patterns.counting_sort import CountingSort
 from cutlass_ops.lowering.patterns.expert_ids import build_checked, row_lookup
 from cutlass_ops.lowering.patterns.expert_matmuls import GatheredBmm, changes_nothing
 from cutlass_ops.lowering.patterns.grouped_epilogue import GroupedEpilogue, Slots, match_grouped_epilogue
+from cutlass_ops.lowering.patterns.routed_sort import PairSort, build_pair_sort
 from cutlass_ops.ops import grouped_mm
 
 # A key of the ids' meta: their sort for each number of experts, so that a layer's matmuls share one.
@@ -53,7 +56,7 @@ def rewrite(node: Node) -> Rewrite | Skip:
     rows = _match_rows(call, k)
     # The routing weights stay: they are free in the kernel that puts the rows back in order.
     slots = Slots(bias_and_gate=True, experts=experts, is_expert_of_row=lambda index: index is call.ids)
-    flat = _flattened(node, n)
+    flat = _flattened(node, n) if call.choices == 1 and value(node).ndim == 3 else None
     epilogue = match_grouped_epilogue(flat, slots) if flat else GroupedEpilogue(node)
     gathers = () if _is_sorted(call, rows) else ("gather",)
     return Rewrite(epilogue.last, partial(_build, call, rows, epilogue), ("weight gather", *gathers, *epilogue.folded))
@@ -69,6 +72,8 @@ def _flattened(product: Node, n: Size) -> Node | None:
 
 def _match_rows(call: GatheredBmm, k: Size) -> _Rows:
     node = call.rows
+    if call.choices > 1 or value(node).ndim == 2:
+        return _Rows(node, repeats=call.choices)
     while is_call(node, aten.clone.default, *RESHAPE_LIKE) or changes_nothing(node):
         node = first_input(node)
     shape = value(node).shape
@@ -91,24 +96,33 @@ def _is_sorted(call: GatheredBmm, rows: _Rows) -> bool:
 def _build(call: GatheredBmm, rows: _Rows, epilogue: GroupedEpilogue, graph: Builder) -> Node:
     counting = _counting_sort(call, graph.at(call.node))  # Ahead of every later matmul, wherever its chain ends.
     b = graph.call(aten.permute.default, call.weights, [0, 2, 1]) if call.k_is_last else call.weights
-    pairs = graph.size(call.ids, 0)
+    ids = _flat_ids(call, graph)
+    pairs = graph.size(ids, 0)
     if _is_sorted(call, rows):
         gather = None
     elif rows.index is not None:
         gather = counting.build_sorted(graph, build_checked(graph, rows.index, rows.source))
     else:
-        gather = counting.build_order(graph, call.ids, rows.repeats)
-    a = graph.reshape(rows.source, [graph.size(rows.source, 0), graph.size(b, 1)])
+        gather = counting.build_order(graph, ids, rows.repeats)
+    is_vector = value(call.node).ndim == 2
+    a = graph.reshape(rows.source, [1 if is_vector else graph.size(rows.source, 0), graph.size(b, 1)])
     options = epilogue.build_options(graph, b, pairs)
     product = graph.call(grouped_mm.OP, a, b, counting.build_offsets(graph), gather=gather, **options)
     result = counting.build_unsorted(graph, product)
     if epilogue.last is call.node:
+        if value(call.node).ndim == 2:
+            return graph.call(aten.reshape.default, result, [-1, 1] if call.weights_first else [1, -1])
+        result = graph.reshape(result, [graph.size(call.rows, 0), -1]) if call.choices > 1 else result
         return graph.call(aten.unsqueeze.default, result, 2 if call.weights_first else 1)
     return result
 
 
-def _counting_sort(call: GatheredBmm, graph: Builder) -> CountingSort:
+def _flat_ids(call: GatheredBmm, graph: Builder) -> Node:
+    return call.ids if value(call.ids).ndim == 1 else graph.call(aten.reshape.default, call.ids, [-1])
+
+
+def _counting_sort(call: GatheredBmm, graph: Builder) -> PairSort:
     experts, sorts = value(call.weights).shape[0], call.ids.meta.setdefault(_COUNTING_SORTS, {})
     if experts not in sorts:
-        sorts[experts] = CountingSort.build(graph, build_checked(graph, call.ids, call.weights), experts)
+        sorts[experts] = build_pair_sort(graph, _flat_ids(call, graph), call.weights)
     return sorts[experts]

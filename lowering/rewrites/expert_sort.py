@@ -13,6 +13,7 @@ from cutlass_ops.lowering.patterns.counting_sort import CountingSort
 from cutlass_ops.lowering.patterns.expert_ids import COUNTED_SORT, SORTS, ExpertSort, row_lookup
 from cutlass_ops.lowering.patterns.expert_matmuls import routed_offsets
 from cutlass_ops.lowering.patterns.expert_replacing import replace_now
+from cutlass_ops.lowering.patterns.routed_sort import PairSort, RoutedSort
 from cutlass_ops.ops.checks import FLOATS, INDICES
 
 # The work grows with the square of this, so a dynamic number of pairs keeps its sort.
@@ -24,7 +25,8 @@ def is_candidate(node: Node) -> bool:
     if not is_call(node, *SORTS):
         return False
     pairs = value(arguments(node)["self"]).numel()
-    return isinstance(pairs, int) and 0 < pairs <= MAX_PAIRS and routed_offsets(node) is not None
+    is_few = isinstance(pairs, int) and 0 < pairs <= MAX_PAIRS
+    return (is_few or RoutedSort.of(arguments(node)["self"]) is not None) and routed_offsets(node) is not None
 
 
 def rewrite(node: Node) -> Rewrite:
@@ -35,11 +37,12 @@ def rewrite(node: Node) -> Rewrite:
 
 
 def _build(call: Node, sort: ExpertSort, graph: Builder) -> Node:
-    counting = CountingSort.build(graph.at(call), sort.ids, sort.experts)
+    counting = RoutedSort.of(sort.ids, sort.experts) or CountingSort.build(graph.at(call), sort.ids, sort.experts)
+    counted = sort  # Later rewrites read only the ids' size and range, and the unsorted ones may be gone by then.
     for output in list(call.users):
         if is_output(output, 0, *SORTS):
             sorted_ids = replace_now(graph, output, partial(counting.build_sorted, vector=sort.ids))
-            sort = replace(sort, sorted_ids=sorted_ids) if output is sort.sorted_ids else sort
+            counted = replace(sort, ids=sorted_ids, sorted_ids=sorted_ids) if output is sort.sorted_ids else counted
             continue
         for reader in list(output.users):
             if build := _without_order(reader, output, counting, sort.ids):
@@ -47,11 +50,11 @@ def _build(call: Node, sort: ExpertSort, graph: Builder) -> Node:
         if output.users:
             replace_now(graph, output, partial(counting.build_order, ids=sort.ids))
     offs = counting.build_offsets(graph)
-    offs.meta[COUNTED_SORT] = sort
+    offs.meta[COUNTED_SORT] = counted
     return offs
 
 
-def _without_order(reader: Node, order: Node, counting: CountingSort, ids: Node) -> Callable[[Builder], Node] | None:
+def _without_order(reader: Node, order: Node, counting: PairSort, ids: Node) -> Callable[[Builder], Node] | None:
     """Returns a way to the reader's result without the permutation, which would take a kernel of its own."""
     if is_call(reader, aten.div.Tensor_mode) and reader.kwargs["rounding_mode"] in ("floor", "trunc"):
         repeats = reader.args[1]

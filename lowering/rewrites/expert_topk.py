@@ -10,10 +10,10 @@ import torch
 from torch.fx import Node
 
 from cutlass_ops.lowering.builder import Builder
-from cutlass_ops.lowering.nodes import CAST, arguments, aten, is_call, is_output, value
+from cutlass_ops.lowering.nodes import arguments, aten, is_call, value
 from cutlass_ops.lowering.outcome import Rewrite
-from cutlass_ops.lowering.patterns.expert_ids import CLAMPS, KEEPS_VALUES, SORTS
-from cutlass_ops.lowering.patterns.expert_matmuls import GatheredBmm, is_routed, routed_offsets
+from cutlass_ops.lowering.patterns.expert_ids import IS_TOPK
+from cutlass_ops.lowering.patterns.expert_matmuls import chosen_experts
 from cutlass_ops.lowering.patterns.expert_replacing import replace_now
 from cutlass_ops.lowering.rounding import keep_rounding
 from cutlass_ops.ops.checks import FLOATS
@@ -21,9 +21,6 @@ from cutlass_ops.ops.checks import FLOATS
 MAX_EXPERTS = 256  # Inductor sorts a row in the registers of one block.
 MAX_TOKENS = 128
 DEVICES = ("cuda",)  # The CPU's `topk` settles a tie in another way.
-
-_ON_THE_WAY = (*KEEPS_VALUES, *CLAMPS, CAST, aten.index.Tensor, aten.permute.default, aten.expand.default)
-_SPELLED_BMM = (aten.mul.Tensor, aten.sum.dim_IntList)
 
 
 def is_candidate(node: Node) -> bool:
@@ -41,29 +38,13 @@ def is_candidate(node: Node) -> bool:
         return False
     is_small = scores.shape[-1] <= MAX_EXPERTS and scores.shape[:-1].numel() <= MAX_TOKENS
     # Without `sorted`, the order is PyTorch's own, and a model may have come to rely on it.
-    return is_small and given["largest"] and given["sorted"] and _chosen_experts(node) is not None
+    return is_small and given["largest"] and given["sorted"] and chosen_experts(node) is not None
 
 
 def rewrite(node: Node) -> Rewrite:
-    chosen = _chosen_experts(node)
+    chosen = chosen_experts(node)
     assert chosen is not None
     return Rewrite(chosen, partial(_build, node, chosen))
-
-
-def _chosen_experts(topk: Node) -> Node | None:
-    """Returns the indices, if they are the expert ids of a matmul that is routed."""
-    return next((user for user in topk.users if is_output(user, 1, topk.target) and _names_experts(user)), None)
-
-
-def _names_experts(node: Node) -> bool:
-    for user in node.users:
-        if is_call(user, *SORTS) and routed_offsets(user):
-            return True
-        if (bmm := GatheredBmm.of(user)) and node is not bmm.rows and is_routed(bmm):
-            return True
-        if is_call(user, *_ON_THE_WAY, *_SPELLED_BMM) and _names_experts(user):
-            return True
-    return False
 
 
 def _build(topk: Node, chosen: Node, graph: Builder) -> Node:
@@ -72,7 +53,9 @@ def _build(topk: Node, chosen: Node, graph: Builder) -> Node:
     ranked = graph.at(topk).call(aten.sort.stable, given["self"], stable=True, dim=-1, descending=True)
     for output in [user for user in topk.users if user is not chosen]:
         replace_now(graph, output, partial(_build_head, ranked, output, given["k"]))
-    return _build_head(ranked, chosen, given["k"], graph)
+    ids = _build_head(ranked, chosen, given["k"], graph)
+    ids.meta[IS_TOPK] = True
+    return ids
 
 
 def _build_head(ranked: Node, output: Node, k: int, graph: Builder) -> Node:

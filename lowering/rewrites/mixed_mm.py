@@ -1,9 +1,9 @@
-"""A matmul by a weight of 8-bit integers, with its scales, bias and activation, becomes `mixed_mm`.
+"""A matmul by a weight of 8-bit integers or of e4m3, with its scales, bias and activation, becomes `mixed_mm`.
 
 The op's 8-bit format is plain `[N, K]` bytes, so it reads the weight where it is.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -30,8 +30,8 @@ from cutlass_ops.lowering.patterns.epilogue import Epilogue, match_limited_epilo
 from cutlass_ops.lowering.patterns.integer_weight import IntegerWeight, match_integer_weight
 from cutlass_ops.lowering.patterns.matmul import half_operands, is_half_matmul
 from cutlass_ops.lowering.patterns.matvec import matvec_operands
+from cutlass_ops.lowering.patterns.packed import PackedNodes, build_product, takes_residual
 from cutlass_ops.lowering.patterns.steps import origin_of
-from cutlass_ops.ops import mixed_mm
 from cutlass_ops.ops.checks import FLOATS, HALF, either
 from cutlass_ops.ops.packed_layout import GROUP_SIZES
 
@@ -63,13 +63,14 @@ class _Call:
             return False
         if not all(known(value(scale).numel() == 1) for scale in epilogue.row_scales):
             return False
-        # The op takes no residual. That of a single row can go as a bias.
+        return epilogue.residual is None or self.is_a_bias(epilogue) or takes_residual(self.a, self.node, 8)
+
+    def is_a_bias(self, epilogue: Epilogue) -> bool:
+        """Returns whether the residual is that of a single row, which can go as a bias on any card."""
+        if epilogue.residual is None or epilogue.bias or epilogue.activation:
+            return False
         width = value(self.node).shape[-1]
-        return epilogue.residual is None or (
-            not (epilogue.bias or epilogue.activation)
-            and known(value(self.node).numel() == width)
-            and known(value(epilogue.residual).numel() == width)
-        )
+        return known(value(self.node).numel() == width) and known(value(epilogue.residual).numel() == width)
 
 
 def is_candidate(node: Node) -> bool:
@@ -103,7 +104,7 @@ def rewrite(node: Node) -> Rewrite | Skip:
     epilogue = match_limited_epilogue(node, call.addend, a.dtype, call.fits)
     if epilogue is None:
         return Skip("the product is read in float32, or addmm adds more than a bias")
-    if reason := routing.why_stock_is_better("mixed_mm", a.device, m=m, n=n, k=k, bits=8):
+    if reason := routing.why_stock_is_better("mixed_mm", a.device, m=m, n=n, k=k, bits=8, encoding=weight.encoding):
         return Skip(reason)
     if value(weight.integers).ndim == 2 and (reason := routing.why_copy_is_needed(value(weight.integers))):
         return Skip(reason)
@@ -150,18 +151,10 @@ def _build(call: _Call, epilogue: Epilogue, graph: Builder) -> Node:
     if zeros is not None:  # The op's integer zeros must be in the weight's own range.
         is_in_range = value(zeros).dtype == value(integers).dtype
         zeros = _build_table(graph, graph.cast(zeros, torch.int16 if is_in_range else torch.float32), n)
-    bias = epilogue.bias or epilogue.residual
-    product = graph.call(
-        mixed_mm.OP,
-        rows,
-        integers,
-        _build_table(graph, _build_scales(call, epilogue, graph), n),
-        zeros,
-        8,
-        value(integers).dtype == torch.int8,
-        bias=bias and graph.reshape(bias, [n]),
-        activation=epilogue.activation,
-    )
+    scales, dtype = _build_table(graph, _build_scales(call, epilogue, graph), n), value(integers).dtype
+    packed = PackedNodes(integers, scales, zeros, None, 8, dtype == torch.int8, weight.encoding)
+    terms = replace(epilogue, bias=epilogue.residual, residual=None) if call.is_a_bias(epilogue) else epilogue
+    product = build_product(graph, rows, packed, terms)
     if not same_shape(value(call.node).shape[:-1], outer):  # Inductor's function has also taken over a reshape.
         product = graph.call(aten.reshape.default, product, call.node.args[-1])
     elif len(outer) != 1:

@@ -20,17 +20,17 @@ _TRITON_DOT = re.compile(r"\.dot(_scaled)?\(")
 
 
 def is_candidate(node: Node) -> bool:
-    return _kind(node) is not None
+    return guess_kind(node) is not None
 
 
 def rewrite(node: Node) -> Skip:
     maker = "a Triton kernel" if triton_kernel_of(node) else "an op that the compiler cannot look into"
-    kind = _kind(node)
+    kind = guess_kind(node)
     stock = "F.scaled_dot_product_attention" if kind == "attention" else "F.linear, torch._scaled_mm and the like"
     return Skip(f"it looks like {kind} inside {maker}; only what is written with {stock} can be routed")
 
 
-def _kind(node: Node) -> str | None:
+def guess_kind(node: Node) -> str | None:
     """Guesses what a kernel does from its name or its Triton source, and from the tensors that it takes."""
     op, kernel = wrapped_op(node) or node.target, triton_kernel_of(node)
     is_foreign = isinstance(op, torch._ops.OpOverload) and op.namespace not in _NOT_OPAQUE

@@ -51,7 +51,7 @@ def rewrite(node: Node) -> Rewrite:
         if norm is None:
             return graph.call(quantize.OP, x, given["dtype"], granularity)
         rows = graph.reshape(norm.x, [-1, graph.size(norm.x, value(norm.x).ndim - 1)])
-        return graph.call(quantize.OP, rows, given["dtype"], granularity, norm_weight=norm.weight, eps=norm.eps)
+        return graph.call(quantize.OP, rows, given["dtype"], granularity, **norm.arguments)
 
     return Rewrite(node, build, ("norm",) if norm else ())
 

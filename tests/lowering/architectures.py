@@ -15,6 +15,10 @@ NEW_TOKENS = 6
 
 _SLIDING = dict(sliding_window=WINDOW)
 _BOTH_KINDS = dict(layers=2, layer_types=["sliding_attention", "full_attention"], head_dim=64, **_SLIDING)
+# transformers 5.17 cannot make a chunked mask for a static cache.
+_NO_CHUNKS = dict(layer_types=["full_attention"], head_dim=64)
+_HYBRID = dict(layers=2, layer_types=["linear_attention", "full_attention"], head_dim=64, linear_num_key_heads=2)
+_HYBRID |= dict(linear_num_value_heads=4, linear_key_head_dim=32, linear_value_head_dim=32)
 
 # By the name in the docs: transformers' prefix, and what differs from `tiny_model`.
 CONFIGS = {
@@ -29,6 +33,9 @@ CONFIGS = {
     "Mixtral": ("Mixtral", dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=64, head_dim=64)),
     "Qwen3-MoE": ("Qwen3Moe", dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64, head_dim=64)),
     "gpt-oss": ("GptOss", dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=64, **_BOTH_KINDS)),
+    "Llama 4": ("Llama4Text", dict(num_local_experts=4, intermediate_size=64, intermediate_size_mlp=64, **_NO_CHUNKS)),
+    "Qwen3.5": ("Qwen3_5Text", _HYBRID),
+    "DeepSeek-V3": ("DeepseekV3", dict(num_key_value_heads=4, q_lora_rank=None, kv_lora_rank=128)),
     "Whisper's decoder": ("Whisper", {}),
     "GPT-J": ("GPTJ", dict(rotary_dim=16, bos_token_id=None)),
 }
@@ -46,6 +53,10 @@ def build(name, experts=None, device="cpu"):
     if experts:
         model.set_experts_implementation(experts)
         pin_routing(_as_mixtral(model) if name == "gpt-oss" else model)
+    if name == "Llama 4":
+        pin_routing(_llama4_as_mixtral(model))
+        # transformers' own returns this one model uncompiled.
+        model.get_compiled_call = lambda config: torch.compile(model.__call__, **config.to_dict())
     return model.to(device)
 
 
@@ -98,5 +109,15 @@ def _as_mixtral(model):
             bias[..., :count] = 0
         mlp = SimpleNamespace(gate=layer.mlp.router, experts=SimpleNamespace(down_proj=layer.mlp.experts.down_proj.mT))
         layers.append(SimpleNamespace(self_attn=layer.self_attn, mlp=mlp))
+    config = SimpleNamespace(num_experts=count, num_experts_per_tok=model.config.num_experts_per_tok)
+    return SimpleNamespace(config=config, model=SimpleNamespace(embed_tokens=model.model.embed_tokens, layers=layers))
+
+
+def _llama4_as_mixtral(model):
+    count, (layer,) = model.config.num_local_experts, model.model.layers
+    block = layer.feed_forward
+    block.shared_expert.down_proj.weight[:count] = 0
+    mlp = SimpleNamespace(gate=block.router, experts=SimpleNamespace(down_proj=block.experts.down_proj.mT))
+    layers = [SimpleNamespace(self_attn=layer.self_attn, mlp=mlp)]
     config = SimpleNamespace(num_experts=count, num_experts_per_tok=model.config.num_experts_per_tok)
     return SimpleNamespace(config=config, model=SimpleNamespace(embed_tokens=model.model.embed_tokens, layers=layers))

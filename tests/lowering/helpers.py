@@ -64,8 +64,9 @@ def allocations(report):
 
 
 def only_reason(report):
+    """That of the one call, whose backward may be there too."""
     assert not report.rewrites
-    (skipped,) = report.skipped
+    (skipped,) = (call for call in report.skipped if not call.op.endswith("_backward"))
     return skipped.reason
 
 

@@ -19,31 +19,39 @@ pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `fun
 EXPERTS = ("grouped_mm", "batched_mm")
 CASES = [(name, experts) for name in CONFIGS for experts in (EXPERTS if name in WITH_EXPERTS else [None])]
 WITH_CODEGEN = [("Gemma 2", None), ("gpt-oss", "batched_mm")]
+WITH_OWN_TESTS = ("Llama 4", "Qwen3.5")  # of the default route, in test_dense_experts.py and test_delta_net.py
 # What only the one form of experts has.
 BOOKKEEPING = {"weight gather", "sentinel mask", "row weight"}
+ATTENTIONS = {"decode_attention", "latent_attention"}
 
 
 def documented():
     """For each model in the table: what is folded into attention and into experts, and the other ops."""
-    lines = (Path(__file__).parents[2] / "docs" / "models.md").read_text().splitlines()
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.count("|") == 5][2:]
-    return {name: [set(re.findall("`(.+?)`", cell)) for cell in cells] for name, *cells in rows}
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    lines = page[page.index("| model | folded") :].split("\n\n")[0].splitlines()[2:]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    return {
+        name: [set(re.findall("`(.+?)`", cell)) for cell in cells]
+        for names, *cells in rows
+        for name in names.split(", ")
+    }
 
 
 def observed(report):
-    def folded_into(op):
-        return {name for call in report.rewrites if call.op == op for name in call.folded} - BOOKKEEPING
+    def folded_into(*ops):
+        return {name for call in report.rewrites if call.op in ops for name in call.folded} - BOOKKEEPING
 
-    others = {call.op for call in report.rewrites} - {"decode_attention", "grouped_mm"}
-    return [folded_into("decode_attention"), folded_into("grouped_mm"), others]
+    others = {call.op for call in report.rewrites} - {*ATTENTIONS, "grouped_mm"}
+    return [folded_into(*ATTENTIONS), folded_into("grouped_mm"), others]
 
 
 def assert_every_layer_is_routed(model, name, report):
     config = model.config
     layers = report.graphs * (config.decoder_layers if config.is_encoder_decoder else config.num_hidden_layers)
+    layers -= report.graphs * (getattr(config, "layer_types", None) or []).count("linear_attention")
     ops = [call.op for call in report.rewrites]
-    assert ops.count("decode_attention") == layers * (2 if config.is_encoder_decoder else 1) > 0
-    assert ops.count("grouped_mm") == layers * (2 if name in WITH_EXPERTS else 0)
+    assert sum(map(ops.count, ATTENTIONS)) == layers * (2 if config.is_encoder_decoder else 1) > 0
+    assert ops.count("grouped_mm") == layers * (2 if name in (*WITH_EXPERTS, "Llama 4") else 0)
     # The rotary embedding has a `bmm` of its own, in float32.
     assert not re.search(r'"bf16.* = torch.ops.aten.bmm\.|aten\.(_grouped_mm|_scaled_dot_product\w+)\.', report.after)
 
@@ -88,6 +96,8 @@ def test_generate(name, experts):
 def test_generate_on_our_kernels(name, cuda, monkeypatch):
     # The dense layers stay on stock, which saves compiling a kernel for each of their epilogues.
     monkeypatch.setenv("CUTLASS_OPS_DISABLE", "mm,dual_mm,merged_mm,norm")
+    if name == "DeepSeek-V3":  # Its attention has a Triton kernel alone.
+        monkeypatch.delenv("CUTLASS_OPS_KERNELS")
 
     report = generate_and_check(name, "grouped_mm" if name in WITH_EXPERTS else None, cuda, "reduce-overhead")
 
@@ -112,7 +122,8 @@ def first_step(model):
 
 
 @pytest.mark.parametrize(
-    ("name", "tuning"), [*((name, False) for name in CONFIGS), ("Mixtral", True), ("gpt-oss", True)]
+    ("name", "tuning"),
+    [*((name, False) for name in CONFIGS if name not in WITH_OWN_TESTS), ("Mixtral", True), ("gpt-oss", True)],
 )
 def test_default_route_on_an_h100(name, tuning, default_route):
     """Under that tuning, as with torchao or max-autotune, a `bmm` of one row comes as a product and a sum."""

@@ -300,7 +300,7 @@ def test_dynamic_query_count_with_a_known_bound():
 STAYS = {
     "torch.float32, not bf16 or fp16": lambda: (sdpa, *inputs(dtype=torch.float32)),
     "head size is 12": lambda: (sdpa, *inputs(head_size=12)),
-    "head size is 264": lambda: (sdpa, *inputs(head_size=264)),
+    "head size is 520": lambda: (sdpa, *inputs(head_size=520)),
     "a gradient is needed": lambda: (sdpa, *(x.clone().requires_grad_() for x in inputs())),
     "log-sum-exp": lambda: (lambda *qkv: aten._scaled_dot_product_flash_attention_for_cpu(*qkv), *inputs()),
     "math backend": lambda: (lambda *qkv: sdpa(*qkv, dropout_p=0.5), *inputs()),

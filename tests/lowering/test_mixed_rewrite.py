@@ -79,7 +79,6 @@ FORMS = {
         lambda x, w, groups, zeros, **_: F.linear(x, in_groups(x, w, groups, zeros.int() * 4)),
         ("group scales", "zeros"),
     ),
-    "residual left out": (lambda x, w, column, residual, **_: product(x, w) * column + residual, (COLUMN,)),
     "row scale left out": (lambda x, w, column, **_: product(x, w) * column * column[:, None], (COLUMN,)),
 }
 
@@ -90,6 +89,19 @@ def test_form(name, dtype):
     layer, folded = FORMS[name]
 
     check(layer, inputs(dtype=dtype), [("mixed_mm", *folded)])
+
+
+def test_a_residual_is_added_by_the_matmul():
+    given = inputs(dtype=FP16)
+
+    check(
+        lambda x, w, column, residual, **_: product(x, w) * column + residual,
+        given,
+        [("fused_mixed_mm", COLUMN, "residual")],
+    )
+    check(
+        lambda x, w, residual, **_: torch.addmm(residual, x, w.t().to(x.dtype)), given, [("fused_mixed_mm", "residual")]
+    )
 
 
 def test_one_row_spelled_as_a_sum_takes_its_residual():
@@ -128,7 +140,6 @@ STAYS = {
     "not contiguous along K": lambda x, w, **_: x @ w.to(x.dtype),
     "32, 64 or 128": lambda x, w, groups, **_: F.linear(x, in_groups(x, w, groups.repeat(1, 2, 1))),
     "alpha or beta": lambda x, w, bias, **_: torch.addmm(bias, x, w.t().to(x.dtype), alpha=2),
-    "more than a bias": lambda x, w, residual, **_: torch.addmm(residual, x, w.t().to(x.dtype)),
     "one value a tensor, a column": lambda x, w, column, **_: product(x, w) * column[:, None],
 }
 
@@ -196,7 +207,7 @@ def test_torchao_traced_for_a_gpu_reads_the_weight_in_place(default_route, granu
     assert allocations(report) == [*tables, f"({tokens}, 128)"]
 
 
-def test_siblings_stay_apart_after_a_norm_of_ours():
+def test_siblings_are_gated_after_a_norm_of_ours():
     mlp, x, weight = quantized(GatedMLP(), "weight only"), half(2, 3, 128), half(128)
 
     def layer(x):
@@ -205,7 +216,7 @@ def test_siblings_stay_apart_after_a_norm_of_ours():
 
     result, report = run_pass(layer, x)
 
-    assert routed(report) == [("rms_norm",), ("mixed_mm", COLUMN, "silu"), ("mixed_mm", COLUMN)]
+    assert routed(report) == [("rms_norm",), ("fused_mixed_mm", COLUMN, "silu", "gate")]
     assert worst_row_error(result, layer(x)) < 2 * BF16_EPS  # Eagerly, each of six steps rounds.
 
 
@@ -220,7 +231,7 @@ def test_mixed_linear_is_lowered(bits, group_size, symmetric):
             assert torch.equal(compiled(x), layer(x))
 
     assert report.graphs == 1
-    assert [(call.op, call.replaces) for call in report.rewrites] == [("mixed_mm", None)]
+    assert routed(report) == [("mixed_mm", "bias")]
     assert len(kernel_calls(report)) == len(allocations(report)) == 1
 
 

@@ -72,10 +72,10 @@ def test_scaled_addmm_stays(factor):
     assert "alpha or beta" in only_reason(report)
 
 
-def test_float32_is_not_looked_at():
+def test_float32_stays():
     _, report = run_pass(FOLDED["linear"][0], *inputs(dtype=torch.float32))
 
-    assert not report.rewrites and not report.skipped
+    assert "float32" in only_reason(report)
 
 
 def test_either_layout_is_read_where_it_is():
