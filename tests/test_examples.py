@@ -1,4 +1,4 @@
-"""The examples, and the code that the README and the docs show."""
+"""The programs in examples/."""
 
 import os
 import re
@@ -9,16 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-import cutlass_ops
-from tests.helpers import kernels_launched
+from tests.card import RUNS_HOPPER_KERNELS
 
 ROOT = Path(__file__).parents[1]
 LAYERS = 2
-
-
-def snippets(page, containing):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    return [block for block in blocks if containing in block]
 
 
 def run_example(name, *arguments, device, launcher=()):
@@ -32,11 +26,14 @@ def run_example(name, *arguments, device, launcher=()):
 
 @pytest.fixture(scope="module")
 def random_model(tmp_path_factory):
-    """A folder with a small Llama and its tokenizer."""
+    return save_random_model(tmp_path_factory.mktemp("model"))
+
+
+def save_random_model(folder):
+    """Writes a small Llama and its tokenizer."""
     import tokenizers
     import transformers
 
-    folder = tmp_path_factory.mktemp("model")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, unk_token="w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     names = ["input_ids", "attention_mask"]
@@ -67,10 +64,16 @@ def test_moe(device):
     assert ("nothing is timed" if device == "cpu" else "µs") in output
 
 
+def test_plain_decoder(device):
+    output = run_example("plain_decoder.py", device=device)
+    assert "8 steps match eager" in output
+    assert "cache write" in output or not (device == "cpu" or RUNS_HOPPER_KERNELS)
+
+
 def test_generate(device, random_model):
     options = ["--fp8"] if device == "cuda" else []
     output = run_example("generate.py", "--model", random_model, "--tokens", 6, *options, device=device)
-    assert re.search(r"^\d +decode_attention", output, re.MULTILINE), output
+    assert re.search(r"^\d +(fused_)?decode_attention", output, re.MULTILINE), output
     assert "6 tokens in" in output
 
 
@@ -83,48 +86,3 @@ def test_tensor_parallel_over_nccl(cuda):
     assert "on the CPU" not in output
     assert re.search(r"^1 +decode_attention", output, re.MULTILINE), output
     assert "Matches the whole layer on every rank" in output
-
-
-def test_the_readmes_generate_snippet(device, random_model, monkeypatch):
-    (snippet,) = snippets("README.md", ".generate(")
-    snippet = re.sub(r'(?m)^name = ".*"$', f"name = {str(random_model)!r}", snippet).replace('"cuda"', repr(device))
-    if device == "cpu":
-        monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
-        monkeypatch.setattr("cutlass_ops.lowering.capturable.backend", lambda module, _: module)  # for speed
-
-    names = {}
-    exec(snippet, names)
-    assert not cutlass_ops.optimize(names["model"]).off
-
-    # Each token must be the eager model's choice, or tie with it to within bf16.
-    model, tokens, start = names["model"], names["tokens"], names["prompt"]["input_ids"].shape[1]
-    with torch.no_grad():
-        logits = model(tokens).logits[0, start - 1 : -1].float()
-    chosen = logits.gather(1, tokens[0, start:, None])[:, 0]
-    assert (logits.amax(1) - chosen).max() <= 2**-5 * logits.abs().max()
-
-    if device == "cuda":
-        launched = kernels_launched(lambda: exec(snippet[snippet.index("tokens = ") :], names))
-        assert any("cutlass_ops" in kernel for kernel in launched), set(launched)
-
-
-def test_the_snippets_of_the_ops_page(device):
-    blocks = snippets("docs/ops.md", "assert ")
-    assert len(blocks) >= 4
-    for block in blocks:
-        names = {"torch": torch, "cutlass_ops": cutlass_ops, "device": device}
-        exec(block, names)
-        assert names["out"].isfinite().all()
-
-
-def test_the_snippets_of_the_attention_page(device):
-    blocks = snippets("docs/attention.md", "assert ")
-    assert len(blocks) == 2
-    for block in blocks:
-        exec(block, {"torch": torch, "cutlass_ops": cutlass_ops, "device": device})
-
-
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))])
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text())
-    assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []

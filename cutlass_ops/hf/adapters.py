@@ -1,7 +1,7 @@
 """Merges peft's adapters into prepared linears whose scale is a parameter beside the weight.
 
 peft adds an adapter to the stored values, which for int8 rounds it away. So it is given the weight that they stand for,
-and the sum is quantized again, as peft itself does for torchao.
+and the sum is quantized again, as peft itself does for torchao. A packed weight refuses to merge.
 """
 
 from collections.abc import Iterator
@@ -12,18 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cutlass_ops.hf.routes import LinearRoute
+from cutlass_ops.hf.routes import LinearRoute, PackedRoute
 from cutlass_ops.kernels.runtime.layout import ceil_div
+from cutlass_ops.ops.packed_weight import PackedWeight
 from cutlass_ops.ops.scales import BLOCK
 
 
 def adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """Takes over the merging of `parent`, if it is an adapter around a prepared linear."""
-    if (
-        name == "base_layer"
-        and hasattr(parent, "merge")
-        and isinstance(getattr(child, "cutlass_ops", None), LinearRoute)
-    ):
+    is_ours = isinstance(getattr(child, "cutlass_ops", None), (LinearRoute, PackedRoute))
+    if name == "base_layer" and hasattr(parent, "merge") and is_ours:
         merger = _Merger(parent)
         vars(parent).update(merge=merger.merge, unmerge=merger.unmerge)
 
@@ -48,6 +46,10 @@ class _Merger:
 def _dequantized(layer: Any) -> Iterator[None]:
     """Gives the layer its weight in fp32, and afterwards writes that back in the layer's format."""
     route, stored = layer.cutlass_ops, layer.weight
+    if isinstance(stored, PackedWeight):
+        raise ValueError(
+            "an adapter cannot be merged into a packed weight, whose rounding would lose it; keep it apart"
+        )
     if stored.dtype.itemsize > 1:
         yield
         return

@@ -1,6 +1,7 @@
 """The attention function of `attn_implementation="cutlass_ops"`."""
 
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +10,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import cutlass_ops
 from cutlass_ops.hf.masks import check_model
-from cutlass_ops.ops.attend.checks import MAX_HEAD_SIZE
+from cutlass_ops.kernels.runtime import dispatch
+from cutlass_ops.kernels.runtime.limits import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE
 from cutlass_ops.ops.checks import HALF
 from cutlass_ops.ops.decode_attention import MAX_QUERIES
 
 # A model hands all of its keyword arguments down. These, like its flags, are meant for other layers.
-_FOR_OTHER_LAYERS = (
+FOR_OTHER_LAYERS = (
     "cache_position",
     "encoder_hidden_states",
     "image_grid_thw",
@@ -39,6 +41,19 @@ _FOR_OTHER_LAYERS = (
 _BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k"  # of the sequences that are packed into one row
 
 
+class PagedCall(NamedTuple):
+    """A layer's call in continuous batching. The tensors are the new tokens alone, as `[1, H, T, D]`."""
+
+    module: Any
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float | None
+    softcap: float | None
+    sinks: Tensor | None
+    is_plain: bool  # causal, with no mask, bias or dropout
+
+
 def attention_forward(
     module: nn.Module,
     query: Tensor,
@@ -54,13 +69,14 @@ def attention_forward(
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
     output_attentions: bool | None = False,
+    paged_batch: Callable[[PagedCall], Tensor] | None = None,
     **others: object,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output as `[B, Q, Hq, D]`, and the softmax's weights if they are asked for.
 
     As with SDPA, the mask alone holds the window, so `sliding_window` is not read. Without a mask, a causal layer's
     queries are the first tokens, or its one query is the last. `s_aux` is a sink for each head, and `indices` lists the
-    keys that a sparse attention has selected for each query.
+    keys that a sparse attention has selected for each query. In continuous batching, `paged_batch` has the cache.
     """
     check_model(type(module).__module__)
     if query.shape[0] == 1 and all(others.get(name) is not None for name in _BOUNDS):
@@ -68,8 +84,15 @@ def attention_forward(
         is_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
         attention_mask = _packed(attention_mask, is_causal, query.shape[2], key.shape[2], *bounds)
     for name, given in others.items():
-        if given is not None and not isinstance(given, bool) and name not in _FOR_OTHER_LAYERS:
+        if given is not None and not isinstance(given, bool) and name not in FOR_OTHER_LAYERS:
             raise ValueError(f'attn_implementation="cutlass_ops" does not take {name}; use "sdpa" or "eager"')
+    if paged_batch is not None:
+        is_plain = (
+            bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+            and (attention_mask is None or attention_mask.numel() == 0)
+            and not (dropout or output_attentions or position_bias is not None or indices is not None)
+        )
+        return paged_batch(PagedCall(module, query, key, value, scaling, softcap, s_aux, is_plain)), None
 
     mask, queries = attention_mask, query.shape[2]
     causal = False
@@ -79,9 +102,9 @@ def attention_forward(
         key, value = key[:, :, :queries], value[:, :, :queries]
         position_bias = None if position_bias is None else position_bias[..., :queries]
 
-    fits = not dropout and not output_attentions and ops_take(query, key, value, mask, s_aux, position_bias)
-    is_decode = queries <= MAX_QUERIES
-    on_ops = fits and (is_decode or softcap is None)
+    is_decode, extras = queries <= MAX_QUERIES, (mask, s_aux, position_bias)
+    fits = ops_take(query, key, value, *extras) if is_decode else prefill_takes(query, key, value, softcap, *extras)
+    on_ops = fits and not dropout and not output_attentions
     on_sdpa = not on_ops and softcap is None and s_aux is None and not output_attentions
 
     takes_flag = on_sdpa or (on_ops and queries == key.shape[2])
@@ -105,7 +128,7 @@ def attention_forward(
             ),
         )
     else:
-        out = prefill(query, key, value, s_aux, bias=mask, scale=scaling, causal=causal)
+        out = prefill(query, key, value, s_aux, bias=mask, scale=scaling, causal=causal, softcap=softcap)
     return out.transpose(1, 2).contiguous(), weights if output_attentions else None
 
 
@@ -121,8 +144,22 @@ def ops_take(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> bool:
         and k.shape == v.shape
         and q.shape[0] == k.shape[0]
         and q.shape[3] % 8 == 0
-        and q.shape[3] <= MAX_HEAD_SIZE
+        and q.shape[3] <= (MAX_WIDE_HEAD_SIZE if _has_new_forms(q.device) else MAX_HEAD_SIZE)
     )
+
+
+def prefill_takes(q: Tensor, k: Tensor, v: Tensor, softcap: float | None, *extras: Tensor | None) -> bool:
+    """As `ops_take`, for `attention`, whose values may be narrower than its keys."""
+    if not _has_new_forms(q.device):
+        return softcap is None and ops_take(q, k, v, *extras)
+    fits = v.dtype == k.dtype and v.shape[:3] == k.shape[:3] and v.shape[3] % 8 == 0 and v.shape[3] <= k.shape[3]
+    return fits and ops_take(q, k, k, v, *extras)
+
+
+@torch.compiler.assume_constant_result
+def _has_new_forms(device: torch.device) -> bool:
+    """Whether to use wide heads, and in prefill a softcap and narrower values."""
+    return dispatch.why_never_run(device) is None
 
 
 def _packed(mask: Tensor | None, causal: bool, queries: int, keys: int, q_bounds: Tensor, k_bounds: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from cutlass_ops.hf import adapters
 from cutlass_ops.hf.formats import COMPRESSED_TENSORS, identify
 from cutlass_ops.hf.routes import LayoutError, Route
 
-_KNOWN_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "torchao")
+METHOD = "cutlass_ops"  # the `quant_method` of a model whose quantized layers we made
+_KNOWN_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "torchao", METHOD)
 
 
 @dataclass
@@ -49,7 +50,7 @@ def prepare(model: nn.Module) -> Prepared:
     routes, report = _read(layers)
     _settle_decompression(layers, report)
     for name in report.changed:
-        _install(layers[name], routes[name])
+        install(layers[name], routes[name])
         parent, _, attribute = name.rpartition(".")
         adapters.adopt(layers[parent], attribute, layers[name])
 
@@ -105,7 +106,8 @@ def _settle_decompression(layers: dict[str, Any], report: Prepared) -> None:
         vars(owner).pop("ct_decompress_hook").remove()
 
 
-def _install(layer: Any, route: Route) -> None:
+def install(layer: Any, route: Route) -> None:
+    """Makes the layer run the route in place of its own forward."""
     routed = _Routed(layer)
     layer.cutlass_ops, layer._apply = route, routed.apply
     # On a model that spans devices, accelerate has wrapped the forward to move its inputs.

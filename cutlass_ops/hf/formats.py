@@ -1,7 +1,9 @@
 """One reader for each format. It returns the route of a layer, or raises `LayoutError`, and changes nothing."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -9,12 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cutlass_ops.hf.routes import ExpertsRoute, LayoutError, LinearRoute, Projection, Route, Scheme, scaled_linear
+from cutlass_ops.kernels.gemm.epilogue.gate import Gate
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
+from cutlass_ops.ops.matmul import TORCH_MATH
+from cutlass_ops.ops.packed_weight import PackedWeight
 
 Reader = Callable[[Any], Route]
 _Projection = TypeVar("_Projection", bound=Projection)
 
 COMPRESSED_TENSORS = "compressed-tensors"
+FORMAT = "cutlass_ops_format"  # the attribute of a layer whose quantized weight we made
 
 
 def identify(layer: nn.Module) -> tuple[str, Reader] | None:
@@ -23,6 +29,8 @@ def identify(layer: nn.Module) -> tuple[str, Reader] | None:
     Classes go by name: their packages need not be installed, and a subclass may compute something else.
     """
     kind = type(layer)
+    if hasattr(layer, FORMAT):
+        return getattr(layer, FORMAT), attrgetter("cutlass_ops")
     if kind.__module__.startswith("transformers.integrations.") and kind.__name__ in _TRANSFORMERS_LAYERS:
         return _TRANSFORMERS_LAYERS[kind.__name__]
     if getattr(layer, "quantization_scheme", None) is not None:
@@ -65,22 +73,36 @@ def _fine_grained_experts(layer: Any) -> ExpertsRoute:
     inner = layer.gate_up_proj.shape[1] // 2
     if scheme.weights == "block" and inner % BLOCK:
         raise LayoutError(f"its gate has {inner} rows, so a block might or might not span the gate and up halves")
-    up = projection("gate_up_proj", "gate_up_proj_activation_scale")
-    if not _is_swiglu(layer._apply_gate, layer.gate_up_proj.device):
+    return experts_route(layer, projection("gate_up_proj", "gate_up_proj_activation_scale"), down)
+
+
+def experts_route(layer: Any, up: Projection, down: Projection) -> ExpertsRoute:
+    gates = [Gate(activation="silu")] if layer.has_gate else []
+    limit, alpha = (getattr(layer, name, None) for name in ("limit", "alpha"))
+    in_blocks = up.scheme is not None and up.scheme.weights == "block"
+    if gates and not in_blocks and all(isinstance(x, (int, float)) and 0 < x < math.inf for x in (limit, alpha)):
+        gates.append(Gate(True, limit, alpha, 1.0, "silu"))  # gpt-oss's
+    weight = getattr(layer, up.weight)
+    if isinstance(weight, PackedWeight) and weight.n % (2 * weight.operand.format(weight.k).block_n):
+        gates = gates[1:]  # Its halves meet inside a block.
+    if (gate := next((gate for gate in gates if _computes(layer._apply_gate, gate, weight.device)), None)) is None:
         return ExpertsRoute(up, down)
     settings = [(name, x) for name, x in vars(layer).items() if x is None or isinstance(x, (int, float))]
-    return ExpertsRoute(up, down, tuple((name, x) for name, x in settings if name != "training" and name[0] != "_"))
+    return ExpertsRoute(
+        up, down, gate, tuple((name, x) for name, x in settings if name != "training" and name[0] != "_")
+    )
 
 
 def _was_loaded(parameter: Tensor) -> bool:
     return getattr(parameter, "_is_hf_initialized", False)
 
 
-def _is_swiglu(gate: Callable[[Tensor], Tensor], device: torch.device) -> bool:
-    """Whether a gate is a plain SwiGLU. It is run to find out, as each release adds other ways to clamp one."""
+def _computes(function: Callable[[Tensor], Tensor], gate: Gate, device: torch.device) -> bool:
+    """Whether a layer's function is this gate. It is run to find out, as each release adds other ways to clamp one."""
     sizes = torch.logspace(-2, 5, 15, device=device)
     pairs = torch.cartesian_prod(*[torch.cat([sizes, -sizes])] * 2)
-    return torch.allclose(gate(pairs), F.silu(pairs[:, :1]) * pairs[:, 1:])
+    rows = torch.cat([pairs, pairs.roll(47, 0)], 1)  # With four columns, halves differ from even and odd ones.
+    return torch.allclose(function(rows), gate.apply(TORCH_MATH, *(rows[:, share] for share in gate.columns(4))))
 
 
 def _fbgemm_linear(layer: Any) -> LinearRoute:
@@ -101,27 +123,32 @@ def _compressed_linear(layer: Any) -> LinearRoute:
     _check_is_linear(layer)
     scheme = layer.quantization_scheme
     weights, inputs = scheme.weights, scheme.input_activations
-    if weights is None or inputs is None or scheme.output_activations is not None:
-        raise LayoutError("it does not quantize just its weight and its inputs")
-    if (weights.num_bits, inputs.num_bits) != (8, 8):
-        raise LayoutError(f"it has {weights.num_bits}-bit weights and {inputs.num_bits}-bit inputs")
-    if not (weights.symmetric and inputs.symmetric):
-        raise LayoutError("it has zero points")
+    ours, is_static = compressed_scheme(weights, inputs if scheme.output_activations is None else None)
     if hasattr(layer, "_original_forward_func"):
         raise LayoutError("it is offloaded")
     if not hasattr(layer, "weight"):
         raise LayoutError("its weight is packed")
     if layer.weight.element_size() > 1:
         raise LayoutError("its weight is not compressed; call prepare before the first forward")
+    return _checked(LinearRoute(ours, "weight", "weight_scale", "input_scale" if is_static else None), layer)
 
+
+def compressed_scheme(weights: Any, inputs: Any) -> tuple[Scheme, bool]:
+    """Returns the scheme for compressed-tensors' arguments, and whether the inputs' scale is static."""
+    if weights is None or inputs is None:
+        raise LayoutError("it does not quantize just its weight and its inputs")
+    if (weights.num_bits, inputs.num_bits) != (8, 8):
+        raise LayoutError(f"it has {weights.num_bits}-bit weights and {inputs.num_bits}-bit inputs")
+    if not (weights.symmetric and inputs.symmetric):
+        raise LayoutError("it has zero points")
     by_weight = {"tensor": "tensor", "channel": "row", "block": "block"}.get(weights.strategy)
     if by_weight is None:
         raise LayoutError(f"its weight is scaled by {weights.strategy}")
     if by_weight == "block":
         _check_blocks(weights.block_structure)
-    input_scale = None
-    if inputs.dynamic is False and inputs.strategy == "tensor":
-        by_input, input_scale = "block" if by_weight == "block" else "tensor", "input_scale"
+    is_static = inputs.dynamic is False and inputs.strategy == "tensor"
+    if is_static:
+        by_input = "block" if by_weight == "block" else "tensor"
     elif inputs.dynamic is True and inputs.strategy in ("tensor", "token"):
         by_input = "tensor" if inputs.strategy == "tensor" else "row"
     elif inputs.dynamic is True and inputs.strategy == "group" and inputs.group_size == BLOCK:
@@ -129,7 +156,9 @@ def _compressed_linear(layer: Any) -> LinearRoute:
     else:
         raise LayoutError(f"its inputs are scaled by {inputs.strategy}, with dynamic={inputs.dynamic}")
     dtype = torch.int8 if inputs.type == "int" else torch.float8_e4m3fn
-    return _checked(LinearRoute(Scheme(by_weight, by_input, dtype), "weight", "weight_scale", input_scale), layer)
+    scheme = Scheme(by_weight, by_input, dtype)
+    scheme.check_operands(torch.int8 if weights.type == "int" else torch.float8_e4m3fn)
+    return scheme, is_static
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,26 @@
-"""`optimize`, and the two of its parts that compile `generate()`."""
+"""`optimize`, and those of its parts that change how a model generates."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from cutlass_ops import settings
+from cutlass_ops.hf.batching.start import Starter
 from cutlass_ops.hf.checkpoints import prepare
+from cutlass_ops.hf.generation import narrowing
 from cutlass_ops.hf.generation.engine import Engine
 from cutlass_ops.hf.generation.passes import PROMPT, STEP
 from cutlass_ops.hf.generation.snapshot import decoder_layers
+from cutlass_ops.hf.loading.repacking import repack
 from cutlass_ops.hf.masks import check_model
+from cutlass_ops.hf.quantizing import check_choice, quantize_weights, why_none_changed
+from cutlass_ops.ops.checks import HALF
 
 _QUANTIZED, _ATTENTION, _LOOP = "quantized layers", "attention", "the token loop"
+_CACHE = "the FP8 cache"
 
 
 @dataclass
@@ -31,15 +38,25 @@ class Summary:
         (self.on if why_not is None else self.off)[name] = why_not or effect
 
 
-def optimize(model: nn.Module) -> Summary:
+def optimize(model: nn.Module, weights: str | None = None, kv_cache: str | None = None) -> Summary:
     """Makes `generate()` of a transformers model, or of a peft model around one, as fast as we can. It works in place.
 
-    The first `generate()` compiles. On a CPU nothing is changed.
+    The first `generate()` compiles. On a CPU nothing is changed. `weights` is "fp8", "int8" or "int4", and quantizes
+    the decoder's linears and experts. `kv_cache` is "fp8" or "unquantized"; with None, the cache stays as it is.
     """
+    check_choice(weights)
+    check_cache_choice(kv_cache)
     inner, summary = _transformers_model(model), Summary()
     if inner.device.type != "cuda" and settings.route() != "always":
         summary.off["everything"] = "the model is not on an NVIDIA GPU, so nothing was changed"
         return summary
+    if why_not := repack(inner):
+        summary.off["repacking"] = why_not
+    if weights is not None:
+        quantized = quantize_weights(inner, weights)
+        summary.note("weights", f"{len(quantized.changed)} layers are now in {weights}", why_none_changed(quantized))
+        if quantized.changed and quantized.skipped:
+            summary.off["other weights"] = "; ".join(dict.fromkeys(quantized.skipped.values()))
     prepared = prepare(inner)
     if prepared.changed:
         summary.on[_QUANTIZED] = f"{len(prepared.changed)} run on our ops"
@@ -53,15 +70,40 @@ def optimize(model: nn.Module) -> Summary:
 
     compile_prefill(inner)
     compile_decode(inner)
+    prepare_batching(inner)
     engine = Engine.of(inner)
+    if kv_cache is not None:
+        why_not = _why_no_fp8_cache(inner) if kv_cache == "fp8" else None
+        engine.cache_dtype = narrowing.FP8 if kv_cache == "fp8" and not why_not else None
+        if why_not:
+            summary.off[_CACHE] = why_not
     summary.note(PROMPT, "compiled, and replayed if it is short", engine.why_not_compiled(PROMPT))
     summary.note(STEP, "compiled and replayed, on a cache that grows", engine.why_not_compiled(STEP))
+    if engine.cache_dtype is not None:
+        summary.note(_CACHE, "in the compiled passes", None if STEP in summary.on else f"it needs {STEP}")
     summary.note(
         _LOOP,
         "greedy choice and sampling run on the GPU; a call that needs a slower path warns once",
         None if STEP in summary.on else f"it needs {STEP}",
     )
+    summary.note(
+        "continuous batching",
+        "attention reads the paged cache in place; a model that needs transformers' attention warns once",
+        None if _ATTENTION in summary.on else "it needs our attention",
+    )
     return summary
+
+
+def check_cache_choice(kv_cache: object) -> None:
+    if kv_cache not in (None, "fp8", "unquantized"):
+        raise ValueError(f"kv_cache is {kv_cache!r}; it must be None, 'fp8' or 'unquantized'")
+
+
+def _why_no_fp8_cache(model: Any) -> str | None:
+    if model.dtype not in HALF:
+        return f"the model is in {model.dtype}, not bf16 or fp16"
+    is_old = model.device.type == "cuda" and torch.cuda.get_device_capability(model.device) < (8, 9)
+    return "Inductor writes FP8 only on sm89 and newer" if is_old else None
 
 
 def compile_prefill(model: nn.Module) -> list[str]:
@@ -89,6 +131,16 @@ def compile_decode(model: nn.Module) -> None:
         engine = Engine.of(inner)
         engine.passes |= {STEP}
         vars(inner)["get_compiled_call"] = engine.get_compiled_call
+
+
+def prepare_batching(model: nn.Module) -> None:
+    """Has continuous batching, as in `generate_batch()`, read its paged cache in place with our ops.
+
+    It works in place, and takes effect whenever the model's attention is "cutlass_ops".
+    """
+    inner = _transformers_model(model)
+    if isinstance(inner, GenerationMixin):
+        vars(inner)["init_continuous_batching"] = Starter(inner)
 
 
 def _transformers_model(model: Any) -> Any:

@@ -11,9 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import cutlass_ops
+from cutlass_ops.kernels.gemm.epilogue.gate import Gate
 from cutlass_ops.ops import fusable
 from cutlass_ops.ops.checks import FP8
+from cutlass_ops.ops.grouped.gate import gate_arguments
+from cutlass_ops.ops.packed_weight import PackedWeight
 from cutlass_ops.ops.scales import block_count
+from cutlass_ops.packing.linear import packed_linear
+
+_SILUS = ("SiLU", "SiLUActivation")
 
 
 class LayoutError(ValueError):
@@ -34,22 +40,25 @@ class Scheme:
     fast_accum: bool = False
 
     def check(self, weight: Tensor, weight_scale: Tensor) -> None:
-        if weight.dtype not in (FP8 if self.dtype in FP8 else (torch.int8,)):
-            raise LayoutError(f"its weight is {weight.dtype}, and its inputs would be {self.dtype}")
+        self.check_operands(weight.dtype)
+        _arranged(weight_scale, weight, self.weights)
+
+    def check_operands(self, weight: torch.dtype) -> None:
+        if weight not in (FP8 if self.dtype in FP8 else (torch.int8,)):
+            raise LayoutError(f"its weight is {weight}, and its inputs would be {self.dtype}")
         if (self.weights == "block") != (self.inputs == "block"):
             raise LayoutError(f"its weight is scaled by {self.weights}, but its inputs by {self.inputs}")
         if self.weights == "block" and self.dtype not in FP8:
             raise LayoutError("it has int8 in blocks")
-        _arranged(weight_scale, weight, self.weights)
 
 
 @dataclass(frozen=True)
 class Projection:
     """The names, in its layer, of a `[N, K]` weight or a stack `[G, N, K]`, and of its scales."""
 
-    scheme: Scheme
+    scheme: Any  # a `Scheme`, or None if the weight is packed or plain
     weight: str
-    weight_scale: str
+    weight_scale: str = ""
     input_scale: str | None = None  # if it is static
 
     def check(self, layer: nn.Module) -> None:
@@ -82,30 +91,46 @@ class LinearRoute(Projection):
 
 
 @dataclass(frozen=True)
+class PackedRoute:
+    """A linear whose `weight` is a `PackedWeight`."""
+
+    def forward(self, layer: Any, input: Tensor) -> Tensor:
+        multiply = packed_linear if isinstance(layer.weight, PackedWeight) else F.linear
+        return multiply(input, layer.weight, layer.bias)
+
+
+@dataclass(frozen=True)
 class ExpertsRoute:
     """Two grouped matmuls over the (token, choice) pairs, sorted by expert."""
 
     up: Projection
     down: Projection
-    # The settings under which the gate was found to be a plain SwiGLU, which the first matmul can apply.
-    swiglu_settings: tuple[tuple[str, Any], ...] | None = None
+    gate: Gate | None = None  # what the layer's own was found to be, if the first matmul can apply it
+    gate_settings: tuple[tuple[str, Any], ...] = ()  # under which it was
 
-    def is_swiglu(self, layer: Any) -> bool:
-        if self.swiglu_settings is None or layer.act_fn._forward_hooks or layer.act_fn._forward_pre_hooks:
-            return False
-        return type(layer.act_fn).__name__ in ("SiLU", "SiLUActivation") and all(
-            getattr(layer, name) == setting for name, setting in self.swiglu_settings
-        )
+    def fused_gate(self, layer: Any) -> Gate | None:
+        activation = getattr(layer, "act_fn", None)
+        if self.gate is None or (self.gate.alpha is None and type(activation).__name__ not in _SILUS):
+            return None
+        if isinstance(activation, nn.Module) and (activation._forward_hooks or activation._forward_pre_hooks):
+            return None
+        return self.gate if all(getattr(layer, name) == setting for name, setting in self.gate_settings) else None
 
     def forward(self, layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         count = layer.down_proj.shape[0]
         experts, order = top_k_index.flatten().sort()
-        offs = torch.searchsorted(experts, torch.arange(count, device=order.device), right=True, out_int32=True)
+        offs = _offsets(experts, count)
 
         def project(projection: Projection, x: Tensor, gather: Tensor | None, **fused: Any) -> Any:
             weight, scheme = getattr(layer, projection.weight), projection.scheme
-            if weight.dtype.itemsize > 1:  # A plain weight has replaced the quantized one.
-                return cutlass_ops.grouped_mm(x, weight.mT, offs, gather=gather, **fused)
+            fused["bias"] = getattr(layer, f"{projection.weight}_bias", None)
+            if isinstance(weight, PackedWeight):
+                if torch.compiler.is_compiling():
+                    return fusable.GROUPED_MIXED_MM(x, *weight.operand, offs, gather=gather, **fused)
+                return cutlass_ops.grouped_mm(x, weight, offs, gather=gather, **fused)
+            if weight.dtype.itemsize > 1:  # It was left plain, or a plain one has replaced it.
+                b = weight if getattr(layer, "is_transposed", False) else weight.mT
+                return cutlass_ops.grouped_mm(x, b, offs, gather=gather, **fused)
             static_scale = projection.static_scale(layer)
             if static_scale is not None:
                 # Each expert has its own scale, so a token is quantized once for each. An expert numbered past the
@@ -113,7 +138,7 @@ class ExpertsRoute:
                 x, gather = x if gather is None else x[gather], None
                 static_scale = static_scale[experts.clamp(max=count - 1), None]
             rows, scale = _quantize(x, scheme, static_scale)
-            return cutlass_ops.grouped_mm(
+            return (fusable.GROUPED_MM if torch.compiler.is_compiling() else cutlass_ops.grouped_mm)(
                 rows,
                 weight.mT,
                 offs,
@@ -125,12 +150,21 @@ class ExpertsRoute:
             )
 
         tokens = order // top_k_index.shape[1]
-        if self.is_swiglu(layer):
-            inner = project(self.up, hidden_states, tokens, activation="silu", gated=True)
+        if gate := self.fused_gate(layer):
+            inner = project(self.up, hidden_states, tokens, activation="silu", gated=True, **gate_arguments(gate))
         else:
             inner = (layer._apply_gate if layer.has_gate else layer.act_fn)(project(self.up, hidden_states, tokens))
         out = project(self.down, inner, None, row_weight=top_k_weights.flatten()[order])
-        return out[order.argsort()].unflatten(0, top_k_index.shape).sum(1)
+        places = torch.empty_like(order).index_put_((order,), torch.arange(order.shape[0], device=order.device))
+        return out[places].unflatten(0, top_k_index.shape).sum(1)
+
+
+def _offsets(sorted_ids: Tensor, count: int) -> Tensor:
+    """Returns where each expert's rows end. A compiled graph has the form that the pass folds into its router."""
+    if torch.compiler.is_compiling() and count > 1:
+        ids = sorted_ids.int() if sorted_ids.is_cuda else sorted_ids.float()
+        return torch.histc(ids, bins=count, min=0, max=count - 1).cumsum(0, dtype=torch.int32)
+    return torch.searchsorted(sorted_ids, torch.arange(count, device=sorted_ids.device), right=True, out_int32=True)
 
 
 def scaled_linear(
@@ -176,6 +210,8 @@ def _arranged(scale: Tensor, weight: Tensor, granularity: str) -> Tensor:
         scale = scale.float()
     if granularity == "row" and not stack and shape in ((n, 1), (1, n)):
         return scale.reshape(1, n)
+    if granularity == "row" and stack and shape == (*stack, n, 1):
+        return scale.squeeze(-1)
     if granularity == "block" and shape == (*stack, block_count(n), block_count(k)):
         return scale.mT
     if granularity == "tensor" and not stack and scale.numel() == 1:

@@ -19,11 +19,11 @@ ROW = (1, None)
 TENSOR = (None, None)
 
 
-def dense_model(kind="qwen2"):
+def dense_model(kind="qwen2", **changes):
     """Qwen2 has biases. Every expert is chosen, so that no near tie in the router decides a test."""
     experts = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128} if "moe" in kind else {}
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(small_config(kind, **experts), dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_config(small_config(kind, **experts | changes), dtype=torch.bfloat16)
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             nn.init.normal_(parameter, std=0.1)

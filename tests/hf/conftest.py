@@ -19,3 +19,10 @@ def traced(device, monkeypatch, caplog):
         monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
     caplog.set_level(logging.WARNING, "cutlass_ops")
     return graphs
+
+
+@pytest.fixture
+def untraced(monkeypatch):
+    """`optimize` takes its whole path on a CPU too, but does not trace the passes."""
+    monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
+    monkeypatch.setattr("cutlass_ops.hf.generation.engine.Engine.why_not_compiled", lambda *_: None)

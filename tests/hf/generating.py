@@ -20,6 +20,10 @@ CHANGES = {
     "deepseek_v3": _EXPERTS
     | {"n_routed_experts": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
     | {"q_lora_rank": None, "kv_lora_rank": 32},
+    "gemma4_text": _SLIDING
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _SLIDING["layer_types"] * 2}
+    | {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 16, "global_head_dim": 128},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 2}
     | {"linear_num_key_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
 }
@@ -67,3 +71,11 @@ def error_against(exact, model, given, steps=6):
 def slow_passes(caplog):
     """The warnings, other than that tokens are chosen on the host."""
     return [text for text in caplog.messages if "slower path" in text and not text.startswith("choosing")]
+
+
+def cache_of(result):
+    return result["cache"] if "cache" in result else result["past_key_values"]
+
+
+def given_cache(result):
+    return {"cache" if "cache" in result else "past_key_values": cache_of(result)}

@@ -48,7 +48,7 @@ def test_generate_matches_eager(device, monkeypatch, kind, padding, cache):
     logits, expected = generate(model, stock, prompt(padding), 5, cache_implementation=cache, disable_compile=True)
     assert row_error(logits, expected) < TOLERANCE
     assert calls["decode_attention"] == 4 * LAYERS
-    assert calls["attention"] == (0 if kind == "gemma2" else LAYERS)
+    assert calls["attention"] == LAYERS
 
 
 def test_an_unpadded_prefill_reads_only_the_filled_keys_and_needs_no_mask(monkeypatch):

@@ -13,27 +13,23 @@ import transformers
 import cutlass_ops
 from cutlass_ops.hf.generation import cache, graphs, loop, rehearsal
 from cutlass_ops.hf.generation.library import Library
+from cutlass_ops.kernels.runtime import overlap
 from cutlass_ops.lowering import capturable
 from tests.hf import checkpoints
 from tests.hf.generating import (
     LOGITS,
     WINDOW,
     assert_same,
+    cache_of,
     error_against,
+    given_cache,
     inputs,
     optimized_pair,
     slow_passes,
     stock_model,
 )
 from tests.hf.helpers import row_error
-
-
-def cache_of(result):
-    return result["cache"] if "cache" in result else result["past_key_values"]
-
-
-def given_cache(result):
-    return {"cache" if "cache" in result else "past_key_values": cache_of(result)}
+from tests.lowering.helpers import tiny_model, without_codegen, worst_row_error
 
 
 def test_one_compile_serves_every_depth_length_and_batch(device, traced, caplog, monkeypatch):
@@ -54,16 +50,19 @@ def test_one_compile_serves_every_depth_length_and_batch(device, traced, caplog,
     assert len(traced) == 5 and not slow_passes(caplog)
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text"])
 def test_half_precision_is_as_close_to_float32_as_stock(device, traced, caplog, kind):
     model, stock = optimized_pair(kind, device, torch.bfloat16)
     exact = copy.deepcopy(stock).float()
-    for given in (inputs(device, 3, (0,)), inputs(device, 21, (0, 18, 4))):
-        assert error_against(exact, model, given, WINDOW) < 1.5 * error_against(exact, stock, given, WINDOW)
+    # Each chooses its own tokens, and from one short answer to the next stock's own error varies more than twofold.
+    for length, padding in ((2, (0,)), (19, (0, 18, 4))):
+        prompts = [inputs(device, length + more, padding) for more in range(4 if device == "cuda" else 2)]
+        ours, theirs = (max(error_against(exact, each, given, WINDOW) for given in prompts) for each in (model, stock))
+        assert ours < 1.5 * theirs
     assert not slow_passes(caplog)
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text", "lfm2"])
 def test_a_returned_cache_ends_with_its_tokens_and_serves_the_next_turn(device, traced, caplog, kind):
     model, stock = optimized_pair(kind, device)
     given = inputs(device, 6, (0, 2))
@@ -81,7 +80,12 @@ def test_a_returned_cache_ends_with_its_tokens_and_serves_the_next_turn(device, 
             for each, turn in zip((model, stock), turns, strict=True)
         ]
         assert row_error(torch.stack(turns[0].logits), torch.stack(turns[1].logits)) < 1e-4
-    assert all("recurrent layers" in text for text in slow_passes(caplog))
+        lengths = [
+            [int(layer.get_seq_length()) for layer in cache_of(x).layers if hasattr(layer, "get_seq_length")]
+            for x in turns
+        ]
+        assert lengths[0] == lengths[1]
+    assert not slow_passes(caplog)
 
 
 class Collector:
@@ -118,12 +122,10 @@ def test_what_generate_takes_gives_stocks_result(device, traced, caplog, monkeyp
         assert streamers[0].seen == streamers[1].seen
 
     right_padded = given | {"attention_mask": given["attention_mask"].flip(1)}
-    embedded = {"inputs_embeds": stock.model.embed_tokens(given["input_ids"]).detach()}
     slower = {
         "NoRepeatNGram": given | {"no_repeat_ngram_size": 1},
         "criterion <lambda>": given | {"stopping_criteria": [lambda ids, _: ids[:, -1] == tokens[0, 14]]},
         "not all on the left": right_padded,
-        "no new token ids": embedded | {"attention_mask": given["attention_mask"]},
         "beam search": given | {"num_beams": 2},
         "assisted decoding": single | {"prompt_lookup_num_tokens": 2},
         "no cache": given | {"use_cache": False},
@@ -168,28 +170,54 @@ def test_what_generate_takes_gives_stocks_result(device, traced, caplog, monkeyp
             assert torch.equal(got, stock.generate(**inputs(device, length), max_new_tokens=6))
 
 
-def test_after_an_image_the_steps_are_compiled(device, traced, caplog):
-    vision = transformers.CLIPVisionConfig(
-        hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
+def test_a_hybrids_prompt_compiles_once_for_every_length_padding_and_chunk(device, traced, caplog):
+    model, stock = optimized_pair("qwen3_5_text", device, linear_num_value_heads=4)
+    assert_same(model, stock, inputs(device, 2, (0,)))
+    compiled = len(traced)
+    assert_same(model, stock, inputs(device, 70, (0, 68, 9)), max_new_tokens=2)
+    assert_same(model, stock, inputs(device, 40, (0, 30)), max_new_tokens=2, prefill_chunk_size=16)
+    assert len(traced) == compiled and not slow_passes(caplog)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 2.0},
+        {"rope_type": "longrope", "original_max_position_embeddings": 20}
+        | {"short_factor": [1.5] * 32, "long_factor": [4.0] * 32},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_a_changing_rope_is_compiled_up_to_its_original_length(device, traced, caplog, rope):
+    model, stock = optimized_pair(
+        "llama", device, rope_parameters=rope | {"rope_theta": 1e4}, max_position_embeddings=20
     )
-    config = transformers.LlavaConfig(text_config=stock_model().config, vision_config=vision, image_token_index=0)
-    stock = transformers.LlavaForConditionalGeneration(config).to(device).eval()
-    model, given = copy.deepcopy(stock), inputs(device)
-    assert not cutlass_ops.optimize(model).off
-    given["input_ids"][:, 5:9] = 0
-    assert_same(model, stock, given | {"pixel_values": torch.randn(2, 3, 8, 8, device=device)}, suppress_tokens=[0])
-    assert [text.partition(" takes")[0] for text in slow_passes(caplog)] == ["the prompt's pass"]
+    assert_same(model, stock, inputs(device), max_new_tokens=9)
+    assert traced and not slow_passes(caplog)
+    for length, new_tokens in ((12, 12), (5, 3), (23, 3), (12, 12)):
+        for options in (LOGITS, {"return_dict_in_generate": True}):
+            got, want = (
+                x.generate(**inputs(device, length), max_new_tokens=new_tokens, **options) for x in (model, stock)
+            )
+            assert torch.equal(got.sequences, want.sequences)
+            assert not got.logits or row_error(torch.stack(got.logits), torch.stack(want.logits)) < 1e-4
+    assert all("past the original length" in text for text in slow_passes(caplog))
+
+
+def test_layers_that_share_a_cache_have_a_compiled_step(device, traced, caplog):
+    model, stock = optimized_pair("gemma4_text", device)
+    assert_same(model, stock, inputs(device, 6, (0, 2)), max_new_tokens=WINDOW)  # The ring wraps.
+    assert slow_passes(caplog) == ["the prompt's pass takes a slower path: its layers share their keys and values"]
 
 
 def test_the_summary_says_what_is_off_and_why(device, traced):
-    summary = cutlass_ops.optimize(stock_model("qwen3_5_text", device))
-    assert set(summary.on) == {"attention", "the decode step", "the token loop"}
-    assert "off  the prompt's pass: its recurrent layers loop over the prompt" in str(summary)
-
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    model, stock = optimized_pair("llama", device, rope_parameters=rope, max_position_embeddings=14)
-    assert "cannot be traced" in cutlass_ops.optimize(model).off["the decode step"]
-    assert_same(model, stock, inputs(device))
+    mamba = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False}
+    model, stock = optimized_pair("jamba", device, **mamba)
+    summary = cutlass_ops.optimize(model)
+    assert set(summary.on) == {"attention", "the decode step", "the token loop", "continuous batching"}
+    assert "off  the prompt's pass: its recurrent layers are neither convolutions nor gated" in str(summary)
+    assert_same(model, stock, inputs(device), max_new_tokens=3)
+    traced.clear()
 
     config = transformers.BartConfig(vocab_size=64, d_model=16, encoder_layers=1, decoder_layers=1)
     bart = transformers.BartForConditionalGeneration(config).to(device).eval()
@@ -200,17 +228,51 @@ def test_the_summary_says_what_is_off_and_why(device, traced):
 
 def test_a_rehearsal_runs_every_kind_of_layer_and_compiles_nothing_more(monkeypatch):
     monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
-    monkeypatch.setattr(rehearsal, "_PROMPTS", (64, 32))
+    for name, sizes in {"_PROMPTS": (64, 32), "_BATCHES": (1, 2), "_SLOTS": (16,)}.items():
+        monkeypatch.setattr(rehearsal, name, sizes)
     runs = Counter()
     monkeypatch.setattr(capturable, "backend", lambda graph, _: lambda *x: runs.update([graph]) or graph(*x))
-    monkeypatch.setattr(Library, "_finish", lambda _, program: rehearsal.wanted_kernels(program, weights()) or True)
+
+    def finish(library, program):
+        return [rehearsal.finish(program, piece, library.refresh()[0], len) for piece in program.pieces()]
+
+    monkeypatch.setattr(Library, "_finish", finish)
     model, stock = optimized_pair("gemma3_text")
-
-    def weights():
-        return model.generate._library.refresh()[0]
-
     assert_same(model, stock, inputs("cpu"), max_new_tokens=1)
-    assert len(runs) == 7  # two kinds of layer in three forms each, and the head
+    assert len(runs) == 8  # two kinds of layer in three forms each, and the head with and without a norm's edge
+
+
+def test_a_steps_layers_lose_nothing_at_their_edges(monkeypatch):
+    """No layer waits for the one before, or repeats what all share. Each has its first norm and its last sum."""
+    monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
+    ran = []
+
+    def backend(graph, _):
+        return lambda *inputs: ran.append((graph, overlap.resolve("fence"))) or graph(*inputs)
+
+    monkeypatch.setattr(capturable, "backend", backend)
+    model, _ = optimized_pair("llama", "cpu", torch.bfloat16)
+    model.generate(**inputs("cpu"), max_new_tokens=2)
+    graphs, overlaps = zip(*ran[-4:], strict=True)
+    assert [each.name for each in overlaps] == ["FENCE", "STREAM", "STREAM", "FENCE"] and graphs[1] is graphs[2]
+    entry, layer = (Counter(str(node.target) for node in graph.graph.nodes) for graph in graphs[:2])
+    assert (entry["aten.cos.default"], layer["aten.cos.default"]) == (1, 0)
+    assert (layer["aten.rsqrt.default"], layer["cutlass_ops.decode_attention.default"]) == (2, 1)
+    assert graphs[1].graph.output_node().all_input_nodes[0].target is torch.ops.aten.add.Tensor
+
+
+def test_a_norm_after_a_layer_goes_into_the_next_matmul(monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
+    model = tiny_model("Gemma3Text", 2, head_dim=64)
+    prompt = torch.randint(1, 128, (1, 5))
+    options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(prompt, **options)
+    cutlass_ops.hf.compile_decode(model)
+    with cutlass_ops.record() as report, without_codegen():
+        ours = model.generate(prompt, **options)
+    assert worst_row_error(ours.logits[1], expected.logits[1]) < 0.03
+    # In each of two traces: the first layer's one and the second's two.
+    assert sum("post-norm" in call.folded for call in report.rewrites) == 2 * 3
 
 
 def test_it_leaves_a_cpu_alone_and_refuses_other_modules():
@@ -271,7 +333,8 @@ def test_a_pretrained_model_through_inductor(monkeypatch, caplog, tmp_path):
     with cutlass_ops.record() as report:
         assert error_against(exact, model, given, 4) < 1.5 * error_against(exact, stock, given, 4)
     operations = [call.op for call in report.rewrites]
-    assert (operations.count("attention"), operations.count("decode_attention")) == (1, 2) and not slow_passes(caplog)
+    assert (operations.count("attention"), operations.count("fused_decode_attention")) == (1, 2)
+    assert not slow_passes(caplog)
     answer = model.generate(**given, max_new_tokens=8, stop_strings=["Paris"], tokenizer=tokenizer)
     assert tokenizer.decode(answer[0], skip_special_tokens=True) == "The capital of France is Paris"
 

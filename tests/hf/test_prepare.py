@@ -182,7 +182,7 @@ def test_experts_match_a_loop(device, tile, activations, gate):
         expected[token] += weights[token, choice] * (down[expert] @ inner)
 
     assert prepare(layer.to(device)).changed == {"": "fine-grained FP8"}
-    assert layer.cutlass_ops.is_swiglu(layer) == (gate == "swiglu")
+    assert (layer.cutlass_ops.fused_gate(layer) is not None) == (gate == "swiglu")
     assert row_error(layer(x.to(device), choices.to(device), weights.to(device)), expected) < 2**-5
 
 

@@ -15,9 +15,10 @@ from cutlass_ops import settings
 from cutlass_ops.hf.generation import loop
 from cutlass_ops.hf.generation.cache import entries_of
 from cutlass_ops.hf.generation.library import Library
-from cutlass_ops.hf.generation.passes import PROMPT, STEP, Passes
-from cutlass_ops.hf.generation.program import Form, Recurrent, cache_keyword, parameters_of
+from cutlass_ops.hf.generation.passes import STEP, Passes
+from cutlass_ops.hf.generation.program import Form, Program
 from cutlass_ops.hf.generation.template import has_hooks
+from cutlass_ops.hf.generation.tracing import cache_keyword, parameters_of
 from cutlass_ops.hf.generation.workspace import Workspace
 from cutlass_ops.lowering.capturable import NotCapturableError
 
@@ -29,10 +30,24 @@ _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted d
 class Engine:
     """A copy or a pickle of the model gets an engine of its own, with nothing compiled."""
 
-    def __init__(self, model: Any, passes: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, model: Any, passes: frozenset[str] = frozenset(), cache_dtype: torch.dtype | None = None
+    ) -> None:
         self.passes = passes  # those to compile
         self._model, self._library = model, Library(model)
         self._idle: list[Workspace] = []
+        self.cache_dtype = cache_dtype
+
+    @property
+    def cache_dtype(self) -> torch.dtype | None:
+        """That of the compiled passes' keys and values, if it is not the model's."""
+        return self._library.cache_dtype
+
+    @cache_dtype.setter
+    def cache_dtype(self, dtype: torch.dtype | None) -> None:
+        if dtype != self._library.cache_dtype:
+            self._library.cache_dtype = dtype
+            self._idle.clear()
 
     @classmethod
     def of(cls, model: Any) -> "Engine":
@@ -42,10 +57,10 @@ class Engine:
             vars(model).setdefault("generate", engine)  # A checkpoint's own `generate` stays.
         return engine
 
-    def __getstate__(self) -> tuple[Any, frozenset[str]]:
-        return self._model, self.passes
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._model, self.passes, self.cache_dtype
 
-    def __setstate__(self, state: tuple[Any, frozenset[str]]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         Engine.__init__(self, *state)
 
     @property
@@ -92,22 +107,20 @@ class Engine:
             return reason
         if not model._supports_default_dynamic_cache():
             return "the model has a cache of its own"
-        config = model.config.get_text_config(decoder=True)
-        cache, tokens = DynamicCache(config=config), torch.zeros(1, 2, dtype=torch.int64, device=model.device)
-        self._library.refresh()
-        if self._library.obstacle:  # such as a hook, which must not see the pass below
-            return self._library.obstacle
         try:
-            if any(isinstance(entry, Recurrent) for entry in entries_of(cache, config)):
-                if which == PROMPT:
-                    return "its recurrent layers loop over the prompt"
-                with torch.no_grad():  # The states get their sizes from a first pass.
-                    model(input_ids=tokens, use_cache=True, **{cache_keyword(model): cache})
-            axes = tuple(model._prepare_position_ids_for_generation(tokens, {}).shape[:-2])
-            self._library.program(Form(which == STEP, axes, entries_of(cache, config)), compiles=False)
+            self.traced(which)
         except NotCapturableError as refusal:
             return str(refusal)
         return None
+
+    def traced(self, which: str) -> Program:
+        """The program of a pass for plain text. It may raise `NotCapturableError`."""
+        model = self._model
+        config = model.config.get_text_config(decoder=True)
+        cache, tokens = DynamicCache(config=config), torch.zeros(1, 2, dtype=torch.int64, device=model.device)
+        self._library.refresh()
+        axes = tuple(model._prepare_position_ids_for_generation(tokens, {}).shape[:-2])
+        return self._library.program(Form(which == STEP, axes, entries_of(cache, config)), compiles=False)
 
     def get_compiled_call(self, compile_config: CompileConfig | None = None) -> Callable[..., Any]:
         """transformers' own loops ask for this with a static cache."""
@@ -177,7 +190,7 @@ class Engine:
         if STEP in self.passes and request.new_tokens > 1:
             passes.compile_steps(request.tokens)
         if passes.is_step_compiled:
-            if not (reason := request.why_on_host()):
+            if not (reason := request.why_on_host() or passes.why_steps_end(request.new_tokens - 1)):
                 return loop.on_gpu(request, passes, logits)
             self._library.warn("choosing each token", reason)
         return loop.on_host(request, passes, logits)

@@ -1,37 +1,46 @@
 """Finds the kernels that a program can need at any size, so that they compile side by side and ahead."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutlass_ops.hf.generation.program import Program
+from cutlass_ops.hf.generation.program import Piece, Program
 from cutlass_ops.kernels.runtime import plan
-from cutlass_ops.lowering.capturable import NotCapturableError, Sizes, Spec
+from cutlass_ops.lowering.capturable import NotCapturableError, Sizes, Spec, Trace
 from cutlass_ops.ops import sampling
 
 # A matmul's config changes with its rows at each few of them at first, then with the number of tiles.
 _BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+# Attention splits a long cache among the SMs, as far as the batch leaves them idle.
+_SLOTS, _MOST_SLOTS = (2304, 8192, 256), 20_000  # of one sequence, and of the batch
 # The first is also the size on which Inductor tunes its own kernels.
 _PROMPTS = (2048, 32, 64, 128, *range(256, 1024, 64), *range(1024, 4097, 128))
 
 
-def wanted_kernels(program: Program, weights: list[list[Tensor]]) -> set[Any]:
-    """Runs each kind of layer, and the head, on zeros. Our CuTe kernels are only noted, and not launched."""
-    kernels: set[Any] = set()
-    token = plan.wanted.set(kernels)
-    try:
-        for piece, own in dict(zip([*program.layers, program.exit], weights, strict=True)).items():
-            for sizes in _sizes(program.form.is_step or piece is program.exit):
-                start, stop = piece.weights.start, piece.weights.stop
-                inputs = [_filled(spec, sizes) for spec in (*piece.specs[:start], *piece.specs[stop:])]
-                piece.for_sizes(sizes)(sizes, [*inputs[:start], *own, *inputs[start:]])
-    except (NotCapturableError, torch.OutOfMemoryError):
-        pass  # No request may ever have that size. If one does, its kernels compile then.
-    finally:
-        plan.wanted.reset(token)
-    return kernels
+def finish(program: Program, piece: Piece, weights: list[list[Tensor]], want: Callable[[set[Any]], None]) -> None:
+    """Compiles the piece, and runs it on zeros at each size. Its CuTe kernels are not launched, but given to `want`."""
+    own = dict(zip([*program.layers, program.exit], weights, strict=True)).get(piece)
+    all_sizes = [] if own is None else list(_sizes(program.form.is_step, piece is program.exit))
+    start, stop = piece.weights.start, piece.weights.stop
+
+    def rehearse(trace: Trace) -> None:
+        for sizes in filter(trace.takes, all_sizes):
+            token = plan.wanted.set(kernels := set[Any]())
+            try:
+                with suppress(torch.OutOfMemoryError):  # If a request ever has that size, its kernels compile then.
+                    inputs = [_filled(spec, sizes) for spec in (*piece.specs[:start], *piece.specs[stop:])]
+                    trace(sizes, [*inputs[:start], *(own or ()), *inputs[start:]])
+            finally:
+                plan.wanted.reset(token)
+            want(kernels)
+
+    piece.finish(rehearse)
+    with suppress(NotCapturableError):
+        for sizes in all_sizes:
+            piece.for_sizes(sizes, rehearse)
 
 
 def load_sampling(logits: Spec) -> None:
@@ -43,9 +52,10 @@ def load_sampling(logits: Spec) -> None:
         sampling.choose(scores, sampling.State(scores.new_zeros(1, dtype=torch.int64), **tensors), draws)
 
 
-def _sizes(is_step: bool) -> Iterator[Sizes]:
-    if is_step:
-        yield from ({"batch": batch, "queries": 1, "slots": 256} for batch in _BATCHES)
+def _sizes(is_step: bool, is_head: bool) -> Iterator[Sizes]:
+    if is_step or is_head:
+        caches = [(batch, slots) for batch in _BATCHES for slots in _SLOTS if batch * slots <= _MOST_SLOTS]
+        yield from ({"batch": x, "queries": 1, "slots": y} for x, y in caches if y == _SLOTS[-1] or not is_head)
     else:
         yield from ({"batch": 1, "queries": queries, "slots": queries} for queries in _PROMPTS)
 

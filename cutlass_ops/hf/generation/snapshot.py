@@ -2,18 +2,21 @@
 
 import inspect
 import operator
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, compress, starmap
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.guards import dict_version
 from torch.nn.modules import module as every_module
 from transformers import PreTrainedConfig
 
-from cutlass_ops.hf.generation.template import Description, Template, contents, why_foreign
+from cutlass_ops.hf.generation import rotary
+from cutlass_ops.hf.generation.template import FOR_GENERATE, Description, Template, why_foreign
 from cutlass_ops.lowering.capturable import NotCapturableError, Spec
 
+_DTYPE = operator.attrgetter("dtype")
 _KNOWN_ATTENTION = ("eager", "sdpa", "cutlass_ops", "flex_attention", "flash_attention_2", "flash_attention_3")
 
 
@@ -32,10 +35,11 @@ class Snapshot:
         layers = decoder_layers(model)
         if not layers:
             raise NotCapturableError("its decoder has no list of layers")
-        holes = {id(layer): (index, _constants(layer)) for index, layer in enumerate(layers)}
+        holes = {id(layer): (index, constants_of(layer)) for index, layer in enumerate(layers)}
         described = [Description(layer, index=index) for index, layer in enumerate(layers)]
         described.append(Description(model, holes))
-        self._objects = [each for part in described for each in part.objects]
+        self._objects = list({id(each): each for part in described for each in part.objects}.values())
+        self.most_positions = min(map(rotary.limit, self._objects))
         self._types = list(map(type, self._objects))
         self._names = {kind: _code_names(kind) for kind in set(self._types) if issubclass(kind, nn.Module)}
         self.parts = [Part(part.template, tuple(map(_spec, part.tensors)), self._code(part)) for part in described]
@@ -44,38 +48,59 @@ class Snapshot:
         self.obstacle = _obstacle(described, self.parts, any(containers), len(holes) == len(layers))
         containers += [each for part in described for each in part.containers]
         # A wrapper's context may be its own attributes, which would keep its values alive.
-        inner = {id(vars(x)) for each in containers for x in contents(each) if isinstance(x, Tensor)}
-        self._containers = list({id(each): each for each in containers if id(each) not in inner}.values())
-        self._views = list(map(contents, self._containers))
-
-        values = self._values()
-        self._ids, self._lengths = list(map(id, values)), list(map(len, self._views))
+        inner = {id(vars(x)) for each in containers for x in _values(each) if isinstance(x, Tensor)}
+        distinct = {id(each): each for each in containers if id(each) not in inner}.values()
+        self._dicts = [each for each in distinct if isinstance(each, dict)]
+        self._others = [each for each in distinct if not isinstance(each, dict)]
+        self._versions = list(map(dict_version, self._dicts))
+        self._ids, self._other_ids = [_ids(_values(each)) for each in self._dicts], self._ids_outside_dicts()
+        values = chain(*map(_values, distinct), self._functions())
         self._kept = [each for each in values if not isinstance(each, Tensor)]  # so that no id is used again
-        self._tensor_places = [place for place, each in enumerate(values) if isinstance(each, Tensor)]
-        tensors = self._tensors(values)
+
+        items: list[tuple[Any, Any, Any]]
+        items = [(x, *item) for x in self._dicts for item in x.items() if item[0] not in FOR_GENERATE]
+        items += [(x, *item) for x in self._others if isinstance(x, list) for item in enumerate(x)]
+        held = [(holder, key, value) for holder, key, value in items if isinstance(value, Tensor)]
+        self._wrappers = [(holder, key) for holder, key, value in held if _paths(value) != [()]]
+        self._wrapper_versions = self._versions_of_wrappers()
+        self._sources = [(holder, key) for holder, key, value in held for _ in _paths(value)]
+        self._getters = [_getter(path) for _, _, value in held for path in _paths(value)]
+        tensors = self._tensors()
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
         if not all(id(tensor) in places for part in described for tensor in part.tensors):
             self.obstacle = self.obstacle or "a tensor is held where a change to it would go unseen"
         self._places = [[places.get(id(tensor), 0) for tensor in part.tensors] for part in described]
         self._layouts = _layouts(tensors)
-        self.addresses = hash(tuple(self._layouts[place][0] for place in chain(*self._places) if tensors))
+        self.addresses = hash(tuple(self._layouts[0][place] for place in chain(*self._places) if tensors))
 
     def weights(self) -> list[list[Tensor]] | None:
-        """The tensors of each part, or None if anything but their contents has changed."""
-        values = self._values()
-        if list(map(id, values)) != self._ids or list(map(len, self._views)) != self._lengths:
-            return None
-        tensors = self._tensors(values)
-        if list(map(type, self._objects)) != self._types or _layouts(tensors) != self._layouts:
-            return None
-        return [[tensors[place] for place in part] for part in self._places]
+        """The tensors of each part, or None if anything but their contents has changed.
 
-    def _values(self) -> list[Any]:
-        code = (space.get(name) for names in self._names.values() for space, name in names)
-        return list(chain(chain.from_iterable(self._views), code))
+        A first token waits for this, so its loops are builtins, and it reads only the dicts that were written to.
+        """
+        versions = list(map(dict_version, self._dicts))
+        written = compress(zip(self._dicts, self._ids, strict=True), map(operator.ne, versions, self._versions))
+        if any(_ids(_values(each)) != ids for each, ids in written) or self._ids_outside_dicts() != self._other_ids:
+            return None
+        if list(map(type, self._objects)) != self._types or self._versions_of_wrappers() != self._wrapper_versions:
+            return None
+        self._versions, tensors = versions, self._tensors()
+        if _layouts(tensors) != self._layouts:
+            return None
+        return [list(map(tensors.__getitem__, part)) for part in self._places]
 
-    def _tensors(self, values: list[Any]) -> list[Tensor]:
-        return list(_plain([values[place] for place in self._tensor_places]))
+    def _functions(self) -> list[Any]:
+        return [space.get(name) for names in self._names.values() for space, name in names]
+
+    def _ids_outside_dicts(self) -> object:
+        """Also the lengths of all, since an `update` of an empty dict may leave its version."""
+        return _ids(chain(*self._others, self._functions())), list(map(len, chain(self._others, self._dicts)))
+
+    def _versions_of_wrappers(self) -> list[int]:
+        return list(map(dict_version, map(vars, starmap(operator.getitem, self._wrappers))))
+
+    def _tensors(self) -> list[Tensor]:
+        return list(map(operator.call, self._getters, starmap(operator.getitem, self._sources)))  # type: ignore[arg-type]
 
     def _code(self, part: Description) -> tuple[object, ...]:
         kinds = dict.fromkeys(map(type, part.objects))
@@ -91,7 +116,12 @@ def decoder_layers(model: Any) -> nn.ModuleList:
     return nn.ModuleList()
 
 
-def _constants(layer: nn.Module) -> tuple[tuple[str, object], ...]:
+def layer_paths(model: Any) -> list[str]:
+    paths = {module: path for path, module in model.named_modules()}
+    return [paths[layer] for layer in decoder_layers(model)]
+
+
+def constants_of(layer: nn.Module) -> tuple[tuple[str, object], ...]:
     """What the rest of the model may ask of a layer, such as its kind of attention."""
     return tuple((name, value) for name, value in vars(layer).items() if type(value) in (str, bool, int))
 
@@ -111,18 +141,30 @@ def _spec(tensor: Tensor) -> Spec:
     return Spec(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.stride())
 
 
-def _plain(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if type(value) in (Tensor, nn.Parameter) or not hasattr(value, "__tensor_flatten__"):
-            yield value
-        else:
-            yield from _plain([each for each in vars(value).values() if isinstance(each, Tensor)])
+def _values(container: Any) -> Iterable[Any]:
+    if isinstance(container, dict):
+        return [value for key, value in container.items() if key not in FOR_GENERATE]
+    return container
 
 
-def _layouts(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+def _ids(values: Iterable[object]) -> list[tuple[int, type]]:
+    return [(id(value), type(value)) for value in values]
+
+
+def _paths(tensor: Tensor) -> list[tuple[str, ...]]:
+    """The attributes that lead to each plain tensor within it."""
+    if type(tensor) in (Tensor, nn.Parameter) or not hasattr(tensor, "__tensor_flatten__"):
+        return [()]
+    return [(name, *path) for name, each in vars(tensor).items() if isinstance(each, Tensor) for path in _paths(each)]
+
+
+def _getter(path: tuple[str, ...]) -> Callable[[Tensor], Tensor]:
+    return operator.attrgetter(".".join(path)) if path else lambda tensor: tensor
+
+
+def _layouts(tensors: Sequence[Tensor]) -> list[list[Any]]:
     with torch._C.DisableTorchFunctionSubclass():
-        columns = map(Tensor.data_ptr, tensors), map(operator.attrgetter("dtype", "shape"), tensors)
-        return list(zip(*columns, map(Tensor.stride, tensors), strict=True))
+        return [list(map(read, tensors)) for read in (Tensor.data_ptr, _DTYPE, Tensor.size, Tensor.stride)]
 
 
 def _obstacle(described: list[Description], parts: list[Part], has_global_hook: bool, are_distinct: bool) -> str | None:

@@ -9,14 +9,17 @@ import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
-from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
+from transformers.masking_utils import causal_mask_function, sdpa_mask, sliding_window_causal_mask_function
 
-from cutlass_ops.hf.attention import attention_forward, ops_take, prefill
+from cutlass_ops.hf.attention import FOR_OTHER_LAYERS, attention_forward, ops_take, prefill, prefill_takes
+from cutlass_ops.hf.generation.narrowing import converted
 from cutlass_ops.lowering.capturable import NotCapturableError
 from cutlass_ops.ops.decode_attention import decode_attention
 
@@ -27,7 +30,7 @@ traced_slots: ContextVar["Slots"] = ContextVar("traced_slots")
 
 
 class Unknown:
-    """A number that compiled code must not depend on. It can be passed on, and nothing else."""
+    """A value that compiled code must not depend on. It can be passed on, and nothing else."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -45,19 +48,19 @@ class CausalMask:
 
 
 class OuterCache(Cache):
-    """What the model sees outside its layers."""
+    """What the model sees outside its layers. While it is traced, the number of `past` positions is unknown."""
 
-    def __init__(self, has_past: bool) -> None:
+    def __init__(self, past: int | None = None) -> None:
         super().__init__(layers=[])
-        self._has_past = has_past
+        self._past = past
 
-    def get_seq_length(self, layer_idx: int = 0) -> Unknown:
-        return Unknown("the cache's length")
+    def get_seq_length(self, layer_idx: int = 0) -> int | Unknown:
+        return Unknown("the cache's length") if self._past is None else self._past
 
     get_query_offset = get_seq_length
 
     def has_previous_state(self, *_: object, **__: object) -> bool:
-        return self._has_past
+        return self._past != 0
 
 
 class LayerCache:
@@ -88,10 +91,17 @@ class LayerCache:
 
 
 class Slots:
-    """One layer's keys and values, `[B, H, slots, D]`. Of each sequence's `lengths` tokens, `counts` are new."""
+    """One layer's keys and values, `[B, H, slots, D]`. Of each sequence's `lengths` tokens, `counts` are new.
 
-    def __init__(self, keys: Tensor, values: Tensor, lengths: Tensor, counts: Tensor, ring: int | None) -> None:
+    The layer sees them in `dtype`. If they are stored in FP8, only a step's attention reads them as they are.
+    """
+
+    def __init__(
+        self, keys: Tensor, values: Tensor, lengths: Tensor, counts: Tensor, ring: int | None, dtype: torch.dtype
+    ) -> None:
         self._stores, self._lengths, self._counts, self._ring = (keys, values), lengths, counts, ring
+        self._dtype = dtype
+        self._new: tuple[Tensor, ...] = ()
         self._visible: tuple[Tensor, ...] = ()
         self.applies_softcap = True
         self.is_attended = False
@@ -99,7 +109,7 @@ class Slots:
     def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, ...]:
         if self._visible:
             raise NotCapturableError("a layer writes its cache twice")
-        batch, queries = keys.shape[0], keys.shape[2]
+        batch, queries, self._new = keys.shape[0], keys.shape[2], (keys, values)
         lengths, counts = self._lengths[:, None].long(), self._counts[:, None].long()
         if queries == 1:
             places = lengths - 1 if self._ring is None else (lengths - 1) % self._stores[0].shape[2]
@@ -111,9 +121,16 @@ class Slots:
             return self._visible
         rows = torch.arange(batch, device=keys.device)[:, None]
         for store, new in zip(self._stores, (keys, values), strict=True):
-            store[rows, :, places] = new.transpose(1, 2)
-        self._visible = self._stores
+            store[rows, :, places] = converted(new.transpose(1, 2), store.dtype)
+        return self.borrow()
+
+    def borrow(self) -> tuple[Tensor, ...]:
+        """Takes the place of `update`, where an earlier layer has written this step's token."""
+        self._visible = tuple(converted(store, self._dtype) for store in self._stores)
         return self._visible
+
+    def holds(self, tensors: tuple[Tensor, ...]) -> bool:
+        return list(map(id, tensors)) == list(map(id, self._visible))
 
     def _unroll_ring(self, new: tuple[Tensor, Tensor], lengths: Tensor, counts: Tensor) -> tuple[Tensor, ...]:
         """The ring's tokens in order and then the new ones, which may overwrite keys that the first of them need."""
@@ -123,9 +140,11 @@ class Slots:
         places = torch.arange(slots + queries, device=lengths.device)
         fresh = (slots + queries - counts + places - kept).clamp(max=slots + queries - 1)
         sources = torch.where(places < kept, (past - kept + places) % slots, fresh)
-        ordered = tuple(take(torch.cat(pair, 2), sources) for pair in zip(self._stores, new, strict=True))
+        as_cached = (converted(converted(x, self._stores[0].dtype), x.dtype) for x in new)
+        ordered = tuple(take(torch.cat(pair, 2), sources) for pair in zip(self.borrow(), as_cached, strict=True))
         for store, tokens in zip(self._stores, ordered, strict=True):
-            store.copy_(take(tokens, (kept + counts - 1 - ages(lengths, slots, slots)).clamp(min=0)))
+            last = take(tokens, (kept + counts - 1 - ages(lengths, slots, slots)).clamp(min=0))
+            store.copy_(converted(last, store.dtype))
         self._lengths = (kept + counts)[:, 0].int()
         return ordered
 
@@ -135,7 +154,7 @@ class Slots:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        window: int | None,
+        mask: CausalMask | Tensor,
         scale: float | None,
         softcap: float | None,
         sinks: Tensor | None,
@@ -143,20 +162,29 @@ class Slots:
         """Returns `[B, Q, Hq, D]`. The layer may have projected the cached tensors, as latent attention does."""
         if not self._visible or k.shape[2] != self._visible[0].shape[2]:
             raise NotCapturableError("a layer attends to other keys than those in its cache")
-        if self._ring is not None and (window != self._ring or k is not self._visible[0]):
-            raise NotCapturableError("a layer's attention does not match its cache's sliding window")
         self.is_attended = True
         is_step, softcap = q.shape[2] == 1, softcap if self.applies_softcap else None
-        window = None if is_step and self._ring is not None else window
-        if not (ops_take(q, k, v) and (is_step or softcap is None)):
-            mask = self._mask(q.shape[2], k.shape[2], window)
-            return attention_forward(module, q, k, v, mask, scaling=scale, softcap=softcap, s_aux=sinks)[0]
+        masked = partial(attention_forward, module, q, scaling=scale, softcap=softcap, s_aux=sinks)
+        if isinstance(mask, Tensor):  # It is over the new tokens, and there are no others.
+            if k is not self._visible[0] or v is not self._visible[1]:
+                raise NotCapturableError("its mask is neither causal nor a sliding window")
+            return masked(self._new[0], self._new[1], mask)[0]
+        if self._ring is not None and (mask.window != self._ring or k is not self._visible[0]):
+            raise NotCapturableError("a layer's attention does not match its cache's sliding window")
+        window, width = None if is_step and self._ring is not None else mask.window, v.shape[3]
         options: dict[str, Any] = {"seqlens": self._lengths, "scale": scale, "window": window, "causal": True}
+        if not is_step and prefill_takes(q, k, v, softcap):
+            return prefill(q, k, v, sinks, softcap=softcap, **options).transpose(1, 2).contiguous()
+        if not (ops_take(q, k, k) and width <= k.shape[3] and v.dtype == k.dtype and (is_step or softcap is None)):
+            return masked(k, v, self._mask(q.shape[2], k.shape[2], window))[0]
+        # Latent attention has narrower values. SDPA would read every slot, and cuDNN compiles for each new size.
+        v = v if width == k.shape[3] else F.pad(v, (0, k.shape[3] - width))
         if is_step:
+            k, v = self._stores if self.holds((k, v)) else (k, v)
             out = cast(Tensor, decode_attention(q, k, v, softcap=softcap, sinks=sinks, **options))
         else:
             out = prefill(q, k, v, sinks, **options)
-        return out.transpose(1, 2).contiguous()
+        return (out if width == k.shape[3] else out[..., :width]).transpose(1, 2).contiguous()
 
     def _mask(self, queries: int, slots: int, window: int | None) -> Tensor:
         """Padding sees the first slot, so that it gives no NaN."""
@@ -164,6 +192,24 @@ class Slots:
         positions = (self._lengths[:, None] - queries + torch.arange(queries, device=device)).clamp(min=0)
         behind = positions[:, None, :, None] - torch.arange(slots, device=device)
         return behind >= 0 if window is None else (behind >= 0) & (behind < window)
+
+
+class Lent:
+    """The mapping in which one layer puts its keys and values under `name`, and from which later ones take them."""
+
+    def __init__(self, slots: Slots, name: str | None, is_borrower: bool) -> None:
+        self._slots, self._name, self._is_borrower = slots, name, is_borrower
+        self.is_as_expected = name is None
+
+    def __setitem__(self, name: str, tensors: tuple[Tensor, ...]) -> None:
+        if self._name is not None:
+            self.is_as_expected = name == self._name and not self._is_borrower and self._slots.holds(tensors)
+
+    def __getitem__(self, name: str) -> tuple[Tensor, ...]:
+        if name != self._name or not self._is_borrower:
+            raise NotCapturableError("a layer uses another layer's cache")
+        self.is_as_expected = True
+        return self._slots.borrow()
 
 
 def take(tokens: Tensor, places: Tensor) -> Tensor:
@@ -176,11 +222,14 @@ def ages(lengths: Tensor, count: int, slots: int) -> Tensor:
     return (lengths - 1 + slots - torch.arange(count, device=lengths.device)) % slots
 
 
-def _make_mask(*_: object, mask_function: Callable[..., Any], local_size: int | None = None, **__: object) -> object:
+def _make_mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **options: Any) -> object:
+    """Any other mask, as over an image's tokens, is written out, where the model itself runs on an empty cache."""
     if mask_function is causal_mask_function:
         return CausalMask(None)
     if local_size and _definition(mask_function) == _definition(sliding_window_causal_mask_function(local_size)):
         return CausalMask(local_size)
+    if isinstance(options.get("q_offset"), int) and options["q_offset"] == 0:
+        return sdpa_mask(mask_function=mask_function, **options | {"allow_is_causal_skip": False})
     return Unknown("a mask that is neither causal nor a sliding window")
 
 
@@ -198,21 +247,23 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: object,
+    attention_mask: Any,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, CausalMask):
+    is_written_out = isinstance(attention_mask, Tensor) and attention_mask.dtype == torch.bool and query.shape[2] != 1
+    if not (isinstance(attention_mask, CausalMask) or is_written_out):
         raise NotCapturableError("its mask is neither causal nor a sliding window")
     if dropout:
         raise NotCapturableError("it draws random numbers, as dropout does outside model.eval()")
     for name, given in others.items():
-        if not (given is None or isinstance(given, (bool, LayerCache)) or name in _FOR_OTHER_LAYERS):
+        is_unread = name in _FOR_OTHER_LAYERS or (isinstance(given, Unknown) and name in FOR_OTHER_LAYERS)
+        if not (given is None or isinstance(given, (bool, LayerCache)) or is_unread):
             raise NotCapturableError(f"its attention takes {name}")
-    return traced_slots.get().attend(module, query, key, value, attention_mask.window, scaling, softcap, s_aux), None
+    return traced_slots.get().attend(module, query, key, value, attention_mask, scaling, softcap, s_aux), None
 
 
 AttentionInterface.register(ATTENTION, _attend)

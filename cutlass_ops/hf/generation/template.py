@@ -26,8 +26,9 @@ _CONSTANTS = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
 # What `generate()` and `compile()` keep on a model. A forward that is given its positions needs none of it.
-_FOR_GENERATE = {
+FOR_GENERATE = {
     "generate", "generation_config", "get_compiled_call", "prepare_inputs_for_generation", "hf_quantizer",
+    "init_continuous_batching", "_cached_continuous_batching_manager",
     "_cache", "_compiled_call", "_last_compile_config", "_previous_max_cache_length", "rope_deltas",
     "_output_capturing_hooks_installed", "_compiled_call_impl",
 }  # fmt: skip
@@ -110,7 +111,7 @@ class Description:
             self.containers += [attributes[name] for name in _HOOKS]
             if has_hooks(value):
                 self.obstacle = f"a {type(value).__name__} has a forward hook"
-            attributes = {k: v for k, v in attributes.items() if k not in _BOOKKEEPING and k not in _FOR_GENERATE}
+            attributes = {k: v for k, v in attributes.items() if k not in _BOOKKEEPING and k not in FOR_GENERATE}
         described = (
             (name, ("hole", "index") if self._is_index(name, each) else self._describe(each))
             for name, each in attributes.items()

@@ -1,0 +1,1 @@
+"""transformers' continuous batching, with its own scheduler and paged cache, and our attention."""
