@@ -318,11 +318,14 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def plain_parts(weight: Tensor) -> list[Tensor]:
+    """Returns the tensors that hold a weight's bytes. torchao's only wrap others."""
+    flatten = getattr(weight, "__tensor_flatten__", None)
+    return [getattr(weight, name) for name in flatten()[0]] if flatten else [weight]
+
+
 def _storages(model: torch.nn.Module) -> Iterator[torch.UntypedStorage]:
-    for weight in model.parameters():
-        flatten = getattr(weight, "__tensor_flatten__", None)  # torchao's tensors only wrap others.
-        for part in [getattr(weight, name) for name in flatten()[0]] if flatten else [weight]:
-            yield part.untyped_storage()
+    return (part.untyped_storage() for weight in model.parameters() for part in plain_parts(weight))
 
 
 def _sdpa_without_repeat_kv(

@@ -19,12 +19,15 @@ from cutlass_ops.bench.cases import Suite
 from cutlass_ops.bench.harness import Options
 from cutlass_ops.bench.model_case import ModelCase
 from cutlass_ops.bench.suites import SUITES
+from cutlass_ops.cli import bench_model
 from cutlass_ops.cli.shared import refuse_bad_settings, stop
+from cutlass_ops.cli.subjects import PREFIX
 
 
 def command(
     suites: Annotated[
-        list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. By default, all.", show_default=False)
+        list[str] | None,
+        typer.Argument(help=f"Any of {', '.join(SUITES)}, by default all; or one hf:MODEL_ID.", show_default=False),
     ] = None,
     pattern: Annotated[
         str, typer.Option("--filter", "-k", help="Run only the cases whose name this regular expression finds.")
@@ -58,8 +61,36 @@ def command(
         list[Path] | None,
         typer.Option("--from", help="Show the results of this --json file, and run nothing. Repeat it to merge runs."),
     ] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="For hf:, the number of prompts. By default, 1.")] = None,
+    prompt: Annotated[int | None, typer.Option(min=1, help="For hf:, the tokens of each. By default, 2048.")] = None,
+    weights: Annotated[str | None, typer.Option(help="For hf:, quantize ours to fp8, int8 or int4.")] = None,
+    kv_cache: Annotated[str | None, typer.Option(help="For hf:, give ours a cache in fp8.")] = None,
 ) -> None:
-    """Check our kernels, then time them against stock PyTorch. Exits with 1 if a case fails."""
+    """Check our kernels, then time them against stock PyTorch. Exits with 1 if a case fails.
+
+    With hf:MODEL_ID or hf:FOLDER, it times that model's generate(), stock against ours, beside its floor.
+    """
+    if suites and any(name.startswith(PREFIX) for name in suites):
+        if len(suites) > 1:
+            raise typer.BadParameter(f"a model, as {PREFIX}NAME, must be the only one, with no suite beside it")
+        others: dict[str, object] = {
+            "--filter": pattern,
+            "--jobs": jobs,
+            "--kernels": kernels,
+            "--list": list_only,
+            "--without": without,
+        }
+        others |= {"--max-autotune": max_autotune, "--plot": picture, "--from": sources}
+        _refuse(f"{PREFIX} times one model", others | {"--compile-timeout": compile_timeout != Options.compile_seconds})
+        _check_outputs([json] if json else [], ())
+        refuse_bad_settings()
+        subject = bench_model.subject_of(suites[0].removeprefix(PREFIX), batch, prompt, weights, kv_cache)
+        _refuse_without_gpu()
+        raise typer.Exit(0 if bench_model.run(subject, ours_only, json) else 1)
+    _refuse(
+        "a suite has its own sizes",
+        {"--batch": batch, "--prompt": prompt, "--weights": weights, "--kv-cache": kv_cache},
+    )
     if kernels not in (None, "cute", "triton"):
         raise typer.BadParameter(f"{kernels!r} is no family of kernels; choose cute or triton")
     if unknown := [name for name in suites or () if name not in SUITES]:
@@ -96,8 +127,7 @@ def command(
     unwanted = frozenset([*(without or ()), *([] if max_autotune else [MAX_AUTOTUNE])])
     with mock.patch.dict(os.environ, {"CUTLASS_OPS_KERNELS": kernels} if kernels else {}):
         refuse_bad_settings()
-        if not torch.cuda.is_available():
-            stop("The benchmark needs an NVIDIA GPU, and PyTorch sees none. --list and --from work without one.")
+        _refuse_without_gpu()
         run = saved.Run(session.this_machine(), session.run(chosen, jobs, json, compile_timeout, unwanted, ours_only))
     if picture and (failure := _draw(picture, chosen, run)):
         if json is None:
@@ -110,6 +140,11 @@ def command(
 def _refuse(reason: str, options: dict[str, object]) -> None:
     if given := [name for name, value in options.items() if value]:
         raise typer.BadParameter(f"{reason}, so it cannot go with {given[0]}")
+
+
+def _refuse_without_gpu() -> None:
+    if not torch.cuda.is_available():
+        stop("The benchmark needs an NVIDIA GPU, and PyTorch sees none. --list, --from and `explain` work without one.")
 
 
 def _check_can_draw(picture: Path) -> None:

@@ -12,7 +12,7 @@ import typer
 
 import cutlass_ops
 from cutlass_ops.cli.shared import failure_of, refuse_bad_settings, stop
-from cutlass_ops.cli.subjects import SubjectError, model, script
+from cutlass_ops.cli.subjects import PREFIX, SubjectError, model, script
 from cutlass_ops.kernels.runtime.target import NAMED_ARCHS, target_of
 from cutlass_ops.report import MismatchError, Report
 from cutlass_ops.utils import notice
@@ -41,11 +41,11 @@ def command(
         Path | None, typer.Option(dir_okay=False, help="Also write a page with the graphs and the generated code.")
     ] = None,
 ) -> None:
-    """Show what torch.compile routes to our kernels in a script or a transformers model, what not, and why.
+    """Show how much of a script or a transformers model runs on our kernels, what does not, and why.
 
-    A model is built from its config, and no weights are loaded. Its arguments:
+    A model is shown as optimize() would compile it, from its config and with no weights. Its arguments:
     --batch N, --tokens N (in the step), --context N (slots in the KV cache),
-    --layers N, --dtype bf16|fp16|fp32 and --fp8.
+    --layers N, --dtype bf16|fp16|fp32, --weights fp8|int8|int4, --kv-cache fp8 and --fp8 (torchao's).
 
     It exits with 1 if the run fails, compiles nothing or disagrees with stock, and with 2 if it could not start.
     """
@@ -54,13 +54,13 @@ def command(
         stop(f"--html names the script {subject}, which would be overwritten.")
     html = html and html.absolute()  # The script may change the folder.
     with _stdout_to_stderr() if json else nullcontext():
-        run = _load(subject, arguments or [], check)
-        if subject.startswith(model.PREFIX) and not check:
-            target = target or _default_target()
-        with _watching(target, check) as report:
-            failure = failure_of(run, subject)
+        is_model = subject.startswith(PREFIX)
+        target = target or (_default_target() if is_model and not check else None)
+        run = _load(subject, arguments or [], target)
+        with _watching(target, check, is_model) as report:
+            failure = failure_of(lambda: run(report), subject)
 
-    if report.graphs:
+    if report.graphs or report.breaks:
         typer.echo(report.to_json() if json else report.to_text())
         if html:
             _write(html, report.to_html(subject))
@@ -84,14 +84,14 @@ def _refuse_bad_options(target: str | None, check: bool, html: Path | None) -> N
     refuse_bad_settings()
 
 
-def _load(subject: str, arguments: list[str], needs_values: bool) -> Callable[[], None]:
+def _load(subject: str, arguments: list[str], target: str | None) -> Callable[[Report], None]:
     try:
-        if not subject.startswith(model.PREFIX):
-            return script.load(subject, arguments)
-        device = ("cuda" if torch.cuda.is_available() else "cpu") if needs_values else "meta"
-        return model.load(subject.removeprefix(model.PREFIX), arguments, device)
+        if subject.startswith(PREFIX):
+            return model.load(subject.removeprefix(PREFIX), arguments, target)
+        run = script.load(subject, arguments)
     except SubjectError as error:
         stop(str(error))
+    return lambda report: run()
 
 
 def _default_target() -> str:
@@ -101,8 +101,10 @@ def _default_target() -> str:
     return target
 
 
-def _watching(target: str | None, check: bool) -> AbstractContextManager[Report]:
+def _watching(target: str | None, check: bool, is_model: bool) -> AbstractContextManager[Report]:
     notice.settle()  # If no graph comes, this command says so itself.
+    if target is not None and is_model:  # It answers for the target itself.
+        return cutlass_ops.record()
     if target is not None:
         from cutlass_ops.lowering.inspection.explain import explaining
 

@@ -3,20 +3,26 @@
 from cutlass_ops.bench.suites import (
     attention,
     chat,
+    checkpoints,
     formats,
     fused,
     generate,
     grouped,
     host,
+    latent,
+    layer,
     matmul,
     model,
+    packed,
     quantize,
     routing,
+    step,
 )
 
 _ALL = (
     matmul.MATMUL, grouped.SUITE, attention.DECODE, attention.FMHA, fused.DUAL, fused.MERGED, matmul.MM, quantize.SUITE,
-    formats.INT8, formats.BLOCKWISE, formats.MIXED, routing.SUITE, host.SUITE,
-    model.DECODE, model.PREFILL, generate.SUITE, chat.SUITE,
+    latent.SUITE,
+    formats.INT8, formats.BLOCKWISE, formats.MIXED, packed.SUITE, layer.SUITE, routing.SUITE, host.SUITE,
+    model.DECODE, model.PREFILL, generate.SUITE, step.SUITE, chat.SUITE, checkpoints.SUITE,
 )  # fmt: skip
 SUITES = {suite.name: suite for suite in _ALL}

@@ -1,24 +1,33 @@
 """What a user of `optimize` sees: the wait for the first answer, a chat's later stalls, and the time of a token."""
 
+import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from cutlass_ops.bench import profiling
 from cutlass_ops.bench.cases import OURS, Case, Result, Suite, Target
 from cutlass_ops.bench.harness import Harness, forced_kernels
 from cutlass_ops.bench.suites.generate import LLAMA
-from cutlass_ops.bench.workloads import MODELS, STOCK, release_memory, to_fp8
-from cutlass_ops.utils.worker import WorkerError
+from cutlass_ops.bench.workloads import MODELS, STOCK, plain_parts, release_memory, to_fp8
+from cutlass_ops.kernels.runtime.target import named_target, target_of
+from cutlass_ops.lowering.inspection.floor import floor_us
+from cutlass_ops.lowering.inspection.work import Work
+from cutlass_ops.utils.worker import Worker, WorkerError
 
-REQUESTS = ((1, 2048), (1, 37), (1, 700), (1, 2500), (1, 3100), (2, 300), (3, 5000))  # batch, prompt length
+PROMPT = 2048
+REQUESTS = ((1, PROMPT), (1, 37), (1, 700), (1, 2500), (1, 3100), (2, 300), (3, 5000))  # batch, prompt length
 NEW_TOKENS = 128
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
-_PROFILED_TOKENS = 16
-_SECONDS_A_CASE = 600
+PROFILED_TOKENS = 16
+_SECONDS_A_CALL = 600
+MIXED_REQUESTS = 1000
+_CACHES = "CUTLASS_OPS_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
 
 
 def _sizes(kind: str, layers: int, hidden: int, mlp: int, heads: tuple[int, ...], vocabulary: int) -> dict[str, Any]:
@@ -27,19 +36,25 @@ def _sizes(kind: str, layers: int, hidden: int, mlp: int, heads: tuple[int, ...]
     return sizes | dict(zip(names, heads, strict=False), vocab_size=vocabulary, max_position_embeddings=8192)
 
 
+# They are measured in this order. The last need the most memory, which the first have then given back.
 CONFIGS = {
-    "llama_8b_fp8": LLAMA,
-    "llama_8b_fp8_80_layers": LLAMA | {"num_hidden_layers": 80},
     "llama_1b": _sizes("llama", 16, 2048, 8192, (32, 8, 64), 128256),
     "qwen3_4b": _sizes("qwen3", 36, 2560, 9728, (32, 8, 128), 151936),
     "gemma3_4b": _sizes("gemma3_text", 12, 2560, 10240, (8, 4, 256), 262208) | {"sliding_window": 1024},
     "qwen3_30b_a3b": MODELS["qwen3_moe"] | {"num_hidden_layers": 8, "vocab_size": 151936},
-    "gpt_oss_20b": {"model_type": "gpt_oss", "num_hidden_layers": 6, "num_local_experts": 32},
     "moonlight_16b": _sizes("deepseek_v3", 6, 2048, 11264, (16, 16), 163840)
     | dict(moe_intermediate_size=1408, n_routed_experts=64, num_experts_per_tok=6, n_shared_experts=2)
     | dict(first_k_dense_replace=1, q_lora_rank=None, n_group=1, topk_group=1),
     "qwen3_5_9b": _sizes("qwen3_5_text", 8, 4096, 12288, (16, 4, 256), 248320),
+    "gpt_oss_20b": {"model_type": "gpt_oss", "num_hidden_layers": 6, "num_local_experts": 32},
+    "llama_8b_fp8": LLAMA,
+    "llama_8b_fp8_80_layers": LLAMA | {"num_hidden_layers": 80},
 }
+
+
+def read_us(nbytes: float, device: torch.device) -> float:
+    """Returns the time in which the card reads so many bytes. An H100 stands in for a CPU."""
+    return floor_us(Work(round(nbytes), 0, torch.bfloat16), target_of(device) or named_target("sm90"), device)
 
 
 class Session:
@@ -56,7 +71,8 @@ class Session:
             to_fp8(self.model.model.layers)
 
     def seconds(self, batch: int, length: int, new_tokens: int = NEW_TOKENS, **options: Any) -> float:
-        prompt = torch.randint(self.model.config.vocab_size, (batch, length), device=self.model.device)
+        vocabulary = self.model.config.get_text_config().vocab_size
+        prompt = torch.randint(vocabulary, (batch, length), device=self.model.device)
         mask = torch.ones_like(prompt)
         prompt.tolist()  # Reading a tensor waits for the GPU.
         start = time.perf_counter()
@@ -66,15 +82,15 @@ class Session:
             raise RuntimeError(f"generate() made {tokens.shape[1] - length} tokens, not {new_tokens}")
         return time.perf_counter() - start
 
-    def start(self) -> float:
+    def start(self, batch: int = 1, new_tokens: int = NEW_TOKENS) -> float:
         """Returns the seconds of `optimize` and the first request."""
         from cutlass_ops import hf
 
         start = time.perf_counter()
         summary = hf.optimize(self.model)
-        if "the decode step" not in summary.on:
-            raise RuntimeError(f"optimize left the decode step:\n{summary}")
-        return time.perf_counter() - start + self.seconds(*REQUESTS[0])
+        if summary.off:
+            raise RuntimeError(f"optimize left a part as it was:\n{summary}")
+        return time.perf_counter() - start + self.seconds(batch, PROMPT, new_tokens)
 
     def stalls(self) -> list[float]:
         """Returns how much longer each later request takes the first time than the second."""
@@ -82,25 +98,47 @@ class Session:
         return [seconds - self.seconds(*request) for seconds, request in zip(first, REQUESTS[1:], strict=True)]
 
     def speed(self) -> dict[str, float]:
-        def fastest(*request: int, **options: Any) -> float:
-            return min(self.seconds(*request, **options) for _ in range(3))
+        def fastest(calls: int, *request: int, **options: Any) -> float:
+            return min(self.seconds(*request, **options) for _ in range(calls))
 
-        first_token, whole = fastest(*REQUESTS[0], 1), fastest(*REQUESTS[0])
+        first_token, whole = fastest(8, *REQUESTS[0], 1), fastest(3, *REQUESTS[0])
         return {
             "token_us": 1e6 * (whole - first_token) / (NEW_TOKENS - 1),
-            "sampling_adds_us": 1e6 * (fastest(*REQUESTS[0], **SAMPLING) - whole) / NEW_TOKENS,
+            "sampling_adds_us": 1e6 * (fastest(3, *REQUESTS[0], **SAMPLING) - whole) / NEW_TOKENS,
             "first_token_2048_ms": 1e3 * first_token,
-            "first_token_64_ms": 1e3 * fastest(1, 64, 1),
+            "first_token_64_ms": 1e3 * fastest(8, 1, 64, 1),
         }
 
-    def step_kernels(self) -> list[dict[str, Any]]:
-        """Returns each kernel's launches and time in a step: the difference between a longer and a shorter call."""
+    def step_launches(self, batch: int = 1) -> list[profiling.Launch]:
+        """Returns what the GPU runs in `PROFILED_TOKENS` steps: the difference between a longer and a shorter call."""
         calls = []
-        for new_tokens in (2, 2 + _PROFILED_TOKENS):
+        for new_tokens in (2, 2 + PROFILED_TOKENS):
             with profiling.new_profiler() as profiler:
-                self.seconds(*REQUESTS[0], new_tokens)
+                self.seconds(batch, PROMPT, new_tokens)
             calls.append(profiling.gpu_launches(profiler))
-        return profiling.by_kernel(calls[1][len(calls[0]) :], _PROFILED_TOKENS)
+        return calls[1][len(calls[0]) :]
+
+    def floor_us(self, batch: int = 1) -> float:
+        return read_us(self.step_bytes(batch, PROMPT), self.model.device)
+
+    def step_bytes(self, batch: int, length: int) -> float:
+        """Returns what a step after the prompt must read: the decoder's live weights, the head and the cache."""
+        model, config = self.model, self.model.config.get_text_config(decoder=True)
+        prompt = torch.zeros(1, length, dtype=torch.int64, device=model.device)
+        cache = next(reversed(model.generate(prompt, max_new_tokens=1, return_dict_in_generate=True).values()))
+        held = tree_leaves([vars(layer) for layer in getattr(cache, "layers", ())])
+        total: float = batch * sum(x.nbytes for x in held if isinstance(x, torch.Tensor))
+        if getattr(model.generate, "cache_dtype", None):  # Ours is in FP8, and is handed back in 16 bits.
+            total -= batch * sum(x.keys.numel() + x.values.numel() for x in cache.layers if hasattr(x, "keys"))
+        choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 1)
+        read = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
+        for name, layer in model.named_modules():
+            if layer in read and not isinstance(layer, torch.nn.Embedding):
+                for weight in (*layer.parameters(False), *layer.buffers(False)):  # A packed weight is buffers.
+                    is_experts = ".experts" in name and "shared" not in name and weight.ndim
+                    share = min(batch * choices / len(weight), 1) if is_experts else 1
+                    total += share * sum(part.nbytes for part in plain_parts(weight))
+        return total
 
     def peak_mib(self, new_tokens: int) -> float:
         release_memory()
@@ -108,38 +146,79 @@ class Session:
         self.seconds(*REQUESTS[-1], new_tokens)
         return torch.cuda.max_memory_allocated() / 2**20
 
+    def growth_mib(self) -> float:
+        """Returns how much more memory the process holds after all the mixed requests than after the first half."""
+        draw, held = random.Random(0), []
+        for _ in range(MIXED_REQUESTS):
+            batch, length = draw.randint(1, 3), int(2 ** draw.uniform(0, 10))
+            self.seconds(batch, length, 2, **draw.choice([SAMPLING, {}]))
+            held.append(torch.cuda.memory_reserved())
+        return (max(held) - max(held[: MIXED_REQUESTS // 2])) / 2**20
+
+
+_sessions: list[Session] = []  # of this process
+
 
 @dataclass(frozen=True)
 class Chat(Case):
-    """A new process finds what an earlier one compiled, unless it is `cold`."""
+    """Each model has a process of its own. Most compile side by side, but one whose start is timed compiles alone."""
 
     model: str
-    cold: bool = False
 
     kind = label = "chat"
 
+    def compile_jobs(self, harness: Harness) -> Mapping[Hashable, Callable[[], object]]:
+        starts = {_LLAMA: ("cold", "warm"), _DEEP: ("cold",)}.get(self, ("untimed",))
+        return {(self, start): partial(self._set_up, harness, start) for start in starts}
+
     def measure(self, harness: Harness) -> Result:
+        def process(start: str) -> Worker:
+            if error := harness.errors.get((self, start)):
+                raise WorkerError(error)
+            return harness.shared[self, start]
+
+        def call(worker: Worker, function: Callable[[], Any]) -> Any:
+            return worker.call(function, timeout=_SECONDS_A_CALL)
+
         try:
-            if not self.cold:
-                self._in_new_process(harness, self.start)
-            return self._in_new_process(harness, self.run)
+            with process("cold" if self in (_LLAMA, _DEEP) else "untimed") as worker:
+                figures = {"cold_start_s": call(worker, self.start)} if self in (_LLAMA, _DEEP) else {}
+                result = call(worker, self.time_a_token if self == _DEEP else self.run)
+            if self == _LLAMA:
+                harness.shared["cold_start_s"] = figures["cold_start_s"]
+                with process("warm") as worker:
+                    figures["warm_start_s"] = call(worker, self.start)
+            elif self == _DEEP and "cold_start_s" in harness.shared:
+                figures["percent_of_32_layers"] = 100 * figures["cold_start_s"] / harness.shared["cold_start_s"]
         except WorkerError as error:
             return Result(self, failure=str(error))
+        result.figures |= {name: {OURS: value} for name, value in figures.items()}
+        return result
 
     def session(self) -> Session:
         return Session(CONFIGS[self.model], "fp8" in self.model)
 
     def start(self) -> float:
-        return self.session().start()
+        _sessions.append(self.session())
+        return _sessions[-1].start()
+
+    def time_a_token(self) -> Result:
+        first, whole = (_sessions[-1].seconds(*REQUESTS[0], tokens) for tokens in (2, 34))
+        return Result(self, {OURS: 1e6 * (whole - first) / 32})
 
     def run(self) -> Result:
-        session = self.session()
-        start, stalls = session.start(), session.stalls()
-        figures = {"start_s": start, "worst_stall_ms": 1e3 * max(stalls)} | session.speed()
-        kernels = session.step_kernels()
+        """Measures the model that `start` has left in this process."""
+        session = _sessions.pop()
+        stalls = session.stalls()
+        figures = {"worst_stall_ms": 1e3 * max(stalls)} | session.speed()
+        peaks = {OURS: session.peak_mib(2)}
+        figures |= {"growth_MiB": session.growth_mib()} if self == _SMALL else {}
+        figures["floor_us"] = session.floor_us()
+        figures["percent_of_floor"] = 100 * figures["token_us"] / figures["floor_us"]
+        # Last, since launches stay slower after a profile.
+        kernels = profiling.by_kernel(session.step_launches(), PROFILED_TOKENS)
         figures["GPU_us"] = sum(kernel["microseconds"] for kernel in kernels)
         figures["percent_of_GPU"] = 100 * figures["token_us"] / figures["GPU_us"]
-        peaks = {OURS: session.peak_mib(2)}
         del session
         release_memory()
         peaks[STOCK] = self.session().peak_mib(2)
@@ -147,15 +226,21 @@ class Chat(Case):
         details = {"stalls": stalls, "kernels": kernels}
         return Result(self, {OURS: figures["token_us"]}, [STOCK], figures=columns, details=details)
 
-    def _in_new_process(self, harness: Harness, function: Callable[[], Any]) -> Any:
-        folder = harness.scratch / (self.model if self.cold else "warm")
-        names = "CUTLASS_OPS_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
-        with harness.start(forced_kernels() | {name: str(folder / name) for name in names}) as worker:
-            return worker.call(function, timeout=_SECONDS_A_CASE)
+    def _set_up(self, harness: Harness, start: str) -> None:
+        caches = {name: str(harness.scratch / self.model / name) for name in _CACHES}
+        environment = {"TORCHINDUCTOR_COMPILE_THREADS": "4"} if start == "untimed" else caches
+        worker = harness.shared[self, start] = harness.start(forced_kernels() | environment)
+        first = self.start if start == "untimed" else _import_libraries
+        worker.call(first, timeout=min(_SECONDS_A_CALL, harness.deadline - time.monotonic()))
 
 
-_LLAMA, _COLD = Chat("llama_8b_fp8"), Chat("llama_8b_fp8", cold=True)
-_ALL = [Chat(name) for name in CONFIGS if "80_layers" not in name]
+def _import_libraries() -> None:
+    """Does ahead what a timed start does not count anyway."""
+    Session(_sizes("llama", 1, 128, 128, (1, 1), 128), is_fp8=True)
+
+
+_LLAMA, _DEEP, _SMALL = Chat("llama_8b_fp8"), Chat("llama_8b_fp8_80_layers"), Chat("llama_1b")
+_ALL = [Chat(name) for name in CONFIGS if name != _DEEP.model]
 SUITE = Suite(
     "chat",
     f"optimize(model), and then {len(REQUESTS)} requests of {NEW_TOKENS} tokens; the time is a token's",
@@ -164,9 +249,11 @@ SUITE = Suite(
         Target("µs that sampling adds", _ALL, figure="sampling_adds_us", at_most=60),
         Target("the worst later stall, in ms", _ALL, figure="worst_stall_ms", at_most=1000),
         Target("peak memory", _ALL, 1 / 1.05, figure="peak_MiB"),
-        Target("FP8 Llama: seconds to start, cold", [_COLD], figure="start_s", at_most=30),
-        Target("the same at 80 layers", [Chat("llama_8b_fp8_80_layers", cold=True)], figure="start_s", at_most=39),
-        Target("FP8 Llama: seconds to start, warm", [_LLAMA], figure="start_s", at_most=10),
+        Target(f"MiB of growth over {MIXED_REQUESTS} mixed requests", [_SMALL], figure="growth_MiB", at_most=32),
+        Target("FP8 Llama: a token's time, in % of its floor", [_LLAMA], figure="percent_of_floor", at_most=120),
+        Target("FP8 Llama: seconds to start, cold", [_LLAMA], figure="cold_start_s", at_most=30),
+        Target("the same at 80 layers, in % of that", [_DEEP], figure="percent_of_32_layers", at_most=130),
+        Target("FP8 Llama: seconds to start, warm", [_LLAMA], figure="warm_start_s", at_most=10),
         Target("FP8 Llama: ms to the first token after 2048", [_LLAMA], figure="first_token_2048_ms", at_most=30),
         Target("FP8 Llama: ms to the first token after 64", [_LLAMA], figure="first_token_64_ms", at_most=10),
     ],

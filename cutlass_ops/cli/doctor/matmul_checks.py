@@ -89,7 +89,7 @@ class Matmul(Check):
 
     def _mixed_mm(self, draw: Draw) -> Callable[[], Any]:
         assert self.packed is not None
-        bits, signed, group, scale_dtype, has_zeros = self.packed
+        bits, signed, group, scale_dtype, has_zeros, _ = self.packed
         low, groups = -(2 ** (bits - 1)) * signed, (self.k // (group or self.k), self.n)
         q = draw.integers((self.k, self.n), torch.int8 if signed else torch.uint8, low, low + 2**bits - 1)
         zeros = draw.integers(groups, torch.int16, low, low + 2**bits - 1) if has_zeros else None

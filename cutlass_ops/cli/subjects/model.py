@@ -1,23 +1,24 @@
-"""One step of a transformers model that is built from its config alone."""
+"""One pass of a transformers model: as `optimize` would compile it, or else as `torch.compile` would."""
 
 import argparse
 import importlib.util
-import logging
+import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 
-from cutlass_ops.cli.subjects import SubjectError
-from cutlass_ops.utils.errors import first_line
+from cutlass_ops import settings
+from cutlass_ops.cli.subjects import PREFIX, SubjectError, skeleton
+from cutlass_ops.kernels.runtime.target import capability, named_target
+from cutlass_ops.report import Report
+from cutlass_ops.report.words import amount, counted
 
-log = logging.getLogger("cutlass_ops")
-
-PREFIX = "hf:"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _ENCODER_TOKENS = 128
+_NOT_ITS_OWN = ", not in the checkpoint's own format"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,29 +26,42 @@ class _Parser(argparse.ArgumentParser):
         raise SubjectError(f"{self.prog}: {message}\n{self.format_usage().strip()}")
 
 
-def load(name: str, arguments: Sequence[str], device: str) -> Callable[[], None]:
-    """Returns a function that compiles and runs one step. The weights are random, or absent on the meta device."""
+def load(name: str, arguments: Sequence[str], target: str | None) -> Callable[[Report], None]:
+    """Returns a function that compiles one pass, and tells the open report which that is.
+
+    For a target the model has no weights. Without one it has random weights, and really runs.
+    """
     options = _parse(arguments)
     for package in ("transformers", *["torchao"] * options.fp8):
         if importlib.util.find_spec(package) is None:
             raise SubjectError(f"This needs {package}: pip install {package}")
-    config = _read_config(name)
+    config = skeleton.read_config(name)
     if options.layers:
-        _keep_layers(config.get_text_config(), options.layers)
-    if getattr(config, "quantization_config", None) is not None and not options.fp8:
-        log.warning("The checkpoint is quantized, but the model is built in %s. See --fp8.", options.dtype)
-    model, is_decoder = _build(config, _DTYPES[options.dtype], device)
+        skeleton.keep_layers(config.get_text_config(), options.layers)
+    source = skeleton.take_quantization(config)
+    for option, given in {"--weights": options.weights, "--kv-cache": options.kv_cache}.items():
+        if given and (target is None or options.dtype == "fp32"):
+            raise SubjectError(f"{option} cannot go with --check or --dtype fp32.")
+    options.writes_fp8 = target is not None and capability(target) >= 89
+    if options.kv_cache == "fp8" and not options.writes_fp8:
+        raise SubjectError("--kv-cache fp8 needs a target of sm89 or newer.")
+    if source and options.weights:
+        raise SubjectError("--weights was given, but the checkpoint is quantized already.")
+    device = "meta" if target else "cuda" if torch.cuda.is_available() else "cpu"
+    model = skeleton.build(config, _DTYPES[options.dtype], device)
     if options.fp8:
         _quantize(model)
-    if not is_decoder and options.context:
-        raise SubjectError("--context is for a model with a KV cache; this one is an encoder.")
-    if max(options.context or 0, options.tokens or 0) > _positions(model) and device != "meta":
-        raise SubjectError(f"The model has only {_positions(model)} positions, so it cannot run on more tokens.")
+    _settle_sizes(model, options, runs=target is None)
+    if target is None or options.fp8:
+        options.format = f"{'FP8' if options.fp8 else options.dtype}{_NOT_ITS_OWN * bool(source)}"
+    else:
+        model = _in_its_format(model, source, options)
 
-    def run() -> None:
-        inputs = (_decoder_inputs if is_decoder else _encoder_inputs)(model, options, torch.device(device))
-        with torch.no_grad():
-            torch.compile(model)(**inputs)
+    def run(report: Report) -> None:
+        report.notes += options.notes
+        with mock.patch.dict(os.environ, options.environment):
+            if not (target and model.can_generate() and _preview(model, options, target, report)):
+                _compile_forward(model, options, target, report)
 
     return run
 
@@ -64,8 +78,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--context", type=count)
     parser.add_argument("--layers", type=count)
     parser.add_argument("--dtype", choices=_DTYPES, default="bf16")
-    parser.add_argument("--fp8", action="store_true")
-    options = parser.parse_args(arguments)
+    parser.add_argument("--kv-cache", choices=["fp8", "unquantized"])
+    quantizing = parser.add_mutually_exclusive_group()
+    quantizing.add_argument("--weights", choices=["fp8", "int8", "int4"])
+    quantizing.add_argument("--fp8", action="store_true")
+    options = parser.parse_args(arguments, argparse.Namespace(notes=[], environment={}))
     if options.tokens and options.context and options.tokens > options.context:
         parser.error(f"--tokens {options.tokens} do not fit in --context {options.context}")
     if options.fp8 and options.dtype != "bf16":
@@ -73,46 +90,87 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _read_config(name: str) -> Any:
-    from transformers import AutoConfig
-
-    path = Path(name).expanduser()
-    if not name:
-        raise SubjectError(f"{PREFIX} must be followed by a model's id or folder.")
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise SubjectError(f"The folder {name} has no config.json.")
-    if not path.exists() and name.startswith(("/", ".", "~")):
-        raise SubjectError(f"The folder {name} does not exist.")
-    try:
-        return AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
-    except Exception as error:  # The hub's client and each config class raise kinds of their own.
-        raise SubjectError(f"Cannot read the config of the model {name}: {first_line(error)}") from error
+def _settle_sizes(model: Any, options: argparse.Namespace, runs: bool) -> None:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2048
+    if options.context and not model.can_generate():
+        raise SubjectError("--context is for a model with a KV cache; this one is an encoder.")
+    if options.kv_cache and not model.can_generate():
+        raise SubjectError("--kv-cache is for a model with a KV cache; this one is an encoder.")
+    if runs and max(options.context or 0, options.tokens or 0) > positions:
+        raise SubjectError(f"The model has only {positions} positions, so it cannot run on more tokens.")
+    options.tokens = options.tokens or (1 if model.can_generate() else min(_ENCODER_TOKENS, positions))
+    options.context = options.context or max(options.tokens, min(2048, positions))
 
 
-def _keep_layers(config: Any, layers: int) -> None:
-    config.num_hidden_layers = min(layers, config.num_hidden_layers)
-    if "layer_types" in vars(config) and config.layer_types:
-        config.layer_types = config.layer_types[:layers]
+def _in_its_format(model: Any, source: Any, options: argparse.Namespace) -> Any:
+    """Returns the model with blank weights, quantized as `from_pretrained` would leave it."""
+    from cutlass_ops.hf.loading.blank import fill_with_blanks
+    from cutlass_ops.hf.loading.cache_scheme import wanted_cache
+    from cutlass_ops.hf.loading.outline import outline_checkpoint, outline_quantizing
+    from cutlass_ops.hf.loading.readers import method_of
+    from cutlass_ops.hf.loading.settings import Settings
+    from cutlass_ops.hf.loading.stored import is_opt_in
+
+    fill_with_blanks(model)
+    options.format = options.weights or options.dtype
+    if options.weights:
+        options.notes += [f"off  other weights: {reason}" for reason in outline_quantizing(model, options.weights)]
+    elif source:
+        try:
+            outline_checkpoint(model, source)
+        except ValueError as error:
+            options.format += f"{_NOT_ITS_OWN} ({error})"
+            return skeleton.build(model.config, model.dtype, "meta")
+        options.format = method_of(Settings(source))
+        if any(map(is_opt_in, model.modules())) and not settings.unverified():
+            options.format += ", with CUTLASS_OPS_UNVERIFIED=1, without which it does not load on a GPU"
+            options.environment["CUTLASS_OPS_UNVERIFIED"] = "1"
+        if options.writes_fp8:
+            options.kv_cache = options.kv_cache or wanted_cache(Settings(source), [])
+    return model
 
 
-def _build(config: Any, dtype: torch.dtype, device: str) -> tuple[Any, bool]:
-    import transformers
+def _preview(model: Any, options: argparse.Namespace, target: str, report: Report) -> bool:
+    """Optimizes the model, and returns whether that compiles the pass."""
+    from cutlass_ops.hf.generation.passes import PROMPT, STEP
+    from cutlass_ops.hf.loading.blank import fill_with_blanks
+    from cutlass_ops.hf.preview import preview
 
-    kind = type(config)
-    is_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if getattr(config, "is_encoder_decoder", False) or not (
-        is_encoder or kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    ):
-        raise SubjectError(
-            f"A {config.model_type} model is neither a causal language model nor a text encoder, so its inputs are "
-            "unknown. Write a script that compiles and calls it, and explain that."
-        )
-    maker = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM
-    try:
-        with torch.device(device):
-            return maker.from_config(config, dtype=dtype, trust_remote_code=False).eval(), not is_encoder
-    except Exception as error:
-        raise SubjectError(f"Cannot build a {config.model_type} model from the config: {first_line(error)}") from error
+    which = STEP if options.tokens == 1 else PROMPT
+    report.subject = f"{which} after optimize(model), {_sizes(model, options)}"
+    fill_with_blanks(model)
+    sizes = {"batch": options.batch, "queries": options.tokens, "slots": options.context}
+    summary = preview(model, which, sizes, named_target(target), options.kv_cache)
+    report.notes += str(summary).splitlines()
+    if towers := _bytes_outside_decoder(model):
+        report.notes.append(f"off  the towers: their {amount(towers, 'B')} of weights run uncompiled, once a prompt")
+    return which in summary.on
+
+
+def _bytes_outside_decoder(model: Any) -> int:
+    if model.config.get_text_config(decoder=True) is model.config:
+        return 0
+    parts = filter(None, (model.get_decoder(), model.get_output_embeddings()))
+    inside = {id(x) for part in parts for x in part.parameters()}
+    return sum(x.numel() * x.itemsize for x in model.parameters() if id(x) not in inside)
+
+
+def _compile_forward(model: Any, options: argparse.Namespace, target: str | None, report: Report) -> None:
+    from cutlass_ops.lowering.inspection.explain import explaining
+
+    instead = "; optimize(model) does not compile it (see below)" * bool(report.subject)
+    report.subject = f'torch.compile(model, backend="cutlass_ops"), {_sizes(model, options)}{instead}'
+    model = model.to("meta") if target else model
+    with explaining(target) if target else nullcontext(), torch.no_grad():
+        inputs = (_decoder_inputs if model.can_generate() else _encoder_inputs)(model, options, model.device)
+        torch.compile(model)(**inputs)
+
+
+def _sizes(model: Any, options: argparse.Namespace) -> str:
+    cache = f", with {options.context} in the cache" * model.can_generate()
+    layers = f", cut to {counted(model.config.get_text_config().num_hidden_layers, 'layer')}" * bool(options.layers)
+    tokens = f"{counted(options.batch, 'sequence')} of {counted(options.tokens, 'new token')}"
+    return f"for {tokens}{cache}{layers}, in {options.format}"
 
 
 def _quantize(model: Any) -> None:
@@ -135,7 +193,7 @@ def _quantize(model: Any) -> None:
 
 
 def _encoder_inputs(model: Any, options: argparse.Namespace, device: torch.device) -> dict[str, Any]:
-    tokens = _random_tokens(model, options.batch, options.tokens or min(_ENCODER_TOKENS, _positions(model)), device)
+    tokens = _random_tokens(model, options.batch, options.tokens, device)
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
@@ -143,25 +201,24 @@ def _decoder_inputs(model: Any, options: argparse.Namespace, device: torch.devic
     """Returns the inputs of the step that fills a static cache, as `generate` would pass it."""
     from transformers import StaticCache
 
-    count = options.tokens or 1
-    context = options.context or max(count, min(2048, _positions(model)))
+    from cutlass_ops.hf.generation.tracing import cache_keyword, parameters_of
+
+    count, context = options.tokens, options.context
     tokens = _random_tokens(model, options.batch, context, device)
     positions = torch.arange(context, device=device).repeat(options.batch, 1)
-    shared = {"attention_mask": torch.ones_like(tokens), "past_key_values": StaticCache(model.config, context)}
+    shared = {cache_keyword(model): StaticCache(model.config, context), "use_cache": True}
 
     def inputs(part: slice) -> dict[str, Any]:
-        own = {"input_ids": tokens[:, part].clone(), "position_ids": positions[:, part].clone()}
-        return own | shared | {"use_cache": True}
+        placed = {"position_ids": positions[:, part].clone(), "attention_mask": torch.ones_like(tokens[:, : part.stop])}
+        return (
+            {"input_ids": tokens[:, part].clone()} | shared | (placed if "position_ids" in parameters_of(model) else {})
+        )
 
     if count < context:
         # transformers reads its masks on the host unless it is being compiled, and a meta tensor has no values.
         with torch.no_grad(), mock.patch("torch.compiler.is_compiling", return_value=device.type == "meta"):
             model(**inputs(slice(-count)))
     return inputs(slice(-count, None))
-
-
-def _positions(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2048
 
 
 def _random_tokens(model: Any, batch: int, count: int, device: torch.device) -> torch.Tensor:
