@@ -15,7 +15,7 @@ from cutlass_ops.hf.formats import FORMAT, experts_route
 from cutlass_ops.hf.routes import LayoutError, LinearRoute, PackedRoute, Projection, Scheme
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.ops.packed_weight import PackedWeight
-from cutlass_ops.packing.pack import pack_weight, stack_weights
+from cutlass_ops.packing.pack import pack_weight, share_an_order, stack_weights
 
 EXPERT_PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 _KEPT_ATTRIBUTES = {*vars(nn.Module()), "_hf_hook", "_is_hf_initialized"}
@@ -112,8 +112,8 @@ def stacked(experts: Sequence[Sequence[Quantized]]) -> Quantized:
             [list(map(_weight_only, expert)) for expert in weights],
             f"{name}, with its inputs left in 16 bits",
         )
-    if any(part.permutation is not None for expert in weights for part in expert):
-        raise LayoutError("its experts are in act-order, so each would need its inputs in another order")
+    if not all(map(share_an_order, weights)):
+        raise LayoutError("an expert's gate and up projections are in different act-orders, though they share an input")
     return Quantized(name, stack_weights(weights))
 
 

@@ -14,6 +14,7 @@ import cutlass_ops
 from cutlass_ops.kernels.gemm.epilogue.gate import Gate
 from cutlass_ops.ops import fusable
 from cutlass_ops.ops.checks import FP8
+from cutlass_ops.ops.grouped.act_order import in_stored_order
 from cutlass_ops.ops.grouped.gate import gate_arguments
 from cutlass_ops.ops.packed_weight import PackedWeight
 from cutlass_ops.ops.scales import block_count
@@ -125,9 +126,11 @@ class ExpertsRoute:
             weight, scheme = getattr(layer, projection.weight), projection.scheme
             fused["bias"] = getattr(layer, f"{projection.weight}_bias", None)
             if isinstance(weight, PackedWeight):
-                if torch.compiler.is_compiling():
-                    return fusable.GROUPED_MIXED_MM(x, *weight.operand, offs, gather=gather, **fused)
-                return cutlass_ops.grouped_mm(x, weight, offs, gather=gather, **fused)
+                if not torch.compiler.is_compiling():
+                    return cutlass_ops.grouped_mm(x, weight, offs, gather=gather, **fused)
+                if weight.permutation is not None:
+                    x, gather = in_stored_order(x, weight.permutation, offs, gather), None
+                return fusable.GROUPED_MIXED_MM(x, *weight.operand, offs, gather=gather, **fused)
             if weight.dtype.itemsize > 1:  # It was left plain, or a plain one has replaced it.
                 b = weight if getattr(layer, "is_transposed", False) else weight.mT
                 return cutlass_ops.grouped_mm(x, b, offs, gather=gather, **fused)

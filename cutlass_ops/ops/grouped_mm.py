@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.ops import grouped_mixed_mm, grouped_mm_list
-from cutlass_ops.ops.checks import (
-    as_list,
-    refuse_shape,
-)
+from cutlass_ops.ops.checks import as_list, check_are_tensors, refuse_shape
+from cutlass_ops.ops.grouped.act_order import in_stored_order
 from cutlass_ops.ops.grouped.stacked import GroupedMm
 from cutlass_ops.ops.operator import Operator
 from cutlass_ops.ops.packed_weight import PackedWeight
@@ -83,6 +81,12 @@ def grouped_mm(
             raise ValueError(f"b has shape {list(b.shape)}; it must be a stack, [G, K, N]")
         if isinstance(a, Tensor) and a.shape[-1:] != (b.k,):
             refuse_shape("a", a, f"[M, K] with K = {b.k}, as in b")
+        if b.permutation is not None:
+            check_are_tensors({"a": a, "offs": offs}, {"gather": gather})
+            call = grouped_mixed_mm.GroupedMixedMm(a, *b.operand, offs, gather=gather)  # type: ignore[arg-type]
+            if not torch.compiler.is_compiling():
+                call.check()
+            a, gather = in_stored_order(call.a, b.permutation, call.offs, gather), None
         return grouped_mixed_mm.OPERATOR(
             a, *b.operand, offs, bias, activation, gated, gather, row_weight, out_dtype, interleaved, gate_limit,
             gate_alpha, up_offset,

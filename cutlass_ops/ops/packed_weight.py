@@ -43,6 +43,7 @@ class PackedWeight(nn.Module):
     Like a tensor's, its own `to`, `cuda` and `cpu` return the moved weight and leave this one where it is.
 
     With a `permutation`, stored row `i` is row `permutation[i]` of the weight, and the groups are of stored rows.
+    A stack has one for each expert.
     """
 
     data: Tensor
@@ -71,12 +72,12 @@ class PackedWeight(nn.Module):
         stack = tuple(scales.shape[:1]) if scales.ndim == 3 else ()
         n = PackedOperand(data, scales, zeros, bits, signed, encoding, column_scales).check(k, data.device, stack)
         packed_layout.check_scale_values(scales)
-        if stack and (permutation is not None or stack == (0,)):
-            raise ValueError("scales is of a stack; it must be of at least one expert, with no permutation")
+        if stack == (0,):
+            raise ValueError("scales is of an empty stack; it must be of at least one expert")
         if zeros is not None and not zeros.is_floating_point():
             packed_layout.check_integers("zeros", zeros, bits, signed, is_zero_point=True)
         if permutation is not None:
-            _check_permutation(permutation, k, data.device)
+            _check_permutation(permutation, stack, k, data.device)
         self.k, self.n, self.bits, self.signed, self.encoding, self.experts = k, n, bits, signed, encoding, sum(stack)
         self.version = 2 if stack or encoding != INTEGERS.name else 1
         for name, tensor in zip(_TENSORS, (data, scales, *optional.values()), strict=True):
@@ -122,7 +123,10 @@ class PackedWeight(nn.Module):
         return packed_layout.unpack(self.data, self.k, self.n, self.bits, self.signed)
 
     def _in_order(self, rows: Tensor) -> Tensor:
-        return rows if self.permutation is None else rows[self.permutation.argsort()]
+        if self.permutation is None:
+            return rows
+        places = self.permutation.argsort()
+        return rows[torch.arange(self.experts, device=self.device)[:, None], places] if self.experts else rows[places]
 
     def extra_repr(self) -> str:
         kind = f"bits={self.bits}, signed={self.signed}" if self.encoding == INTEGERS.name else self.encoding
@@ -255,10 +259,10 @@ def _read_header(name: str, header: Tensor | list[int] | None) -> _Header:
     return _Header(*header)
 
 
-def _check_permutation(permutation: Tensor, k: int, device: torch.device) -> None:
+def _check_permutation(permutation: Tensor, stack: tuple[int, ...], k: int, device: torch.device) -> None:
     check_tensor("permutation", permutation, (torch.int32,), device)
-    if permutation.shape != (k,):
-        refuse_shape("permutation", permutation, f"[K] = [{k}]")
+    if permutation.shape != (*stack, k):
+        refuse_shape("permutation", permutation, f"[{'G, ' * len(stack)}K] = {[*stack, k]}")
     if not permutation.is_meta and not (permutation.sort().values == torch.arange(k, device=device)).all():
         raise ValueError(f"permutation has a repeated or unknown row; it must be an order of 0 to {k - 1}")
 

@@ -75,7 +75,8 @@ def pack_permuted(
 def stack_weights(weights: Sequence[PackedWeight | Sequence[PackedWeight]]) -> PackedWeight:
     """Returns a copy of the weights as `[G, K, N]`, for `grouped_mm`. They must agree in shape and format.
 
-    An expert may be a list of weights, such as its gate and up projections, which are joined along N.
+    An expert may be a list of weights, such as its gate and up projections, which are joined along N. In act-order,
+    they must have the same permutation.
     """
     if not isinstance(weights, (list, tuple)):
         refuse_type("weights", weights, "a list")
@@ -85,6 +86,8 @@ def stack_weights(weights: Sequence[PackedWeight | Sequence[PackedWeight]]) -> P
         raise ValueError("weights has no experts, or some with more parts than others; it must be as many for each")
     for part in parts:
         _check_can_stack(part, parts[0], is_joined=len(experts[0]) > 1)
+    if not all(map(share_an_order, experts)):
+        raise ValueError("weights has an expert whose parts differ in act-order; it must be the same for all of them")
 
     def stacked(name: str, dim: int) -> Tensor | None:
         if (like := getattr(first, name)) is None:
@@ -100,17 +103,31 @@ def stack_weights(weights: Sequence[PackedWeight | Sequence[PackedWeight]]) -> P
     first = parts[0]
     data, scales = stacked("data", 0), stacked("scales", 1)
     assert data is not None and scales is not None
+    is_reordered = any(part.permutation is not None for part in parts)
+    permutation = torch.stack([_order(expert[0]) for expert in experts]) if is_reordered else None
     return PackedWeight(
-        data, scales, stacked("zeros", 1), k=first.k, bits=first.bits, signed=first.signed, encoding=first.encoding,
-        column_scales=stacked("column_scales", 0),
+        data, scales, stacked("zeros", 1), permutation, k=first.k, bits=first.bits, signed=first.signed,
+        encoding=first.encoding, column_scales=stacked("column_scales", 0),
     )  # fmt: skip
+
+
+def share_an_order(weights: Sequence[PackedWeight]) -> bool:
+    """Returns whether the weights store their rows in the same order."""
+    first, *others = weights
+    return all(x.permutation is first.permutation or torch.equal(_order(x), _order(first)) for x in others)
+
+
+def _order(weight: PackedWeight) -> Tensor:
+    if weight.permutation is None:
+        return torch.arange(weight.k, dtype=torch.int32, device=weight.device)
+    return weight.permutation
 
 
 def _check_can_stack(weight: PackedWeight, first: PackedWeight, is_joined: bool) -> None:
     if not isinstance(weight, PackedWeight):
         refuse_type("weights", weight, "a list of PackedWeights")
-    if weight.experts or weight.permutation is not None:
-        raise ValueError("weights has a stack, or a weight in act-order; it must be of plain [K, N] weights")
+    if weight.experts:
+        raise ValueError("weights has a stack; it must be of [K, N] weights")
     mine, theirs = ((x.shape, x.device, x.operand.format(x.k)) for x in (weight, first))
     if mine != theirs:
         raise ValueError(f"weights has both {first} and {weight}; it must be of one shape, format and device")

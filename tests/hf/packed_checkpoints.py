@@ -1,6 +1,7 @@
 """Small checkpoints with packed weights, each with the fp32 model that its weights stand for."""
 
 import json
+import zlib
 from functools import partial
 
 import pytest
@@ -27,7 +28,7 @@ def edit_tensors(folder, edit):
 
 
 def write(folder, config, convert, kind="qwen2", left_out=(), **changes):
-    """`convert` gives a `[N, K]` weight's tensors by name, and the weight that they stand for."""
+    """`convert` gives a layer's `[N, K]` weight as tensors by name, and the weight that they stand for."""
     dense_model(kind, **changes).save_pretrained(folder)
     stored = {}
 
@@ -36,7 +37,7 @@ def write(folder, config, convert, kind="qwen2", left_out=(), **changes):
             layer = key.removesuffix(".weight")
             if layer.endswith(PROJECTIONS) and not layer.endswith(tuple(left_out)):
                 turn = torch.t if kind == "gpt2" else torch.clone
-                own, meant = convert(turn(tensors[key]).float())
+                own, meant = convert(turn(tensors[key]).float(), layer)
                 stored.update({f"{layer}.{name}": x for name, x in own.items()})
                 tensors[key] = turn(meant)
             else:
@@ -56,10 +57,10 @@ def _finish(folder, dequantize, stored, config):
     return stock.eval()
 
 
-def rounded(weight, bits, group, symmetric=False, act_order=False):
+def rounded(weight, bits, group, symmetric=False, order=None):
     """Unsigned integers with their scales and zero points, the group of each row, and what they stand for."""
     values, top = weight.T, 2**bits - 1
-    rows = torch.randperm(len(values)) if act_order else torch.arange(len(values))
+    rows = torch.arange(len(values)) if order is None else torch.randperm(len(values), generator=order)
     g_idx = rows // (group if group > 0 else len(values))
     largest = torch.stack([values[g_idx == index].abs().amax(0) for index in range(g_idx.max() + 1)])
     scales = (largest * (2 + torch.rand_like(largest)) / top).half()
@@ -70,8 +71,10 @@ def rounded(weight, bits, group, symmetric=False, act_order=False):
 
 
 def gptq(folder, bits=4, group=128, sym=True, desc_act=False, version="gptq", **options):
-    def convert(weight):
-        inputs, g_idx, meant = rounded(weight, bits, group, sym, desc_act)
+    def convert(weight, layer):
+        # An act-order comes from a layer's inputs, which the gate and up share.
+        order = torch.Generator().manual_seed(zlib.crc32(layer.replace("gate_proj", "up_proj").encode()))
+        inputs, g_idx, meant = rounded(weight, bits, group, sym, order if desc_act else None)
         tensors = gptq_tensors(inputs, int(version == "gptq"), g_idx)
         del tensors["bits"]
         return tensors, meant
@@ -81,7 +84,7 @@ def gptq(folder, bits=4, group=128, sym=True, desc_act=False, version="gptq", **
 
 
 def awq(folder, group=128, **options):
-    def convert(weight):
+    def convert(weight, layer):
         inputs, _, meant = rounded(weight, 4, group)
         return awq_tensors(inputs), meant
 
@@ -101,7 +104,7 @@ def compressed(folder, preset="W4A16", inputs=True, **options):
     arguments, layout = scheme.weights, compressors.format.infer_module_format(torch.nn.Linear, scheme).value
     compressor = compressors.BaseCompressor.get_value_from_registry(layout)
 
-    def convert(weight):
+    def convert(weight, layer):
         groups = weight.unflatten(1, (-1, arguments.group_size or weight.shape[1])) * (
             1 + torch.rand(len(weight), 1, 1)
         )
@@ -123,7 +126,7 @@ def nf4(folder, double=True, storage="uint8", **options):
     """Each layer is quantized, and dequantized again, by the package itself."""
     functional = pytest.importorskip("bitsandbytes.functional")
 
-    def convert(weight):
+    def convert(weight, layer):
         stored, state = functional.quantize_4bit(
             weight, blocksize=64, compress_statistics=double, quant_type="nf4", quant_storage=getattr(torch, storage)
         )
@@ -173,6 +176,7 @@ PACKED = {
     "nf4 in bf16 words, across rows": partial(nf4, double=False, storage="bfloat16", intermediate_size=96),
     "gpt-oss": gpt_oss,
     "gptq experts": partial(gptq, kind="qwen3_moe"),
+    "gptq act-order experts": partial(gptq, kind="qwen3_moe", group=32, sym=False, desc_act=True),
     "awq experts": partial(awq, kind="mixtral", num_local_experts=3, num_experts_per_tok=3),
     "compressed nvfp4 experts": partial(compressed, preset="NVFP4A16", kind="qwen3_moe"),
     "compressed int8 experts": partial(

@@ -104,8 +104,9 @@ def test_no_other_package_is_needed(tmp_path):
     assert "UNEXPECTED" not in result.stderr
 
 
-def test_generate_is_compiled(device, tmp_path, traced, caplog):
-    stock = packed.gptq(tmp_path).to(device)
+@pytest.mark.parametrize("name", ["gptq", "gptq act-order experts"])
+def test_generate_is_compiled(device, tmp_path, traced, caplog, name):
+    stock = PACKED[name](tmp_path).to(device)
     model = load(tmp_path, device)
     assert error_against(stock, model, inputs(device)) < TOLERANCE
     assert traced and not slow_passes(caplog)
@@ -223,6 +224,13 @@ def test_what_cannot_be_read_is_named(tmp_path, change, message):
     packed.gptq(tmp_path)
     change(tmp_path)
     with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_an_experts_gate_and_up_must_share_an_order(tmp_path):
+    PACKED["gptq act-order experts"](tmp_path)
+    with_tensor("model.layers.1.mlp.experts.2.up_proj.g_idx", lambda x: x.flip(0))(tmp_path)
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts cannot be loaded: .* different act-orders"):
         load(tmp_path)
 
 

@@ -6,9 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from cutlass_ops import MixedLinear
+from cutlass_ops.hf import from_pretrained
 from cutlass_ops.hf.quantizing import quantize_weights
 from cutlass_ops.lowering.rewrites import expert_topk
 from tests.hf.checkpoints import dense_model
+from tests.hf.packed_checkpoints import PACKED
 from tests.lowering.helpers import BF16, compile_and_run, rms_norm, routed, run_pass, worst_row_error
 from tests.packed import make_weight, normal
 
@@ -117,6 +119,23 @@ def test_quantized_experts_take_the_router_and_the_weighted_sum(device, weights,
         "fused_grouped_mm",
     ]
     assert calls[1][1:] == ("gather", "bias", "silu gate") and calls[2][1:] == ("bias", "weighted sum", "residual")
+
+
+@pytest.mark.fused_layer
+@pytest.mark.parametrize("device", ["cpu", ON_HOPPER], indirect=True)
+@torch.no_grad()
+def test_experts_in_act_order_take_them_too(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(expert_topk, "DEVICES", ("cpu", "cuda"))
+    PACKED["gptq act-order experts"](tmp_path)
+    experts = from_pretrained(tmp_path, device_map=device, dtype=BF16).model.layers[0].mlp.experts
+    logits = normal((2, experts.num_experts), BF16, device, 1)
+
+    def block(x):
+        scores, ids = logits.topk(2)
+        return x + experts(x, ids, scores.softmax(1))
+
+    calls = run(block, normal((2, 256), BF16, device, 0))
+    assert [call[0] for call in calls] == ["route_tokens", "grouped_mixed_mm", "fused_grouped_mm"]
 
 
 def torchao_layer(device, config):

@@ -8,6 +8,7 @@ import cutlass_ops
 from cutlass_ops import PackedWeight, pack_weight, stack_weights
 from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops import grouped_mixed_mm
+from cutlass_ops.packing.pack import pack_permuted
 from tests import grouped
 from tests.helpers import (
     BF16,
@@ -34,6 +35,7 @@ from tests.packed import (
     check_fused,
     experts_inputs,
     make_weight,
+    normal,
 )
 
 FLOAT_KINDS = [kind for kind in KINDS if "int" not in kind]
@@ -158,6 +160,40 @@ def test_a_stack_joins_parts_and_survives_saving(kind):
     assert torch.equal(
         loaded.dequantize(), torch.stack([torch.cat([x.dequantize() for x in parts], 1) for parts in experts])
     )
+
+
+def reordered(seed, device="cpu", order=None):
+    """Seed 0 is in the plain order."""
+    rng = torch.Generator().manual_seed(seed if order is None else order)
+    permutation = torch.randperm(128, generator=rng).int().to(device) if rng.initial_seed() else None
+    q, scales = torch.randint(-8, 8, (128, 32), generator=rng.manual_seed(seed)), 2.0 ** -torch.arange(3, 7)
+    return pack_permuted(q.to(device, torch.int8), scales[:, None].expand(4, 32).to(device), None, 4, permutation)
+
+
+@pytest.mark.parametrize("gather", [None, [5, -1, 0, 9, 2, -10, 3, -9, 1]], ids=["in place", "gathered"])
+@pytest.mark.parametrize("ends", [[2, 2, 5, 7], [4, 1, -3, 20]], ids=["sorted", "unsorted"])
+def test_experts_in_act_order(device, gather, ends):
+    experts = [[reordered(2 * i + j, device, order=i) for j in range(2)] for i in range(4)]
+    saved = safetensors.torch.save(stack_weights(experts).cpu().state_dict())
+    stack = PackedWeight.from_state_dict(safetensors.torch.load(saved)).to(device)
+    wide = torch.stack([torch.cat([part.dequantize() for part in parts], 1) for parts in experts])
+    assert torch.equal(stack.dequantize(), wide)
+
+    a, offs = normal((9, 128), BF16, device, 0), torch.tensor(ends, dtype=torch.int32, device=device)
+    options = dict(gather=gather and torch.tensor(gather, device=device), out_dtype=FP32)
+    expected = cutlass_ops.grouped_mm(a, wide.bfloat16(), offs, **options)
+    torch.testing.assert_close(cutlass_ops.grouped_mm(a, stack, offs, **options), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_bad_input_in_act_order():
+    stack = stack_weights([reordered(1), reordered(2)])
+    inputs = dict(a=blank(BF16, 3, 128), b=stack, offs=blank(torch.int32, 2))
+    assert_refused(cutlass_ops.grouped_mm, inputs | dict(gather=blank(FP32, 3)), "gather", TypeError)
+    assert_refused(cutlass_ops.grouped_mm, inputs | dict(offs=None), "offs", TypeError)
+    assert_refused(cutlass_ops.grouped_mm, inputs | dict(offs=blank(torch.int32, 3)), "offs", ValueError)
+    assert_refused(stack_weights, dict(weights=[[reordered(1), reordered(0)]]), "weights", ValueError, "act-order")
+    one_order = stack.state_dict() | {"permutation": stack.permutation[0]}
+    assert_refused(PackedWeight.from_state_dict, dict(state=one_order), "permutation", ValueError, "[G, K] = [2, 128]")
 
 
 def codes(k=64):
