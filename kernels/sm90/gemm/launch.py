@@ -109,6 +109,8 @@ def loses_to_stock(target: Target, **sizes: Any) -> str | None:
                 return "cuBLAS is faster on blockwise scales with more than 512 rows"
             if m >= 4096 and (k >= 8192 or n >= 16384):
                 return "at this size both run into the card's power limit, and stock is a few percent faster"
+            if m > _MANY_ROWS and k >= 16384:
+                return "stock is faster on thousands of rows with so long a K"
             if m > 256 and k % 32:
                 return "stock is faster on many rows that do not start on 32 bytes"
         case "mm" | "merged_mm" if query.dtype.itemsize == 2:
