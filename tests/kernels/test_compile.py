@@ -1,6 +1,8 @@
 """What can be told of a kernel without a GPU, by reading its machine code."""
 
+import os
 import re
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -29,6 +31,21 @@ from tests.kernels.disassembly import early_uses, machine_code
 FP32, INT32 = torch.float32, torch.int32
 
 
+def sample(names, kind):
+    """One config of each kind, and in turn the first, the second and so on. CI has no time to compile them all."""
+    if os.environ.get("CUTLASS_OPS_CONFIGS") == "all":
+        return list(names)
+    kinds = defaultdict(list)
+    for name in names:
+        kinds[kind(name)].append(name)
+    return [alike[turn % len(alike)] for turn, alike in enumerate(kinds.values())]
+
+
+def tiling(config):
+    """What decides the registers that a matmul needs."""
+    return config.tile_m, config.tile_n, config.split_k > 1, config.level, config.lockstep
+
+
 def assert_registers_suffice(code, name, at_launch):
     """A warpgroup that asks for more registers than the others gave up waits for ever."""
     if "USETMAXREG" in code:
@@ -45,8 +62,8 @@ def assert_is_a_hopper_matmul(code, spec):
     assert_registers_suffice(code, "gemm", 168)
 
 
-@pytest.mark.parametrize("name", DENSE)
-def test_every_dense_config(name):
+@pytest.mark.parametrize("name", sample(DENSE, lambda name: (tiling(DENSE[name][0]), DENSE[name][1])))
+def test_a_dense_config(name):
     config, promote = DENSE[name]
     spec = specify(Variant.usual(E4M3, promote=promote), config)
 
@@ -56,8 +73,10 @@ def test_every_dense_config(name):
     assert not re.search(r"\bSTL\b", code), "it spills registers"
 
 
-@pytest.mark.parametrize("name", GROUPED)
-def test_every_grouped_config(name):
+@pytest.mark.parametrize(
+    "name", sample(GROUPED, lambda name: (tiling(GROUPED[name][0]), GROUPED[name][2], "-up" in name))
+)
+def test_a_grouped_config(name):
     config, dtype, promote, fusion = GROUPED[name]
     terms = {"up": [Gate(activation="silu")], "down": [RowWeight(BF16)]}.get(fusion, [])
     gather = torch.int64 if fusion == "up" else None
@@ -88,8 +107,11 @@ def test_the_variants(variant, m):
     assert_is_a_hopper_matmul(machine_code(spec), spec)
 
 
-@pytest.mark.parametrize("name", [name for name, (config, bits) in PACKED.items() if bits == 4 or config.tile_m == 8])
-def test_every_packed_config(name):
+_PACKED = [name for name, (config, bits) in PACKED.items() if bits == 4 or config.tile_m == 8]
+
+
+@pytest.mark.parametrize("name", sample(_PACKED, lambda name: (tiling(PACKED[name][0]), PACKED[name][1])))
+def test_a_packed_config(name):
     config, bits = PACKED[name]
     spec = specify(Variant.usual(BF16, format=Packed(bits, True, 128, BF16, torch.int16)), config)
 
@@ -145,8 +167,8 @@ def test_the_other_forms_and_layouts(form, k_major):
         assert "cutlass_ops_list_table" in machine_code(TableSpec(spec, 8))
 
 
-@pytest.mark.parametrize("name", DECODE)
-def test_every_decode_config(name):
+@pytest.mark.parametrize("name", sample(DECODE, lambda name: DECODE[name].name))
+def test_a_decode_config(name):
     code = machine_code(DECODE[name])
 
     assert "HMMA" in code and "LDGSTS" in code
@@ -164,8 +186,8 @@ def test_decode_with_every_feature():
     assert_registers_suffice(code, "decode_", 128)
 
 
-@pytest.mark.parametrize("name", PREFILL)
-def test_every_prefill_config(name):
+@pytest.mark.parametrize("name", sample(PREFILL, lambda name: (PREFILL[name][0].name, PREFILL[name][1] == "paged")))
+def test_a_prefill_config(name):
     code = machine_code(PREFILL[name][0])
 
     assert code.count("WARPGROUP.DEPBAR") <= 5 < code.count("HGMMA")  # The assembler has not put a wait after each.
