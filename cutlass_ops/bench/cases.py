@@ -61,7 +61,8 @@ Results = Mapping[Case, Result]
 class Target:
     """A summary of some cases: the geometric mean of their ratios, or with `limit_ms` of our times.
 
-    With `figure` it is the worst case of that figure: of its ratios, or with `at_most` of our own values.
+    With `is_worst` it is the least of their ratios. With `figure` it is the worst case of that figure: of its ratios,
+    or with `at_most` of our own values.
     """
 
     label: str
@@ -71,6 +72,7 @@ class Target:
     limit_ms: float | None = None
     figure: str | None = None
     at_most: float | None = None
+    is_worst: bool = False
 
     def score(self, results: Results) -> "Score":
         passed = [results[case] for case in self.cases if case in results and not results[case].failure]
@@ -78,7 +80,8 @@ class Target:
         shares = [share for result in passed if (share := result.ratio(FLOOR))]
         value = met = None
         if values:
-            value = (min if self.at_most is None else max)(values) if self.figure else geometric_mean(values)
+            worst = min if self.at_most is None else max
+            value = worst(values) if self.figure or self.is_worst else geometric_mean(values)
         if value is not None and len(values) == len(self.cases):
             limit = self.limit_ms or self.at_most
             met = value <= limit if limit is not None else value >= self.goal if self.goal else None

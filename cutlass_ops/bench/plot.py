@@ -42,10 +42,12 @@ class Bar(NamedTuple):
 def bars(suite: Suite, results: Results) -> list[Bar]:
     """Returns a bar for each goal that is a speed-up over a baseline. A suite without goals gets one in all."""
     rows = suite.rows(results)
-    baselines = {name for row in rows for name in row.baselines}
+    baselines = {name for row in rows for name in (*row.baselines, *row.optional_baselines)}
 
     def is_speed_up(target: Target) -> bool:
-        return target.goal is not None and target.figure is None and target.versus in (None, *baselines)
+        return (
+            target.goal is not None and not (target.figure or target.is_worst) and target.versus in (None, *baselines)
+        )
 
     if any(target.goal for target in suite.targets):
         scores = (score for score in suite.scores(results) if is_speed_up(score.target))

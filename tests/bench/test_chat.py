@@ -38,7 +38,6 @@ def test_a_chat_gives_every_figure_that_a_target_reads(monkeypatch, capsys):
         return shared
 
     for owner, name, value in [
-        (chat, "PROMPT", 20),
         (chat, "REQUESTS", ((1, 20), (2, 5))),
         (chat, "MIXED_REQUESTS", 4),
         (chat, "_sessions", []),

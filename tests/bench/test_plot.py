@@ -32,6 +32,13 @@ def made_up(cases, ratio):
     }
 
 
+def test_a_goal_over_an_optional_baseline_gets_a_bar_and_one_for_the_worst_case_does_not():
+    results = {case: Result(case, {"ours": 1.0, "humming": 2.0}, [], ["humming"]) for case in SUITES["large"].cases}
+    assert [bar[:2] for bar in plot.bars(SUITES["large"], results)] == [
+        ("int4 over Humming, held out", pytest.approx(2))
+    ]
+
+
 def save(name, results, machine=MACHINE):
     saved.write(Path(name), machine, list(SUITES.values()), results)
 
@@ -102,7 +109,7 @@ def test_every_suite_has_bars_of_speed_over_a_baseline_alone_in_a_small_and_repe
     assert {text for text in texts("a.svg") if re.match(r"\d+\.\d\d×", text)} == {"1.25×"}
     names = [text for text in texts("a.svg") if text in SUITES]
     assert names[:3] == ["generate", "model", "prefill"]
-    assert set(SUITES) - set(names) == {"chat", "packed", "checkpoints"}  # No goal of theirs is over a baseline.
+    assert set(SUITES) - set(names) == {"chat", "packed", "checkpoints", "latent"}  # No goal is over these baselines.
 
 
 @draws

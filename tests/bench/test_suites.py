@@ -10,9 +10,10 @@ import torch.nn.functional as F
 
 from cutlass_ops.bench import reference
 from cutlass_ops.bench.baselines import MAX_AUTOTUNE, compiled, deepgemm, max_autotune
+from cutlass_ops.bench.cases import Result, Target
 from cutlass_ops.bench.inputs import Inputs
 from cutlass_ops.bench.kernel_case import KernelCase, check
-from cutlass_ops.bench.suites import SUITES, attention, formats, grouped
+from cutlass_ops.bench.suites import SUITES, attention, formats, grouped, large
 
 LIMITS = dict(m=20, n=256, kv=128, k=384, tokens=8, groups=9, batch=2, length=64, heads=4, kv_heads=2, head_size=64)
 LIMITS |= dict(queries=24, window=20, page=16)
@@ -73,6 +74,19 @@ def test_every_column_gives_the_expected_result_on_each_copy(case, stock_on_the_
 def test_every_target_has_cases_and_every_case_has_a_target(suite):
     assert all(target.cases for target in suite.targets)
     assert {case for target in suite.targets for case in target.cases} == set(suite.cases)
+
+
+def test_no_held_out_weight_is_fitted():
+    fitted, held_out = (set(large.shapes(models, [1])) for models in (large.FITTED, large.HELD_OUT))
+    assert not fitted & held_out and min(len(fitted), len(held_out)) > 20
+    assert (3000, 3584, 18944) in {(case.m, case.n, case.k) for case in large.SUITE.targets[0].cases}
+
+
+def test_one_slow_case_misses_a_target_for_the_worst():
+    cases = large.SUITE.cases[:2]
+    results = {x: Result(x, {"ours": 2, "torch": us}, ["torch"]) for x, us in zip(cases, (1, 16), strict=True)}
+    scores = [Target("", cases, 0.97, is_worst=is_worst).score(results) for is_worst in (False, True)]
+    assert [(score.value, score.met) for score in scores] == [(pytest.approx(2), True), (0.5, False)]
 
 
 def test_names_are_unique():

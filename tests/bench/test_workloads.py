@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 
+from cutlass_ops.bench.diffusion import Denoiser
 from cutlass_ops.bench.reference import worst_row_error
 from cutlass_ops.bench.workloads import MODELS, Decoder, PaddedPrefiller, Prefiller, Setup, Step, Trainer
 
@@ -61,6 +62,15 @@ def test_a_long_step_can_be_repeated_and_matches_float32(workload, weights, tole
     assert 0 < worst_row_error(compiled.outputs(128), workload(setup, "float32").outputs(128)) < tolerance
     (graph,) = graphs
     assert ("float8" in graph.print_readable(print_output=False)) == (weights == "fp8")
+
+
+def test_a_diffusion_step_can_be_repeated_and_matches_float32(graphs):
+    setup = Setup({"blocks": 2, "heads": 2, "head_size": 32}, "bf16", 1, 128, "cpu")
+    compiled = Denoiser(setup, "stock")
+    park_and_wake(compiled)
+    compiled.time(128)
+    assert 0 < worst_row_error(compiled.outputs(128), Denoiser(setup, "float32").outputs(128)) < 2**-4
+    assert len(graphs) == 1
 
 
 def test_one_graph_prefills_with_and_without_padding(graphs):

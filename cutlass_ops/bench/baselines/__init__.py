@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-MAX_AUTOTUNE, FLASHINFER, DEEPGEMM, QUACK = "max_autotune", "flashinfer", "deepgemm", "quack"
+MAX_AUTOTUNE, FLASHINFER, DEEPGEMM, HUMMING, QUACK = "max_autotune", "flashinfer", "deepgemm", "humming", "quack"
 LIBRARIES = {  # the module and the distribution of each
     FLASHINFER: ("flashinfer", "flashinfer-python"),
     DEEPGEMM: ("deep_gemm", "deep_gemm"),
+    HUMMING: ("humming", "humming-kernels"),
     QUACK: ("quack", "quack-kernels"),
 }
 

@@ -62,6 +62,25 @@ def attention(ours: Calls) -> Baseline:
     return Baseline(calls, lambda out: out.unflatten(0, (batch, queries)).transpose(1, 2))
 
 
+def latent_attention(ours: Calls) -> Baseline:
+    """A dense cache is viewed as pages."""
+    import flashinfer
+
+    (q, q_rope, latent, _), options = ours[0].args, ours[0].keywords
+    (batch, heads, _, width), table = q.shape, options.get("page_table")
+    page = _PAGE if table is None else latent.shape[2]
+    if table is None:
+        table = torch.arange(batch * latent.shape[2] // page, dtype=torch.int32, device=q.device).view(batch, -1)
+    wrapper = flashinfer.BatchMLAPagedAttentionWrapper(_workspace(q))
+    starts, pages, _ = _page_lists(table, int(options["seqlens"][0]), page)
+    sizes = heads, width, q_rope.shape[3], page
+    lists = _starts(batch, 1, q.device), starts, pages, options["seqlens"]
+    wrapper.plan(*lists, *sizes, causal=False, sm_scale=options["scale"], q_data_type=q.dtype, kv_data_type=q.dtype)
+    caches = [[each.view(-1, page, each.shape[3]) for each in call.args[2:]] for call in ours]
+    calls = [partial(wrapper.run, q[:, :, 0], q_rope[:, :, 0], *cache) for cache in caches]
+    return Baseline(calls, lambda out: out[:, :, None])
+
+
 def rms_norm(ours: Calls) -> Baseline:
     import flashinfer
 

@@ -9,6 +9,7 @@ from cutlass_ops.bench.suites import (
     generate,
     grouped,
     host,
+    large,
     latent,
     layer,
     matmul,
@@ -16,13 +17,13 @@ from cutlass_ops.bench.suites import (
     packed,
     quantize,
     routing,
+    serving,
     step,
 )
 
 _ALL = (
     matmul.MATMUL, grouped.SUITE, attention.DECODE, attention.FMHA, fused.DUAL, fused.MERGED, matmul.MM, quantize.SUITE,
-    latent.SUITE,
-    formats.INT8, formats.BLOCKWISE, formats.MIXED, packed.SUITE, layer.SUITE, routing.SUITE, host.SUITE,
-    model.DECODE, model.PREFILL, generate.SUITE, step.SUITE, chat.SUITE, checkpoints.SUITE,
+    latent.SUITE, formats.INT8, formats.BLOCKWISE, formats.MIXED, packed.SUITE, large.SUITE, layer.SUITE, routing.SUITE,
+    host.SUITE, model.DECODE, model.PREFILL, generate.SUITE, step.SUITE, chat.SUITE, checkpoints.SUITE, serving.SUITE,
 )  # fmt: skip
 SUITES = {suite.name: suite for suite in _ALL}

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import cutlass_ops
 from cutlass_ops.bench import reference
 from cutlass_ops.bench.baselines import FLASHINFER, Adapter, Calls, flashinfer
-from cutlass_ops.bench.cases import Suite, Target
+from cutlass_ops.bench.cases import FLOOR, Suite, Target
 from cutlass_ops.bench.inputs import Inputs
 from cutlass_ops.bench.kernel_case import KernelCase, Problem
 
@@ -121,6 +121,11 @@ class Fmha(KernelCase):
         )
 
 
+class LongPrefix(Fmha):
+    label = "prefix"
+    counted = (FLASHINFER,)
+
+
 def _qkv(case: Decode | Fmha, queries: int, device: str) -> list[Tensor]:
     sizes = (case.heads, queries), *[(case.kv_heads or case.heads, case.length)] * 2
     return [torch.randn(case.batch, *size, case.head_size, device=device, dtype=_DTYPES[case.dtype]) for size in sizes]
@@ -165,6 +170,7 @@ _LARGE = [Decode(1, 131072), Decode(8, 8192), Decode(32, 2048), Decode(64, 8192)
 _ONE_OF_EACH = [Decode(1, 8192), Decode(32, 2048)]
 _PAGED = _vary(_SMALL + _LARGE, "page", 16) + _vary(_ONE_OF_EACH, "page", 64, 256)
 _WINDOWED = [Decode(1, 32768, window=4096), Decode(16, 8192, window=4096)]
+_NARROW_FP8 = [replace(case, head_size=64, fp8_cache=True) for case in _LARGE]
 
 DECODE = Suite(
     "attention",
@@ -178,6 +184,7 @@ DECODE = Suite(
         Target("pages of 1, over ours dense", _vary(_ONE_OF_EACH, "page", 1), versus="dense"),
         Target("a window, over ours on a cache of its size", _WINDOWED, 1 / 1.05, versus="dense"),
         Target("other head sizes", _vary(_ONE_OF_EACH, "head_size", 64, 96, 192, 256)),
+        Target("larger, heads of 64 in FP8, over a bare read", _NARROW_FP8, 0.92, versus=FLOOR),
         Target("other GQA ratios", _vary(_ONE_OF_EACH, "heads", 8, 56, 64, 128)),
         Target("fp16", _vary(_ONE_OF_EACH, "dtype", "fp16")),
     ],
@@ -195,6 +202,7 @@ _SHORT = [
 ]  # fmt: skip
 _PADDED = [Fmha(1, 8192, kv_heads=8, queries=2048), Fmha(4, 512, kv_heads=8), Fmha(4, 128, kv_heads=8)]
 _PREFIX = Fmha(2, 4096, kv_heads=8, queries=512, causal=True)
+_LONG_PREFIXES = _vary([LongPrefix(1, length, kv_heads=8) for length in (8192, 32768)], "queries", 17, 64, 256)
 
 FMHA = Suite(
     "fmha",
@@ -207,6 +215,7 @@ FMHA = Suite(
         Target("other head sizes", _HEAD_SIZES),
         Target("GQA, causal", _vary([_CAUSAL_GQA], "length", 512, 2048, 8192)),
         Target("few queries", _SHORT),
+        Target("17 to 256 queries on a long prefix, with FlashInfer among the baselines", _LONG_PREFIXES, 1.1),
         Target("a padded causal mask", _vary(_PADDED, "padding", 0.125)),
         Target("a cached prefix, dense and paged", _vary([_PREFIX], "page", None, 16, 256)),
         Target("dropout without a bias", [Fmha(2, 2048, causal=True, dropout=0.1)]),

@@ -44,7 +44,7 @@ CONFIGS = {
     "qwen3_30b_a3b": MODELS["qwen3_moe"] | {"num_hidden_layers": 8, "vocab_size": 151936},
     "moonlight_16b": _sizes("deepseek_v3", 6, 2048, 11264, (16, 16), 163840)
     | dict(moe_intermediate_size=1408, n_routed_experts=64, num_experts_per_tok=6, n_shared_experts=2)
-    | dict(first_k_dense_replace=1, q_lora_rank=None, n_group=1, topk_group=1),
+    | dict(first_k_dense_replace=1, q_lora_rank=None, n_group=1, topk_group=1, max_position_embeddings=2**16),
     "qwen3_5_9b": _sizes("qwen3_5_text", 8, 4096, 12288, (16, 4, 256), 248320),
     "gpt_oss_20b": {"model_type": "gpt_oss", "num_hidden_layers": 6, "num_local_experts": 32},
     "llama_8b_fp8": LLAMA,
@@ -82,7 +82,7 @@ class Session:
             raise RuntimeError(f"generate() made {tokens.shape[1] - length} tokens, not {new_tokens}")
         return time.perf_counter() - start
 
-    def start(self, batch: int = 1, new_tokens: int = NEW_TOKENS) -> float:
+    def start(self, batch: int, length: int, new_tokens: int = NEW_TOKENS) -> float:
         """Returns the seconds of `optimize` and the first request."""
         from cutlass_ops import hf
 
@@ -90,7 +90,7 @@ class Session:
         summary = hf.optimize(self.model)
         if summary.off:
             raise RuntimeError(f"optimize left a part as it was:\n{summary}")
-        return time.perf_counter() - start + self.seconds(batch, PROMPT, new_tokens)
+        return time.perf_counter() - start + self.seconds(batch, length, new_tokens)
 
     def stalls(self) -> list[float]:
         """Returns how much longer each later request takes the first time than the second."""
@@ -109,17 +109,17 @@ class Session:
             "first_token_64_ms": 1e3 * fastest(8, 1, 64, 1),
         }
 
-    def step_launches(self, batch: int = 1) -> list[profiling.Launch]:
+    def step_launches(self, batch: int, length: int) -> list[profiling.Launch]:
         """Returns what the GPU runs in `PROFILED_TOKENS` steps: the difference between a longer and a shorter call."""
         calls = []
         for new_tokens in (2, 2 + PROFILED_TOKENS):
             with profiling.new_profiler() as profiler:
-                self.seconds(batch, PROMPT, new_tokens)
+                self.seconds(batch, length, new_tokens)
             calls.append(profiling.gpu_launches(profiler))
         return calls[1][len(calls[0]) :]
 
-    def floor_us(self, batch: int = 1) -> float:
-        return read_us(self.step_bytes(batch, PROMPT), self.model.device)
+    def floor_us(self, batch: int, length: int) -> float:
+        return read_us(self.step_bytes(batch, length), self.model.device)
 
     def step_bytes(self, batch: int, length: int) -> float:
         """Returns what a step after the prompt must read: the decoder's live weights, the head and the cache."""
@@ -200,7 +200,7 @@ class Chat(Case):
 
     def start(self) -> float:
         _sessions.append(self.session())
-        return _sessions[-1].start()
+        return _sessions[-1].start(*REQUESTS[0])
 
     def time_a_token(self) -> Result:
         first, whole = (_sessions[-1].seconds(*REQUESTS[0], tokens) for tokens in (2, 34))
@@ -213,10 +213,10 @@ class Chat(Case):
         figures = {"worst_stall_ms": 1e3 * max(stalls)} | session.speed()
         peaks = {OURS: session.peak_mib(2)}
         figures |= {"growth_MiB": session.growth_mib()} if self == _SMALL else {}
-        figures["floor_us"] = session.floor_us()
+        figures["floor_us"] = session.floor_us(*REQUESTS[0])
         figures["percent_of_floor"] = 100 * figures["token_us"] / figures["floor_us"]
         # Last, since launches stay slower after a profile.
-        kernels = profiling.by_kernel(session.step_launches(), PROFILED_TOKENS)
+        kernels = profiling.by_kernel(session.step_launches(*REQUESTS[0]), PROFILED_TOKENS)
         figures["GPU_us"] = sum(kernel["microseconds"] for kernel in kernels)
         figures["percent_of_GPU"] = 100 * figures["token_us"] / figures["GPU_us"]
         del session
@@ -240,6 +240,7 @@ def _import_libraries() -> None:
 
 
 _LLAMA, _DEEP, _SMALL = Chat("llama_8b_fp8"), Chat("llama_8b_fp8_80_layers"), Chat("llama_1b")
+_LATENT, _HYBRID = Chat("moonlight_16b"), Chat("qwen3_5_9b")
 _ALL = [Chat(name) for name in CONFIGS if name != _DEEP.model]
 SUITE = Suite(
     "chat",
@@ -256,5 +257,8 @@ SUITE = Suite(
         Target("FP8 Llama: seconds to start, warm", [_LLAMA], figure="warm_start_s", at_most=10),
         Target("FP8 Llama: ms to the first token after 2048", [_LLAMA], figure="first_token_2048_ms", at_most=30),
         Target("FP8 Llama: ms to the first token after 64", [_LLAMA], figure="first_token_64_ms", at_most=10),
+        Target("Moonlight: a token's time, in % of its floor", [_LATENT], figure="percent_of_floor", at_most=150),
+        Target("Qwen3.5: a token's time, in % of its floor", [_HYBRID], figure="percent_of_floor", at_most=122),
+        Target("Qwen3.5: ms to the first token after 2048", [_HYBRID], figure="first_token_2048_ms", at_most=20),
     ],
 )

@@ -124,8 +124,8 @@ class Checkpoint(Case):
         )
         token_us = 1e6 * (whole - first) / (chat.NEW_TOKENS - 1)
         figures |= {"peak_GB": torch.cuda.max_memory_allocated() / 1e9, "first_token_2048_ms": 1e3 * first}
-        figures |= {"percent_of_floor": 100 * token_us / session.floor_us()}
-        kernels = profiling.by_kernel(session.step_launches(), chat.PROFILED_TOKENS)
+        figures |= {"percent_of_floor": 100 * token_us / session.floor_us(*chat.REQUESTS[0])}
+        kernels = profiling.by_kernel(session.step_launches(*chat.REQUESTS[0]), chat.PROFILED_TOKENS)
         columns = {name: {OURS: value} for name, value in figures.items()}
         return Result(self, {OURS: token_us}, figures=columns, details={"kernels": kernels})
 

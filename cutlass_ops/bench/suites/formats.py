@@ -11,7 +11,17 @@ from torch import Tensor
 
 import cutlass_ops
 from cutlass_ops.bench import reference
-from cutlass_ops.bench.baselines import DEEPGEMM, Adapter, Calls, compiled, deepgemm, like, max_autotune
+from cutlass_ops.bench.baselines import (
+    DEEPGEMM,
+    HUMMING,
+    Adapter,
+    Calls,
+    compiled,
+    deepgemm,
+    humming,
+    like,
+    max_autotune,
+)
 from cutlass_ops.bench.cases import FLOOR, Suite, Target
 from cutlass_ops.bench.inputs import MLP, MLP_ROWS, Inputs, floor_bytes
 from cutlass_ops.bench.kernel_case import Problem
@@ -120,6 +130,9 @@ class Mixed(Gemm):
 
     label = "mixed"
 
+    def optional_baselines(self) -> dict[str, Adapter]:
+        return {HUMMING: humming.mixed_mm} if self.bits == 4 else {}
+
     def problem(self, make: Inputs) -> Problem:
         n, k, nbytes = self.n, self.k, self.n * self.k * self.bits // 8
         a, zeros, groups = make.activations(self.m, k, "bf16"), None, k // BLOCK if self.bits == 4 else 1
@@ -177,6 +190,8 @@ BLOCKWISE = Suite(
         Target("scaled_mm", [Blockwise(m, *MLP) for m in MLP_ROWS[1:]], 1.05),
         Target("dual_mm, over ours rowwise", [BlockwiseDual(m, *MLP) for m in MLP_ROWS], versus="rowwise"),
         Target("grouped_mm, over ours rowwise", _EXPERTS, versus="rowwise"),
+        Target("grouped_mm in decode, over DeepGEMM", [x for x in _EXPERTS if x.tokens <= 128], 1.05, DEEPGEMM),
+        Target("grouped_mm in a prefill, over DeepGEMM", [x for x in _EXPERTS if x.tokens > 128], 1.05, DEEPGEMM),
     ],
 )
 MIXED = Suite(

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import cutlass_ops
-from cutlass_ops.bench.cases import Suite, Target
+from cutlass_ops.bench.baselines import FLASHINFER, Adapter, flashinfer
+from cutlass_ops.bench.cases import FLOOR, Suite, Target
 from cutlass_ops.bench.inputs import Inputs
 from cutlass_ops.bench.kernel_case import KernelCase, Problem
 
@@ -27,6 +28,9 @@ class Latent(KernelCase):
     @property
     def bytes_read(self) -> int:
         return 2 * self.batch * self.length * (_LATENT + _ROPE)
+
+    def optional_baselines(self) -> dict[str, Adapter]:
+        return {FLASHINFER: flashinfer.latent_attention}
 
     def problem(self, make: Inputs) -> Problem:
         q, cache = (
@@ -54,11 +58,14 @@ def _by_matmuls(q: Tensor, cache: Tensor) -> Tensor:
     return (weights @ cache[:, 0, :, :_LATENT])[:, :, None]
 
 
+_BATCH = [Latent(64, 4096), Latent(64, 4096, page=64)]
 SUITE = Suite(
     "latent",
     "latent_attention against two batched matmuls and a softmax; bf16, keys of 512 + 64, by default 16 heads",
     [
-        Target("dense and paged", [Latent(64, 4096), Latent(64, 4096, page=64)]),
+        Target("dense and paged", _BATCH),
+        Target("the same, over a bare read", _BATCH, 2.8 / 3.1, versus=FLOOR),  # in TB/s on an H100
+        Target("the same, over FlashInfer", _BATCH, 1.0, versus=FLASHINFER),
         Target("one sequence", [Latent(1, 2048), Latent(1, 32768)]),
         Target("more heads", [Latent(64, 4096, heads) for heads in (32, 64, 128)]),
     ],

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
-from cutlass_ops.bench import profiling, workloads
+from cutlass_ops.bench import diffusion, profiling, workloads
 from cutlass_ops.bench.cases import OURS, Result, Suite, Target
 from cutlass_ops.bench.harness import Harness
 from cutlass_ops.bench.model_case import COLD, PEAK, RECOMPILED, ModelCase, Sample, Summary
@@ -108,6 +108,15 @@ class PaddedPrefill(Prefill):
         return self.tokens - self.padding
 
 
+class Diffusion(Prefill):
+    label = "diffusion"
+    step = diffusion.Denoiser
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(diffusion.FLUX, self.weights, 1, self.tokens)
+
+
 def _with_costs(targets: list[Target]) -> list[Target]:
     cases = list(dict.fromkeys(case for target in targets for case in target.cases))
     peak, cold = "peak memory, the worst case", "cold compile time, the worst case"
@@ -140,10 +149,11 @@ _PREFILL_TARGETS = [
     Target("Llama bf16 prefill into 8192 slots, unpadded", [PaddedPrefill("llama", "bf16", 2048, 0)], 0.97),
     Target("Llama FP8 prefill", [Prefill("llama", "fp8", 2048)], 0.97),
     Target("Qwen3-MoE bf16 prefill", [Prefill("qwen3_moe", "bf16", 2048)], 0.97),
-    Target("Llama FP8 training step", [Training("llama", "fp8", 2048)], 0.97),
+    Target("Llama FP8 training step", [Training("llama", "fp8", 2048)], 1.3),
+    Target("Flux-style blocks in FP8", [Diffusion("flux", "fp8", 4608)], 1.2),
 ]
 PREFILL = Suite(
     "prefill",
-    f"A prefill and a training step of {_PREFILL_LAYERS} layers, against stock torch.compile",
+    f"A prefill, a training step and a diffusion step of {_PREFILL_LAYERS} layers, against stock torch.compile",
     _with_costs(_PREFILL_TARGETS),
 )

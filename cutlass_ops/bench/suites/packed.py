@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import cutlass_ops
-from cutlass_ops.bench.baselines import Adapter
+from cutlass_ops.bench.baselines import HUMMING, Adapter, humming
 from cutlass_ops.bench.cases import FLOOR, Suite, Target
 from cutlass_ops.bench.inputs import MLP, MLP_ROWS, Inputs, floor_bytes
 from cutlass_ops.bench.kernel_case import Problem
@@ -72,7 +72,7 @@ class PackedExperts(grouped.Experts):
     label = "packed_grouped"
 
     def optional_baselines(self) -> dict[str, Adapter]:
-        return {}
+        return {HUMMING: humming.grouped_mm}
 
     def problem(self, make: Inputs) -> Problem:
         (sizes, _), stack = self.routing(), random_weight(self.mode, self.k, self.n, make.device, self.groups)
@@ -99,6 +99,7 @@ SUITE = Suite(
     [
         *(Target(name, [Encoded(m, *MLP, name) for m in MLP_ROWS]) for name in ("mxfp4", "nvfp4", "nf4", "fp8")),
         Target("4-bit experts, decode, over a bare read", _experts(*grouped.TOKENS[:2]), 0.8, versus=FLOOR),
+        Target("4-bit experts, decode, over Humming", _experts(*grouped.TOKENS[:2]), 1.0, versus=HUMMING),
         Target("4-bit experts, prefill, over ours in bf16", _experts(*grouped.TOKENS[2:]), versus="bf16"),
     ],
 )

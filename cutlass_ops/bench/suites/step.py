@@ -22,24 +22,24 @@ _CONFIGS = CONFIGS | {"llama_8b": LLAMA}
 class PlainSession:
     """The hand-written model under `torch.compile`, with the methods of a `Session` that a step needs."""
 
-    def __init__(self, sizes: plain_decoder.Sizes, batch: int, device: str = "cuda") -> None:
+    def __init__(self, sizes: plain_decoder.Sizes, batch: int, length: int, device: str = "cuda") -> None:
         with torch.device(device):
             self.model = plain_decoder.Decoder(sizes, batch).bfloat16().requires_grad_(False)
-            self._inputs = torch.zeros(batch, 1, dtype=torch.int64), torch.tensor([PROMPT])
+            self._inputs = torch.zeros(batch, 1, dtype=torch.int64), torch.tensor([length])
         self._step = torch.compile(self.model, backend="cutlass_ops", mode="reduce-overhead", fullgraph=True)
         for _ in range(3):  # The third call replays.
             self._step(*self._inputs)
 
-    def step_launches(self, batch: int) -> list[profiling.Launch]:
+    def step_launches(self, batch: int, length: int) -> list[profiling.Launch]:
         with profiling.new_profiler() as profiler:
             for _ in range(PROFILED_TOKENS):
                 logits = self._step(*self._inputs)
             logits[0, 0].item()
         return profiling.gpu_launches(profiler)
 
-    def floor_us(self, batch: int) -> float:
+    def floor_us(self, batch: int, length: int) -> float:
         weights = sum(x.nbytes for x in self.model.parameters()) - self.model.embedding.weight.nbytes
-        cache = sum(x[:, :, :PROMPT].nbytes for x in self.model.layers.buffers())
+        cache = sum(x[:, :, :length].nbytes for x in self.model.layers.buffers())
         return read_us(weights + cache, self._inputs[0].device)
 
 
@@ -52,6 +52,7 @@ class Step(Case):
 
     model: str
     batch: int = 1
+    cached: int = PROMPT
 
     kind = label = "step"
 
@@ -71,14 +72,14 @@ class Step(Case):
 
     def start(self) -> None:
         if self.model == _PLAIN:
-            _sessions.append(PlainSession(plain_decoder.Sizes(), self.batch))
+            _sessions.append(PlainSession(plain_decoder.Sizes(), self.batch, self.cached))
         else:
             _sessions.append(Session(_CONFIGS[self.model], "fp8" in self.model))
-            _sessions[-1].start(self.batch, new_tokens=2 + PROFILED_TOKENS)
+            _sessions[-1].start(self.batch, self.cached, new_tokens=2 + PROFILED_TOKENS)
 
     def run(self) -> Result:
         session = _sessions[-1]
-        floor, launches = session.floor_us(self.batch), session.step_launches(self.batch)
+        floor, launches = session.floor_us(self.batch, self.cached), session.step_launches(self.batch, self.cached)
         kernels = profiling.by_kernel(launches, PROFILED_TOKENS)
         microseconds = sum(kernel["microseconds"] for kernel in kernels)
         figures = {"floor_us": floor, "percent_of_floor": 100 * microseconds / floor}
@@ -111,6 +112,7 @@ _GOALS = {  # in % of the floor, and in launches
     Step("gemma3_4b"): (127, 7),
     Step("qwen3_4b"): (120, 6),
     Step("qwen3_30b_a3b"): (135, 8),
+    Step("moonlight_16b", cached=32768): (160, None),
     LargeStep("gpt_oss_20b"): (125, 8),
     LargeStep("llama_8b_fp8"): (116, 6),
     LargeStep("llama_8b", 16): (115, 7),
