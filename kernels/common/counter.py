@@ -2,7 +2,7 @@
 
 A counter is 64 bits of scratch memory that nobody has cleared, since that would take a launch. It counts only while its
 top 48 bits hold a tag. Each CTA sets the tag if it is missing, and the last one erases it. The tag is three NaNs of
-bf16 and fp16, with payloads that no arithmetic gives.
+bf16 and fp16, with payloads that no arithmetic gives. A flag is such a word too, and is raised while it is the tag.
 """
 
 from dataclasses import dataclass
@@ -45,3 +45,16 @@ class Counter:
 
     def _sync(self) -> None:
         cute.arch.barrier(barrier_id=self.barrier, number_of_threads=self.threads)
+
+
+def raise_flag(address: Int64) -> None:
+    """Releases a warp's writes."""
+    cute.arch.sync_warp()
+    ptx.store_release(address, Int64(_TAG), when=cute.arch.lane_idx() == 0)
+
+
+def take_flag(address: Int64) -> None:
+    """Has a warp wait for a flag, acquire what was written before it, and lower it."""
+    ptx.wait_for_value(address, Int64(_TAG))
+    cute.arch.sync_warp()
+    ptx.store_global(address, [Int32(0), Int32(0)], when=cute.arch.lane_idx() == 0)

@@ -201,6 +201,16 @@ def load_relaxed(address: Int64, when: Boolean) -> Int64:
     return _asm("ld.relaxed.gpu.global.b64 {$w0}, [{$r0}];", [Int64], address, when=when)
 
 
+def store_release(address: Int64, value: Int64, when: Boolean) -> None:
+    _asm("st.release.gpu.global.b64 [{$r0}], {$r1};", [], address, value, when=when)
+
+
+def wait_for_value(address: Int64, value: Int64) -> None:
+    """Waits until 64 bits of global memory hold `value`, as an acquire."""
+    check = "ld.acquire.gpu.global.b64 x, [{$r0}]; setp.ne.b64 p, x, {$r1};"
+    _asm(f"{{ .reg .pred p; .reg .b64 x; retry: {check} @p bra retry; }}", [], address, value)
+
+
 def compare_and_swap(address: Int64, expected: Int64, value: Int64, when: Boolean) -> None:
     _asm("atom.relaxed.gpu.global.cas.b64 {$w0}, [{$r0}], {$r1}, {$r2};", [Int64], address, expected, value, when=when)
 

@@ -20,6 +20,14 @@ def bound(count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def follow(form: tl.constexpr) -> None:
+    """A dependent kernel starts early. It lets the next one do so too, and waits for the one before."""
+    if form.is_dependent:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
 def to_fp32(x: tl.tensor) -> tl.tensor:
     if _INTERPRETED and x.dtype == tl.bfloat16:
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)

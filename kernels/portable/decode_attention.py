@@ -69,6 +69,7 @@ def _launch_aligned(plan: Plan, request: AttentionRequest, config: Config, align
         fp8=rules.FP8_CODES.get(k.dtype, ""), native_fp8=capability(target.arch) >= 89, cache_alignment=alignment,
         paged=paged, listed=listed, masked=mask is not None, softcap=request.softcap is not None,
         rope_dims=rules.ROPE_DIMS if request.latent else 0, keys_first=config.keys_first,
+        is_dependent=target.arch == "sm90",
     )  # fmt: skip
 
     units, reach = batch * kv_heads * row_blocks, min(request.capacity, problem.sizes.window + queries - 1)
@@ -81,7 +82,8 @@ def _launch_aligned(plan: Plan, request: AttentionRequest, config: Config, align
     rope = rope_of(plan, request.latent)
     program.launch(plan, decode.cutlass_ops_portable_decode, units * splits, form, *arguments, rope)
     if splits > 1:
-        combine, combine_form = decode.cutlass_ops_portable_combine, decode.CombineForm.of(form.dims, splits)
+        combine = decode.cutlass_ops_portable_combine
+        combine_form = replace(decode.CombineForm.of(form.dims, splits), is_dependent=form.is_dependent)
         program.launch(
             plan, combine, batch * heads * queries, combine_form, problem.sizes, head_size, outputs, partials
         )

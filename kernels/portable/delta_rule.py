@@ -1,6 +1,7 @@
-"""The kernel of `ops.delta_rule`. The columns of a head's state are independent, so one warp keeps a few in registers.
+"""The kernels of `ops.delta_rule`, which take a sequence in chunks, so that the tensor cores do the work.
 
-It takes the tokens in order, and loads each one while it works on the one before.
+Within a chunk, each token's correction depends on those before it through a triangular system that is the same for any
+state. The first kernel solves it, for all chunks at once. The second carries the state from chunk to chunk.
 """
 
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from cutlass_ops.kernels.portable import program
+from cutlass_ops.kernels.portable.arithmetic import bound
+
+_CHUNK_BITS = 5
 
 
 @dataclass(frozen=True)
@@ -19,59 +23,112 @@ class Form:
     key_size: int
     value_size: int
     rows: int  # the key size, rounded up to a power of two
-    columns: int = 8
-    warps: int = 1
+    exact: bool
+    columns: int = 64  # of a head's state, in one program; they are independent
+    chunk: int = 1 << _CHUNK_BITS
+    levels: int = _CHUNK_BITS
+    warps: int = 4
     stages: int = 1
 
 
 def launch(
-    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, counts: Tensor, state: Tensor, out: Tensor
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, counts: Tensor, state: Tensor, out: Tensor, exact: bool
 ) -> None:
-    """All are contiguous, and `state` is updated in place."""
+    """All are contiguous and aligned, and `state` is updated in place."""
     batch, tokens, heads, value_size = v.shape
-    form = Form(heads, k.shape[2], k.shape[3], value_size, triton.next_power_of_2(k.shape[3]))
+    form = Form(heads, k.shape[2], k.shape[3], value_size, max(triton.next_power_of_2(k.shape[3]), 16), exact)
+    chunks = triton.cdiv(tokens, form.chunk)
+    squares = v.new_empty(batch, heads, chunks, 2, form.chunk, form.chunk)
+    shared = q, k, g, counts, squares, tokens
+    program.run(cutlass_ops_delta_chunks, v.device, batch * heads * chunks, form, *shared, beta)
     programs = batch * heads * triton.cdiv(value_size, form.columns)
-    program.run(cutlass_ops_delta_rule, v.device, programs, form, q, k, v, decay, beta, counts, state, out, tokens)
+    program.run(cutlass_ops_delta_rule, v.device, programs, form, *shared, v, state, out)
+
+
+@triton.jit
+def cutlass_ops_delta_chunks(
+    q: tl.tensor, k: tl.tensor, g: tl.tensor, counts: tl.tensor, squares: tl.tensor, tokens: tl.tensor,
+    beta: tl.tensor, form: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes two squares: one turns a chunk's errors into its corrections, and the other those into outputs."""
+    index, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, form.chunk)
+    place, exists = _places(counts, index // chunks, index % chunks, tokens, form)
+    query, key = _keys(q, place, exists, form), _keys(k, place, exists, form)
+    rate, fall = tl.load(beta + place, exists, 0.0), tl.cumsum(tl.load(g + place, exists, 0.0), 0)
+    i, j = tl.arange(0, form.chunk)[:, None], tl.arange(0, form.chunk)[None, :]
+    decay = tl.exp(tl.where(i >= j, fall[:, None] - fall[None, :], -float("inf")))
+    system = tl.where(i > j, _dot(key, key.T, form) * decay * rate[:, None], 0.0)
+
+    # Blocks on the diagonal double at each level. A series in the powers of `system` would cancel when keys repeat.
+    inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -system, 0.0))
+    for level in tl.static_range(1, form.levels):
+        inverse -= _dot(_dot(inverse, tl.where((i ^ j) >> level == 1, system, 0.0), form), inverse, form)
+    tl.store(_square(squares, 2 * index, form), inverse * rate[None, :])
+    tl.store(_square(squares, 2 * index + 1, form), _dot(query, key.T, form) * decay)
 
 
 @triton.jit
 def cutlass_ops_delta_rule(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, beta: tl.tensor, counts: tl.tensor, state: tl.tensor,
-    out: tl.tensor, tokens: tl.tensor, form: tl.constexpr,
+    q: tl.tensor, k: tl.tensor, g: tl.tensor, counts: tl.tensor, squares: tl.tensor, tokens: tl.tensor, v: tl.tensor,
+    state: tl.tensor, out: tl.tensor, form: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The state is transposed, so that it is the operand that stays in registers, and no two warps hold one part."""
     blocks: tl.constexpr = (form.value_size + form.columns - 1) // form.columns
     index = (tl.program_id(0) // blocks).to(tl.int64)
-    sequence, head = index // form.heads, index % form.heads
-    row, column = tl.arange(0, form.rows), tl.program_id(0) % blocks * form.columns + tl.arange(0, form.columns)
-    has_column = column < form.value_size
-    exists = has_column[:, None] & (row < form.key_size)[None, :]
-    state += (index * form.key_size + row[None, :]) * form.value_size + column[:, None]
-    memory = tl.load(state, exists, 0.0)
+    row = tl.arange(0, form.rows)[None, :]
+    column = (tl.program_id(0) % blocks * form.columns + tl.arange(0, form.columns))[:, None]
+    has_entry = (row < form.key_size) & (column < form.value_size)
+    state += index * form.key_size * form.value_size
+    memory = tl.load(state + (row * form.value_size + column), has_entry, 0.0)
 
-    end = (sequence + 1) * tokens
-    token = end - tl.minimum(tl.load(counts + sequence), tokens)
-    query, key, value, kept, rate = _token(q, k, v, decay, beta, token, end, head, row, column, form)
-    while token < end:
-        coming = _token(q, k, v, decay, beta, token + 1, end, head, row, column, form)
-        memory *= kept
-        correction = (value - tl.sum(memory * key, 1, keep_dims=True)) * rate
-        memory += correction * key
-        answer = tl.sum(memory * query, 1, keep_dims=True)
-        tl.store(out + (token * form.heads + head) * form.value_size + column[:, None], answer, has_column[:, None])
-        query, key, value, kept, rate = coming
-        token += 1
-    tl.store(state, memory, exists)
+    for chunk in range(bound(tl.cdiv(tl.minimum(tl.load(counts + index // form.heads), tokens), form.chunk))):
+        place, exists = _places(counts, index, chunk, tokens, form)
+        entries, has_value = place[None, :] * form.value_size + column, exists[None, :] & (column < form.value_size)
+        square = 2 * (index * tl.cdiv(tokens, form.chunk) + chunk)
+        query, key = _keys(q, place, exists, form), _keys(k, place, exists, form)
+        value, steps = tl.load(v + entries, has_value, 0.0), tl.load(g + place, exists, 0.0)
+        solver, mixer = tl.load(_square(squares, square, form)), tl.load(_square(squares, square + 1, form))
+        kept, to_end = tl.exp(tl.cumsum(steps, 0))[None, :], tl.exp(tl.cumsum(steps, 0, reverse=True) - steps)[None, :]
+
+        recalled, answer = _dot(memory, key.T, form), _dot(memory, query.T, form)
+        correction = _dot(value - kept * recalled, solver.T, form)
+        tl.store(out + entries, _dot(correction, mixer.T, form, kept * answer), has_value)
+        memory = _dot(correction * to_end, key, form, memory * tl.exp(tl.sum(steps)))
+    tl.store(state + (row * form.value_size + column), memory, has_entry)
 
 
 @triton.jit
-def _token(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, beta: tl.tensor, token: tl.tensor, end: tl.tensor,
-    head: tl.tensor, row: tl.tensor, column: tl.tensor, form: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Returns the query and key as rows, the value as a column, the decay and beta. From `end` on, they are zeros."""
-    exists, place = token < end, token * form.heads + head
-    in_key = place // (form.heads // form.key_heads) * form.key_size + row[None, :]
-    has_row = exists & (row < form.key_size)[None, :]
-    value = tl.load(v + place * form.value_size + column[:, None], exists & (column < form.value_size)[:, None], 0.0)
-    query, key = tl.load(q + in_key, has_row, 0.0), tl.load(k + in_key, has_row, 0.0)
-    return query, key, value, tl.load(decay + place, exists, 0.0), tl.load(beta + place, exists, 0.0)
+def _places(counts: tl.tensor, index: tl.tensor, chunk: tl.tensor, tokens: tl.tensor, form: tl.constexpr) -> tl.tuple:
+    """Returns where one head's tokens of a chunk are in `[B, T, H]`, and which exist. Chunks start past the padding."""
+    sequence = index // form.heads
+    token = tokens - tl.minimum(tl.load(counts + sequence), tokens) + chunk * form.chunk + tl.arange(0, form.chunk)
+    return (sequence * tokens + token) * form.heads + index % form.heads, token < tokens
+
+
+@triton.jit
+def _keys(keys: tl.tensor, place: tl.tensor, exists: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    alignment: tl.constexpr = 4 if form.key_size % 4 else 16
+    starts = (keys + place // (form.heads // form.key_heads) * form.key_size)[:, None]
+    row = tl.arange(0, form.rows)[None, :]
+    return tl.load(tl.multiple_of(starts, [alignment, alignment]) + row, exists[:, None] & (row < form.key_size), 0.0)
+
+
+@triton.jit
+def _square(squares: tl.tensor, index: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    starts = (squares + (index * form.chunk + tl.arange(0, form.chunk)) * form.chunk)[:, None]
+    return tl.multiple_of(starts, [16, 16]) + tl.arange(0, form.chunk)[None, :]
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, form: tl.constexpr, acc: tl.tensor = None) -> tl.tensor:
+    if form.exact:
+        return tl.dot(a, b, acc, input_precision="tf32x3")
+    else:
+        return tl.dot(_to_tf32(a), _to_tf32(b), acc, input_precision="tf32")
+
+
+@triton.jit
+def _to_tf32(x: tl.tensor) -> tl.tensor:
+    """Rounds to 11 bits, where the tensor cores would cut. An integer addition could turn a NaN into 0."""
+    half = (x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True) * (1 / 2048)
+    return ((x + half).to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)

@@ -12,7 +12,7 @@ import triton.language as tl
 from cutlass_ops.kernels.common.attention.arguments import Strided
 from cutlass_ops.kernels.common.delta_net import StepRequest
 from cutlass_ops.kernels.portable import program
-from cutlass_ops.kernels.portable.arithmetic import narrow, to_fp32
+from cutlass_ops.kernels.portable.arithmetic import follow, narrow, to_fp32
 from cutlass_ops.kernels.portable.attend.tensors import at
 from cutlass_ops.kernels.runtime.layout import has_aligned_rows
 from cutlass_ops.kernels.runtime.plan import Plan
@@ -80,9 +80,7 @@ def cutlass_ops_gated_delta_step(
     dt: Strided, dt_bias: Strided, a_log: Strided, beta: Strided, gate: Strided, norm_weight: Strided,
     scale: tl.tensor, eps: tl.tensor, qk_eps: tl.tensor, form: tl.constexpr,
 ) -> None:  # fmt: skip
-    if form.is_dependent:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
+    follow(form)
     sequence, key_head = tl.program_id(0) // form.key_heads, tl.program_id(0) % form.key_heads
     row, column = tl.arange(0, form.rows), tl.arange(0, form.columns)
     has_row, has_column = row < form.key_size, column < form.value_size

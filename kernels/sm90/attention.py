@@ -11,6 +11,8 @@ from cutlass_ops.kernels.sm90.prefill import config
 from cutlass_ops.kernels.sm90.prefill.config import TILE_ROWS
 
 _GROUP_BYTES = 16 * 2**20  # of K and V in use at once; each half of the L2 may hold a copy
+_FEWEST_SPLIT_TILES = 2
+_COMBINING_TILES = 5  # Attending to this many takes as long as combining splits does.
 
 
 def describe(target: Target, head_size: int, bias: torch.dtype | None, narrow_values: int | None = None) -> str:
@@ -37,10 +39,10 @@ def loses_to_stock(
         return None
     if not (causal or dropout) and (head_size <= 64 or length < 2048):
         return "cuDNN is as fast with no mask, where the heads are narrow or the keys few"
-    if queries <= 32 and batch * heads > target.sm_count:
+    if queries * (heads // kv_heads) <= 32 and batch * heads > target.sm_count:
         return f"so few queries leave most of our tile of {TILE_ROWS} empty"
-    if 2 * batch * heads * ceil_div(queries, TILE_ROWS) < target.sm_count and length >= 4 * queries:
-        return "so few queries do not fill the card, and our kernel does not split the keys"
+    if dropout and 2 * batch * heads * ceil_div(queries, TILE_ROWS) < target.sm_count and length >= 4 * queries:
+        return "so few queries do not fill the card, and with dropout our kernel does not split the keys"
     return None
 
 
@@ -54,16 +56,34 @@ def launch(plan: Plan, request: AttentionRequest) -> None:
     staged = bias is not None and bias_view.stride3 == 1 and has_aligned_rows(bias)
     spec = config.choose(request.features, staged, planned, request.seed is not None, not request.scale > 1e-30)
 
-    blocks = ceil_div(queries, TILE_ROWS)
-    work_tiles = batch * heads * blocks
-    ctas = min(work_tiles, plan.target.sm_count)
-    counter = plan.zeros([1], torch.int32) if work_tiles > ctas else None
+    kv_heads, sm_count = request.k.shape[1], plan.target.sm_count
+    pack_bits = _pack_bits(heads // kv_heads, queries) if bias is None else 0
+    packs, blocks = ceil_div(heads // kv_heads, 1 << pack_bits), ceil_div(queries, TILE_ROWS >> pack_bits)
+    whole_tiles, reach = batch * kv_heads * packs * blocks, min(capacity, request.sizes(blocks).window + queries)
+    splits = 1 if spec.dropout else _splits(sm_count, whole_tiles, ceil_div(reach, spec.tile_keys))
+    work = Work(min(whole_tiles * splits, sm_count), splits)
+    if splits > 1:
+        units = batch * kv_heads * ceil_div(request.rows, TILE_ROWS)
+        partials = plan.empty((units, splits, TILE_ROWS, spec.features.value_size + 4), torch.float32)
+        work = work._replace(record_count=units, partials=partials)
+    counter = plan.zeros([1], torch.int32) if whole_tiles * splits > sm_count else None
     states = None
     if planned:
         extents = (size if stride else 1 for size, stride in zip((batch, heads, blocks), bias_view[1:4], strict=True))
         states = plan.empty((*extents, ceil_div(capacity, spec.tile_keys)), torch.uint8)
-    group = min(max(_GROUP_BYTES // (4 * capacity * head_size), 1) * (heads // request.k.shape[1]), batch * heads)
+    group = min(max(_GROUP_BYTES // (4 * capacity * head_size), 1) * packs, batch * kv_heads * packs)
     dropout = DropoutArgs(view(request.seed).address, *request.dropout_terms)
     with request.aligned(plan, out=8, q=16, cache=16) as request:
-        attention = request.arguments(blocks, Work(ctas))
-        plan.launch(spec, PrefillArguments(attention, group, view(counter).address, broadcast_view(states), dropout))
+        rest = group, view(counter).address, broadcast_view(states), dropout, pack_bits
+        plan.launch(spec, PrefillArguments(request.arguments(blocks, work), *rest))
+
+
+def _pack_bits(ratio: int, queries: int) -> int:
+    """Heads that share their keys also share a tile, if that leaves fewer tiles."""
+    return min(range(4), key=lambda bits: ceil_div(ratio, 1 << bits) * ceil_div(queries, TILE_ROWS >> bits))
+
+
+def _splits(sm_count: int, work_tiles: int, key_tiles: int) -> int:
+    """Returns into how many parts to cut the keys, so that few queries fill the card."""
+    each = max(ceil_div(key_tiles, max(sm_count // work_tiles, 1)), _FEWEST_SPLIT_TILES)
+    return ceil_div(key_tiles, each) if key_tiles - each >= _COMBINING_TILES else 1

@@ -53,6 +53,9 @@ def assert_registers_suffice(code, name, at_launch):
 
 
 def assert_is_a_hopper_matmul(code, spec):
+    if spec.by_warp:
+        assert code.count("HMMA") >= 8 and "GMMA" not in code and "UTMALDG" in code
+        return
     multiplies = len(re.findall({E4M3: "QGMMA", torch.int8: "IGMMA", BF16: "HGMMA"}[spec.a], code))
     assert multiplies >= 4
     assert code.count("WARPGROUP.DEPBAR") < multiplies  # The assembler has not put a wait after each.

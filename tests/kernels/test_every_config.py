@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from cutlass_ops.kernels.sm90.gemm.heuristics import all_packed_configs
+from cutlass_ops.kernels.gemm import tail
+from cutlass_ops.kernels.sm90.gemm.heuristics import all_packed_configs, deepest
 from cutlass_ops.kernels.sm90.gemm.launch import launch
 from cutlass_ops.ops.operator import OPERATORS
 from tests.grouped import check_grouped, grouped_inputs
@@ -97,6 +98,40 @@ def test_grouped(cuda, name):
     check_grouped(inputs, run=in_config("grouped_mm", config))
 
 
+_SHARING = [name for name, (config, _) in DENSE.items() if config.handover and not config.read_once]
+
+
+@pytest.mark.parametrize("name", _SHARING)
+def test_a_shared_last_wave(cuda, name):
+    """With several pieces of each tile, and with several for each helper; alone, and after a whole wave."""
+    (config, promote), k = DENSE[name], 128 * 48 + 48
+    resident = torch.cuda.get_device_properties().multi_processor_count // config.cluster
+    for waves in (0.15, 0.6, 1.3):
+        across = round(waves * resident / 2)
+        assert tail.schedule(2 * across, 49, resident, config.handover).tail.tiles
+        m, n = 2 * config.tile_m * config.cluster_m - 19, across * config.tile_n * config.cluster_n - 8
+        inputs = scaled_mm_inputs(m, n, k, cuda, integers=True, bias=BF16, residual=BF16, fast_accum=not promote)
+
+        check_scaled_mm(inputs, run=in_config("scaled_mm", config))
+
+
+@pytest.mark.parametrize("variant", ["int8", "blockwise", "merged", "dual", "int4"])
+def test_a_shared_last_wave_in_each_variant(cuda, variant):
+    m, n, k = 500, 2040, 128 * 64
+    if variant == "int4":
+        inputs = mixed_inputs(m, n, k, cuda, group=128, integers=True)
+        check_mixed(inputs, run=in_config("mixed_mm", deepest(128, 128, swap=True, store_buffers=1)))
+        return
+    config = deepest(128, 192, cluster_m=2, store_buffers=1)
+    if variant == "merged":
+        check_merged(merged_inputs(m, (n, 8, 200), k, cuda, integers=True), run=in_config("merged_mm", config))
+    elif variant == "dual":
+        check_dual(dual_inputs(m, n, k, cuda, integers=True), run=in_config("dual_mm", config))
+    else:
+        options = dict(a=torch.int8, b=torch.int8) if variant == "int8" else dict(scale_a="block", scale_b="block")
+        check_scaled_mm(scaled_mm_inputs(m, n, k, cuda, integers=True, **options), run=in_config("scaled_mm", config))
+
+
 @pytest.mark.parametrize("name", DECODE)
 def test_decode(cuda, name):
     spec = DECODE[name]
@@ -120,6 +155,22 @@ def test_prefill(cuda, name):
     )  # fmt: skip
 
     check_prefill(inputs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True, "window": 1500},
+        {"causal": True, "lengths": [3000, 0, 140], "page_size": 16},
+        {"bias": torch.bool},
+        {"head_size": 72},
+    ],
+    ids=["plain", "window", "paged", "mask", "narrow"],
+)
+def test_prefill_packs_heads_and_splits_keys(cuda, options):
+    for ratio, queries in ((1, 17), (4, 17), (7, 33), (8, 16), (3, 200), (16, 70)):
+        check_prefill(prefill_inputs(cuda, heads=2 * ratio, kv_heads=2, queries=queries, capacity=3000, **options))
 
 
 @pytest.mark.parametrize("capacity", [4608, 4611])

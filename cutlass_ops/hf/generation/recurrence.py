@@ -117,6 +117,7 @@ def _chunked_rule(
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
     if initial_state is None:
         initial_state = k.new_zeros(value.shape[0], value.shape[2], k.shape[3], value.shape[3])
-    operands = q * q.shape[3] ** -0.5, k, value, g.float().exp(), beta
-    out, state = delta_rule(*(x.float().contiguous() for x in operands), counts, initial_state.float())
+    operands = q * q.shape[3] ** -0.5, k, value, g, beta
+    exact = query.dtype == torch.float32
+    out, state = delta_rule(*(x.float().contiguous() for x in operands), counts, initial_state.float(), exact)
     return out.to(query.dtype), state

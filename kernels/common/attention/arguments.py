@@ -126,10 +126,14 @@ class DropoutArgs(NamedTuple):
 
 
 class PrefillArguments(NamedTuple):
-    """A *work tile* is a block of one head's queries; each head has `sizes.row_blocks` of them."""
+    """A *work tile* is a block of the queries of a *pack* of heads that share their keys, on a split of those keys.
+
+    Each pack has `sizes.row_blocks` blocks, and each block `work.splits` splits.
+    """
 
     attention: AttentionArguments = AttentionArguments()
-    group: Any = 0  # how many heads are worked on side by side, so that their keys stay in the L2
+    group: Any = 0  # how many packs are worked on side by side, so that their keys stay in the L2
     counter: Any = 0  # the address of a zero, to count the work tiles taken; 0 if each CTA has only one
     states: Strided = ABSENT  # a byte for each tile of the mask
     dropout: DropoutArgs = DropoutArgs()
+    pack_bits: Any = 0  # A pack has two to this power heads.

@@ -21,14 +21,17 @@ from cutlass_ops.kernels.common.integers import ceil_div
 from cutlass_ops.kernels.common.naming import name_kernel
 
 _WARPS = 4
+_FEW_SPLITS = 8
 
 
 class Combiner:
     """Launches the combine kernel, in which a warp reduces 128 columns of one row."""
 
-    def __init__(self, features: Features, unit_rows: int) -> None:
+    def __init__(self, features: Features, unit_rows: int, has_records: bool = True) -> None:
+        """Without records, each unit has `work.splits` adjacent slots."""
         self.features = features
         self.unit_rows = unit_rows
+        self.has_records = has_records
 
     @cute.jit
     def launch(self, arguments: AttentionArguments, stream: CUstream) -> None:
@@ -51,22 +54,28 @@ class Combiner:
         output = Output(self.features, arguments, self.unit_rows)
         cute.arch.griddepcontrol_launch_dependents()
         cute.arch.griddepcontrol_wait()
-        record = Record(*ptx.load_global(Int32, 4, output.record_address(record_index)))
+        record = self._record(output, record_index)
         row = output.row(unit_at(arguments.sizes, record.unit), row_group * _WARPS + cute.arch.warp_idx())
         if record.splits > 1:
-            combine_row(output, record, row, column_group)
+            combine_row(output, record, row, column_group, COMBINED_SPLITS if self.has_records else _FEW_SPLITS)
+
+    def _record(self, output: Output, index: Int32) -> Record:
+        if self.has_records:
+            return Record(*ptx.load_global(Int32, 4, output.record_address(index)))
+        splits = Int32(output.arguments.work.splits)
+        return Record(index, splits, index * splits, index * splits + 1)
 
 
 @cute.jit
-def combine_row(output: Any, record: Record, row: Any, column_group: Int32) -> None:
+def combine_row(output: Any, record: Record, row: Any, column_group: Int32, at_once: Any = COMBINED_SPLITS) -> None:
     """Writes 128 columns of one row. A warp calls this."""
     column = column_group * COMBINED_COLUMNS + 4 * cute.arch.lane_idx()
     if row.real & (column < output.features.head_size):
         state = cute.make_rmem_tensor(6, Float32)  # four accumulators, row_sum and row_max
         state.fill(0.0)
         state[5] = Float32(softmax.NEG_INF)
-        for first in cutlass.range(0, record.splits, COMBINED_SPLITS, unroll=1):
-            _add_splits(state, output, record, row, column, first)
+        for first in cutlass.range(0, record.splits, at_once, unroll=1):
+            _add_splits(state, output, record, row, column, first, at_once)
         _write(state, output, row, column)
 
 
@@ -76,9 +85,11 @@ def _write(state: cute.Tensor, output: Output, row: Row, column: Int32) -> None:
     ptx.store_global(output.address(row) + 2 * column, words)
 
 
-def _add_splits(state: cute.Tensor, output: Output, record: Record, row: Row, column: Int32, first: Int32) -> None:
+def _add_splits(
+    state: cute.Tensor, output: Output, record: Record, row: Row, column: Int32, first: Int32, count: int
+) -> None:
     row_maxes, terms = [state[5]], [[state[i] for i in range(5)]]
-    for i in range(COMBINED_SPLITS):
+    for i in range(count):
         split = cutlass.min(first + i, record.splits - 1)
         address = output.partial_address(ptx.select(split == 0, record.first_slot, record.next_slot + split - 1), row)
         row_max, row_sum = ptx.load_global(Float32, 2, address + output.stats_offset)

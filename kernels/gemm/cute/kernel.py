@@ -27,9 +27,11 @@ from cutlass_ops.kernels.gemm.cute.scheduler import DenseScheduler, MergedSchedu
 from cutlass_ops.kernels.gemm.cute.spec import STORE_BUFFER_BYTES, TileSpec
 from cutlass_ops.kernels.gemm.cute.split_k import SplitK
 from cutlass_ops.kernels.gemm.cute.stores import DirectStore, StagedStore
+from cutlass_ops.kernels.gemm.cute.tail import TailScheduler
 from cutlass_ops.kernels.gemm.cute.vectors import Vectors
 from cutlass_ops.kernels.gemm.cute.warp_epilogue import WarpEpilogue
 from cutlass_ops.kernels.gemm.request import Form
+from cutlass_ops.kernels.gemm.tail import Tail
 
 
 class TensorMaps(NamedTuple):
@@ -48,10 +50,11 @@ class Cta:
     rank: Int32  # within its cluster
     cluster: Int32
     clusters: Int32
-    scheduler: DenseScheduler | MergedScheduler | GroupedScheduler
+    scheduler: DenseScheduler | MergedScheduler | GroupedScheduler | TailScheduler
     pipeline: Pipeline  # of the operands' stages
     vectors: Vectors
     split: SplitK
+    tail: Tail
 
 
 class PersistentGemm:
@@ -69,10 +72,10 @@ class PersistentGemm:
         self.prefetch_steps = 8 if spec.config.stages > 12 else 4
 
     @cute.jit
-    def __call__(self, launch: tuple[GemmArguments, Int64, Int64], stream: CUstream) -> None:
-        arguments, clusters, overlap = launch
+    def __call__(self, launch: tuple[GemmArguments, Int64, Int64, Tail], stream: CUstream) -> None:
+        arguments, clusters, overlap, tail = launch
         name_kernel(self.kernel, self.spec.name)
-        self.kernel(arguments, clusters, overlap, self.tensor_maps(arguments)).launch(
+        self.kernel(arguments, clusters, overlap, tail, self.tensor_maps(arguments)).launch(
             grid=(Int32(clusters) * self.config.cluster, 1, 1),
             block=(32 * self.warps, 1, 1),
             cluster=self._cluster_shape(),
@@ -184,18 +187,23 @@ class PersistentGemm:
 
     # The rest puts the parts together, at compile time.
 
-    def make_cta(self, arguments: GemmArguments, clusters: Int64, maps: TensorMaps, barriers: tuple[int, ...]) -> Cta:
+    def make_cta(
+        self, arguments: GemmArguments, clusters: Int64, tail: Tail, maps: TensorMaps, barriers: tuple[int, ...]
+    ) -> Cta:
         """`barriers` has the offsets of those of the stages, of the vectors and of split-K."""
         spec, config = self.spec, self.config
         shared, block = ptx.shared_base(), cutlass.Uint32(cute.arch.block_idx()[0])
         rank, cluster = Int32(block % config.cluster), Int32(block // config.cluster)
         sizes = config.tile_m, spec.out_tile_n, spec.tile_k
-        tiling = Tiling(*sizes, config.cluster_m, config.cluster_n, config.split_k, rank, config.level)
+        tail = Tail(*map(Int32, tail[:4]), tail.workspace, Int32(tail.band), Int32(tail.knob))
+        keeps_rows = spec.shares_tail and (tail.tiles > 0) | (tail.knob == 1)
+        tiling = Tiling(*sizes, config.cluster_m, config.cluster_n, config.split_k, rank, config.level, keeps_rows, tail.band if spec.shares_tail else 2048)
         pipeline = Pipeline(shared + barriers[0], config.stages)
         vectors = Vectors(spec, Pipeline(shared + barriers[1], config.vector_slots), shared)
         split = SplitK(config, shared + config.shared.split_k, shared + barriers[2], rank)
         scheduler = self._scheduler(tiling, arguments)
-        return Cta(arguments, maps, shared, rank, cluster, Int32(clusters), scheduler, pipeline, vectors, split)
+        scheduler = TailScheduler(scheduler, tail, Int32(clusters)) if spec.shares_tail else scheduler
+        return Cta(arguments, maps, shared, rank, cluster, Int32(clusters), scheduler, pipeline, vectors, split, tail)
 
     def tensor_maps(self, arguments: GemmArguments) -> TensorMaps:
         spec = self.spec

@@ -13,6 +13,7 @@ from cutlass_ops.kernels.gemm.epilogue.term import Operand, Staging
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK, Blockwise
 from cutlass_ops.kernels.gemm.prologue.rows import RowPrologue
 from cutlass_ops.kernels.gemm.request import Form, Request, Weight, launchable, promotes
+from cutlass_ops.kernels.gemm.tail import FLAG_BYTES, Tail
 from cutlass_ops.kernels.runtime.layout import ALIGNMENT, ceil_div, has_aligned_rows
 from cutlass_ops.kernels.runtime.overlap import Overlap
 from cutlass_ops.kernels.runtime.plan import Plan
@@ -50,11 +51,16 @@ def _launch_one(plan: Plan, request: Request, select: Select) -> None:
     rows = ceil_div(m, groups) if form == Form.RAGGED_M else m
     depth = ceil_div(k, groups) if form == Form.RAGGED_K else k
     spec = select(_problem(variant, rows, n, depth, groups), variant, request.widths)
+    tail = Tail()
     if form == Form.RAGGED_M:  # The number of tiles is on the device. This many there can be.
         clusters = min(spec.resident_clusters(sm_count), spec.tiles(m, n) + min(groups, m) * spec.tiles(1, n))
     else:
-        clusters = spec.clusters(sm_count, groups * sum(spec.tiles(m, width) for width in request.widths))
-    plan.launch(spec, (arguments_of(request), clusters, overlap))
+        clusters, tail, _ = spec.schedule(sm_count, groups * sum(spec.tiles(m, width) for width in request.widths), k)
+    if tail.tiles:
+        config = spec.config
+        warps = tail.tiles * tail.pieces * config.cluster * 4 * config.tile_warpgroups
+        tail = tail._replace(workspace=plan.empty((warps, config.partial_bytes + FLAG_BYTES), torch.uint8))
+    plan.launch(spec, (arguments_of(request), clusters, overlap, tail))
 
 
 def _launch_list(plan: Plan, groups: list[Request], select: Select) -> None:
@@ -87,7 +93,7 @@ def _launch_list(plan: Plan, groups: list[Request], select: Select) -> None:
         weights=tuple(weight._replace(b=unused) for weight in blank.weights),
     )  # fmt: skip
     tiles = sum(spec.tiles(*group.out.shape) for group in groups)
-    plan.launch(spec, (arguments, min(spec.resident_clusters(plan.target.sm_count), tiles), Overlap.PREFETCH))
+    plan.launch(spec, (arguments, min(spec.resident_clusters(plan.target.sm_count), tiles), Overlap.PREFETCH, Tail()))
 
 
 def _variant(groups: Sequence[Request], k_major: tuple[bool, ...], is_one_weight: bool) -> Variant:

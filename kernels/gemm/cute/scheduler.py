@@ -29,6 +29,8 @@ class Tile:
     m_begin: Int32 | None = None  # nor are the rows before this one
     k_span: tuple[Int32, Int32] | None = None  # what it loads outside this part of K belongs to other groups
     void: Boolean | None = None  # whether it is to be zeros: it lies past the last group, or its K is empty
+    pieces: Any = None  # that helpers add to it; -1 if it is such a piece itself
+    slot: Any = None  # of the workspace, for this piece or for the first of those
 
     def has_row(self, m: Int32) -> Boolean:
         return m < self.m_end if self.m_begin is None else (m >= self.m_begin) & (m < self.m_end)
@@ -46,6 +48,8 @@ class Tiling:
     split_k: int
     rank: Int32
     level: int = 0  # the run of rows that a group's tiles are levelled to
+    keeps_rows: Boolean | bool = False  # whether `within` must not move a tile
+    band_rows: Any = BAND_ROWS
 
     def count_m(self, m: Int32) -> Int32:
         return ceil_div(m, self.tile_m * self.cluster_m)
@@ -59,7 +63,7 @@ class Tiling:
         If `rotated`, each column of tiles begins one row lower. Otherwise the same CTAs may get every cheap last tile,
         run ahead of those that share their operands, and have those read from memory twice.
         """
-        band = max(1, BAND_ROWS // (self.tile_m * self.cluster_m))
+        band = cutlass.max(1, self.band_rows // (self.tile_m * self.cluster_m))
         bands, within = divide(index, band * self.count_n(n))
         height = cutlass.min(self.count_m(m) - bands * band, band)
         across, down = divide(within, height)
@@ -78,9 +82,9 @@ class Tiling:
     def within(self, first_row: Int32, m: Int32) -> Int32:
         """Moves a last tile up until it is whole, as TMA is slow to fill in missing rows.
 
-        Some rows are then written twice, with the same bits.
+        Some rows are then written twice, with the same bits. They could differ if one of the two tiles were shared.
         """
-        return cutlass.min(first_row, cutlass.max(m - self.tile_m, 0))
+        return ptx.select(self.keeps_rows, first_row, cutlass.min(first_row, cutlass.max(m - self.tile_m, 0)))
 
     def k_range(self, k: Int32) -> tuple[Int32, Int32]:
         """Returns where this CTA starts in K, and how many steps it takes."""

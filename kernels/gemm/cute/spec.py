@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from cutlass_ops.kernels.gemm import tail
 from cutlass_ops.kernels.gemm.arguments import GemmArguments, RowViews, blank_arguments
 from cutlass_ops.kernels.gemm.epilogue import Epilogue
 from cutlass_ops.kernels.gemm.epilogue.scale import ColumnScale, RowScale
@@ -124,6 +125,11 @@ class TileConfig:
     def blocks(self) -> int:
         """The number of blocks of 64 rows that each of them holds."""
         return self.rows // (MMA_ROWS * self.tile_warpgroups)
+
+    @property
+    def handover(self) -> float | None:
+        """The time, in steps of K, that a tile's partial sums take to be written or read. None if none is shared."""
+        return None
 
     @property
     def multicast(self) -> int:
@@ -280,6 +286,10 @@ class TileSpec(Variant):
         return self.config.tile_n // self.epilogue.sides
 
     @property
+    def shares_tail(self) -> bool:
+        return self.config.handover is not None and self.form in KNOWN_SIZES
+
+    @property
     def skips_blocks(self) -> bool:
         """Whether the empty blocks of 64 rows in a group's last tile are left out."""
         return self.form in RAGGED_ROWS and not (self.config.swap or self.config.lockstep)
@@ -319,11 +329,11 @@ class TileSpec(Variant):
     def resident_clusters(self, sm_count: int) -> int:
         return max(1, sm_count * self.ctas_per_sm // self.config.cluster)
 
-    def clusters(self, sm_count: int, tiles: int) -> int:
-        """Returns the fewest clusters that take this many tiles in as few waves as all would."""
-        if self.config.split_k > 1:
-            return tiles
-        return ceil_div(tiles, ceil_div(tiles, self.resident_clusters(sm_count)))
+    def schedule(self, sm_count: int, tiles: int, k: int) -> tail.Schedule:
+        """A cluster that splits K takes one tile only."""
+        resident = tiles if self.config.split_k > 1 else self.resident_clusters(sm_count)
+        handover = self.config.handover if self.shares_tail else None
+        return tail.schedule(tiles, ceil_div(k, self.tile_k), resident, handover)
 
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         raise NotImplementedError

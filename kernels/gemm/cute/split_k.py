@@ -9,7 +9,7 @@ from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.pipeline import BARRIER_BYTES, barrier_at
 from cutlass_ops.kernels.gemm.cute.spec import TileConfig
 
-_QUAD_BYTES = 32 * 16  # four registers of every lane
+QUAD_BYTES = 32 * 16  # four registers of every lane
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class SplitK:
         split = self.config.split_k
         owner = warp % split
         slot = self._slot(warp, (self.rank + split - owner - 1) % split)
-        for quad, (accumulator, first) in enumerate(self._quads(accumulators)):
+        for quad, (accumulator, first) in enumerate(quads(accumulators)):
             words = tuple(accumulator[first + i].bitcast(Int32) for i in range(4))
-            destination = ptx.shared_pointer(Int32, slot + quad * _QUAD_BYTES, 16)
+            destination = ptx.shared_pointer(Int32, slot + quad * QUAD_BYTES, 16)
             cute.arch.store_async_dsmem(destination, words, self._barrier(warp), owner)
 
     def receive(self, accumulators: list[cute.Tensor], warp: Int32) -> None:
@@ -47,8 +47,8 @@ class SplitK:
             cute.arch.mbarrier_arrive_and_expect_tx(self._barrier(warp), senders * self.config.partial_bytes)
         cute.arch.mbarrier_wait(self._barrier(warp), 0)
         for sender in range(senders):
-            for quad, (accumulator, first) in enumerate(self._quads(accumulators)):
-                address = self._slot(warp, sender) + quad * _QUAD_BYTES
+            for quad, (accumulator, first) in enumerate(quads(accumulators)):
+                address = self._slot(warp, sender) + quad * QUAD_BYTES
                 for i, value in enumerate(ptx.load_shared(accumulator.element_type, 4, address)):
                     accumulator[first + i] += value
 
@@ -60,6 +60,7 @@ class SplitK:
         index = warp // split * (split - 1) + sender
         return self.buffers + index * self.config.partial_bytes + cute.arch.lane_idx() * 16
 
-    @staticmethod
-    def _quads(accumulators: list[cute.Tensor]) -> list[tuple[cute.Tensor, int]]:
-        return [(accumulator, first) for accumulator in accumulators for first in range(0, cute.size(accumulator), 4)]
+
+def quads(accumulators: list[cute.Tensor]) -> list[tuple[cute.Tensor, int]]:
+    """Returns each accumulator with the first index of each of its runs of four."""
+    return [(accumulator, first) for accumulator in accumulators for first in range(0, cute.size(accumulator), 4)]

@@ -46,6 +46,7 @@ class Form:
     rope_dims: int = 0  # The keys have this many further columns, and without those they are the values too.
     keys_first: bool = False
     value_dims: int = 0  # as `dims`, for values that are narrower than the keys
+    is_dependent: bool = False
 
 
 def padded(head_size: int) -> int:

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cutlass_ops.kernels.common.attention.arguments import Sizes, Strided
-from cutlass_ops.kernels.portable.arithmetic import bound, dot, narrow
+from cutlass_ops.kernels.portable.arithmetic import bound, dot, follow, narrow
 from cutlass_ops.kernels.portable.attend import masking, paging, softmax
 from cutlass_ops.kernels.portable.attend.config import COMBINED_AT_ONCE
 from cutlass_ops.kernels.portable.attend.problem import Outputs, Problem, Rope
@@ -36,6 +36,7 @@ class CombineForm:
     pieces: int = COMBINED_AT_ONCE
     warps: int = 4
     stages: int = 1
+    is_dependent: bool = False
 
     @staticmethod
     def of(dims: int, splits: int) -> "CombineForm":
@@ -62,6 +63,7 @@ def cutlass_ops_portable_decode(
     rope: Rope,
     form: tl.constexpr,
 ) -> None:
+    follow(form)
     sizes, index = problem.sizes, tl.program_id(0)
     block, index = index % sizes.row_blocks, index // sizes.row_blocks
     split, index = index % partials.splits, index // partials.splits
@@ -132,6 +134,7 @@ def cutlass_ops_portable_combine(
     sizes: Sizes, head_size: tl.tensor, outputs: Outputs, partials: Partials, form: tl.constexpr
 ) -> None:
     """Reduces the partial results of one row in each program."""
+    follow(form)
     index, heads = tl.program_id(0), sizes.kv_heads * sizes.ratio
     query, head, batch = index % sizes.queries, index // sizes.queries % heads, index // sizes.queries // heads
     row_max, row_sum, acc = softmax.init(1, form.dims)

@@ -13,7 +13,7 @@ from torch import Tensor
 from cutlass_ops.kernels.common.attention.arguments import Strided
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.kernels.portable import program
-from cutlass_ops.kernels.portable.arithmetic import dot, from_fp8, narrow, to_fp32
+from cutlass_ops.kernels.portable.arithmetic import dot, follow, from_fp8, narrow, to_fp32
 from cutlass_ops.kernels.portable.attend.config import FP8_CODES, padded
 from cutlass_ops.kernels.portable.attend.tensors import at, row_pointers
 from cutlass_ops.kernels.runtime.layout import ceil_div
@@ -43,6 +43,7 @@ class ProjectionForm:
     steps: int  # tiles that a program adds up
     fp8: str
     native_fp8: bool
+    is_dependent: bool
     tokens: int = 16
     warps: int = 4
     stages: int = 1
@@ -53,7 +54,8 @@ def project(plan: Plan, x: Tensor, weight: Tensor, scale: Tensor | None, out: Te
     (batch, heads, queries, _), (total, columns) = x.shape, weight.shape
     rows, step = (x if to_latent else out).shape[3], total // heads
     tile = (padded(rows), 64, 1) if to_latent else (32, BLOCK, ceil_div(columns, BLOCK))
-    form = ProjectionForm(to_latent, *tile, FP8_CODES.get(weight.dtype, ""), capability(plan.target.arch) >= 89)
+    arch = plan.target.arch
+    form = ProjectionForm(to_latent, *tile, FP8_CODES.get(weight.dtype, ""), capability(arch) >= 89, arch == "sm90")
     is_by_row = scale is None or scale.numel() == 1 or len(scale) == total
     part = Part(
         program.strided(plan.with_aligned_rows(weight)), program.strided(scale), 1 if is_by_row else BLOCK,
@@ -71,6 +73,7 @@ def cutlass_ops_latent_projection(
     form: tl.constexpr,
 ) -> None:  # fmt: skip
     dtype: tl.constexpr = x.address.dtype.element_ty
+    follow(form)
     index = tl.program_id(0)
     block, head = index % blocks, index // blocks % heads
     token = index // blocks // heads * form.tokens + tl.arange(0, form.tokens)

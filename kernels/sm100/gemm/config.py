@@ -20,6 +20,7 @@ from cutlass_ops.kernels.gemm.cute.spec import (
     check_rules,
 )
 from cutlass_ops.kernels.gemm.request import Form
+from cutlass_ops.kernels.gemm.tail import Tail
 from cutlass_ops.kernels.sm100 import hardware
 
 ACCUMULATOR_SLOTS = 2  # One tile is written while the next is multiplied.
@@ -203,4 +204,4 @@ class GemmSpec(TileSpec):
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm100.gemm.kernel import Gemm
 
-        return Gemm(self), (self.example_arguments(), 0, 0)
+        return Gemm(self), (self.example_arguments(), 0, 0, Tail())

@@ -28,6 +28,7 @@ from cutlass_ops.kernels.gemm.cute.kernel import Cta, PersistentGemm, TensorMaps
 from cutlass_ops.kernels.gemm.cute.operands import OperandLoader
 from cutlass_ops.kernels.gemm.cute.scheduler import Tile
 from cutlass_ops.kernels.gemm.cute.warp_epilogue import WarpEpilogue, load_scalars
+from cutlass_ops.kernels.gemm.tail import Tail
 from cutlass_ops.kernels.sm100 import hardware, tensor_memory
 from cutlass_ops.kernels.sm100.gemm.accumulator import StreamedEpilogue, TmemAccumulator
 from cutlass_ops.kernels.sm100.gemm.config import ACCUMULATOR_SLOTS, GemmConfig, GemmSpec
@@ -61,9 +62,9 @@ class Gemm(PersistentGemm):
         self.warps = self.consumer_warps + 3 + spec.gather_warps
 
     @cute.kernel
-    def kernel(self, arguments: GemmArguments, clusters: Int64, overlap: Int64, maps: TensorMaps) -> None:
+    def kernel(self, arguments: GemmArguments, clusters: Int64, overlap: Int64, tail: Tail, maps: TensorMaps) -> None:
         config, barriers = self.config, self.config.barriers
-        cta = self.make_cta(arguments, clusters, maps, (barriers.stages, barriers.vectors, barriers.split))
+        cta = self.make_cta(arguments, clusters, tail, maps, (barriers.stages, barriers.vectors, barriers.split))
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         tmem_slot = cta.shared + config.barriers.tmem_address
 

@@ -23,6 +23,7 @@ class DecodeSpec:
     rows: int  # of a unit
     stages: int
     copy_bytes: int = 16  # The rows of an FP8 cache may be aligned to 8 bytes only.
+    knob: int = 0
 
     arch = "sm_90a"
 

@@ -74,5 +74,9 @@ class Stage:
         return ptx.load_shared(Int32, 1, self.entry + PLAN_KEY_OFFSET)[0] if has_mask else unmasked
 
     def _at(self, key: Int32, byte: int, own: Int32) -> Int32:
-        """Returns the address of byte `byte + own` (no common bit) of a row. Eight swizzled rows use all banks."""
-        return self.address + key * (2 * self.spec.row_bytes) + (own ^ (key & 7) * 16 ^ byte % 128) + byte // 128 * 128
+        """Returns the address of byte `byte + own` (no common bit) of a row. Eight swizzled rows use all banks.
+
+        Where K is copied in runs of 64 bytes, two adjacent rows are written at once, so they take opposite halves.
+        """
+        swizzle = (key & 1) * 64 + (key & 6) * 8 if self.spec.row_bytes % 128 and not self.spec.knob else (key & 7) * 16
+        return self.address + key * (2 * self.spec.row_bytes) + (own ^ swizzle ^ byte % 128) + byte // 128 * 128

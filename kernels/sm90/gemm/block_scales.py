@@ -74,7 +74,7 @@ class BlockScales:
 
     def _copy(self, arguments: GemmArguments, tile: Tile, rows: list[Int32], slot: Int32, block: Int32) -> None:
         spec, lane = self.spec, cute.arch.lane_idx()
-        for first, row in zip(range(0, spec.config.tile_m, 32), rows, strict=False):
+        for first, row in zip(range(0, spec.config.tile_m if spec.config.knob != 1 else 0, 32), rows, strict=False):
             source = arguments.a_scales.at(torch.float32, row, block, tile.group)
             read = Int32(4) if spec.gather is None else ptx.select(row >= 0, Int32(4), 0)
             ptx.copy_async(

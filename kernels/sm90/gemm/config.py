@@ -21,16 +21,20 @@ from cutlass_ops.kernels.gemm.cute.spec import (
     check_rules,
 )
 from cutlass_ops.kernels.gemm.request import Form
+from cutlass_ops.kernels.gemm.tail import Tail
 from cutlass_ops.kernels.runtime.layout import round_up
 from cutlass_ops.kernels.sm90 import hardware
 
 MAX_ACCUMULATORS = 208  # registers a thread, out of 232
 _MAX_STREAMING_ROWS = 16
+_HANDOVER_STEPS = 3
 
 
 @dataclass(frozen=True)
 class GemmConfig(TileConfig):
     """A config that cannot run is refused when it is made."""
+
+    knob: int = 0
 
     def __post_init__(self) -> None:
         rules = {
@@ -62,6 +66,11 @@ class GemmConfig(TileConfig):
             f"level{self.level}": self.level,
         }
         return "_".join([f"sm90_gemm_{self.tile_m}x{self.tile_n}x{self.stages}", *filter(marks.get, marks)])
+
+    @property
+    def handover(self) -> float | None:
+        """Larger tiles have more sums, and longer steps too."""
+        return _HANDOVER_STEPS if self.tile_m >= 128 and self.split_k == 1 and self.cluster <= 2 else None
 
     def accumulators(self, promote: bool) -> int:
         """Returns the number of registers that a thread accumulates in."""
@@ -122,6 +131,11 @@ class GemmSpec(TileSpec):
         check_rules(self, rules)
 
     @property
+    def by_warp(self) -> bool:
+        """Whether the warp-level MMA takes the place of WGMMA."""
+        return self.packed is not None and (self.config.tile_m <= 16) != (self.config.knob == 9)
+
+    @property
     def can_stream(self) -> bool:
         """Streaming holds up the first MMA, which costs nothing only if the consumers outrun the loads by far."""
         config = self.config
@@ -137,7 +151,7 @@ class GemmSpec(TileSpec):
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm90.gemm.kernel import Gemm
 
-        return Gemm(self), (self.example_arguments(), 0, 0)
+        return Gemm(self), (self.example_arguments(), 0, 0, Tail())
 
 
 @dataclass(frozen=True)

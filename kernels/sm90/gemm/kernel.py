@@ -21,8 +21,10 @@ from cutlass_ops.kernels.gemm.cute.kernel import Cta, PersistentGemm, TensorMaps
 from cutlass_ops.kernels.gemm.cute.operands import MemberLoader, OperandLoader, TensorMap
 from cutlass_ops.kernels.gemm.cute.scheduler import Tile
 from cutlass_ops.kernels.gemm.cute.spec import GATHER_THREADS
+from cutlass_ops.kernels.gemm.cute.tail import Handover
 from cutlass_ops.kernels.gemm.cute.warp_epilogue import WarpEpilogue, load_scalars
 from cutlass_ops.kernels.gemm.request import Form
+from cutlass_ops.kernels.gemm.tail import Tail
 from cutlass_ops.kernels.runtime.overlap import Overlap
 from cutlass_ops.kernels.sm90.gemm.block_scales import BlockScales
 from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
@@ -51,9 +53,9 @@ class Gemm(PersistentGemm):
         self.warps = self.consumer_warps + (4 if self.moves_registers or gathers else 2)
 
     @cute.kernel
-    def kernel(self, arguments: GemmArguments, clusters: Int64, overlap: Int64, maps: TensorMaps) -> None:
+    def kernel(self, arguments: GemmArguments, clusters: Int64, overlap: Int64, tail: Tail, maps: TensorMaps) -> None:
         config = self.config
-        cta = self.make_cta(arguments, clusters, maps, self.barriers)
+        cta = self.make_cta(arguments, clusters, tail, maps, self.barriers)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
 
         # 1. Set up. Until a role's griddepcontrol_wait, the kernel before this one may still be running.
@@ -136,11 +138,24 @@ class Gemm(PersistentGemm):
         mainloop.run(accumulators, tile, first_step)
         first_rows = [mainloop.warp_row(block) for block in range(self.config.blocks)]
         epilogue = WarpEpilogue(self.spec, accumulators, first_rows, cta.vectors, turn, scalars)
-        if self.config.split_k == 1:
+        if self.spec.shares_tail:
+            self.hand_over_and_write(cta, warp, arguments, tile, epilogue)
+        elif self.config.split_k == 1:
             self.write(cta, warp, arguments, tile, epilogue)
         else:
             cute.arch.cluster_wait()  # The owner's barriers exist.
             self.reduce_and_write(cta, warp, arguments, tile, epilogue)
+
+    @cute.jit
+    def hand_over_and_write(self, cta: Cta, warp: Int32, arguments: GemmArguments, tile: Tile, epilogue: Any) -> None:
+        handover = Handover(self.config, cta.tail, cta.rank, warp)
+        if tile.pieces < 0:
+            handover.give(epilogue.accumulators, tile.slot)
+            cta.vectors.pipeline.wait_full(epilogue.turn)
+            cta.vectors.release(epilogue.turn)
+        else:
+            handover.take(epilogue.accumulators, tile.slot, tile.pieces)
+            self.write(cta, warp, arguments, tile, epilogue)
 
     # The rest puts the parts together, at compile time.
 

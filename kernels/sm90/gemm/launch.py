@@ -33,18 +33,13 @@ _MANY_ROWS = 2048
 
 
 def launch(plan: Plan, request: Request | list[Request], config: GemmConfig | None = None) -> None:
-    if isinstance(request, Request) and request.prologue and not _takes_prologue(request):
+    if isinstance(request, Request) and request.prologue and not prologue.fits(request.prologue):
         for step in request.prologue:
             rows.launch(plan, step)
         request = replace(request, prologue=())
     cute.launch(plan, request, partial(_select, plan, config))
     if isinstance(request, Request) and request.combine:
         plan.launch(CombineSpec(request.combine.variant), request.combine.arguments)
-
-
-def _takes_prologue(request: Request) -> bool:
-    """A packed gate does not: in the tile of eight rows that a prologue needs, ptxas waits for each of its WGMMAs."""
-    return prologue.fits(request.prologue) and not (request.packed and request.epilogue.gate)
 
 
 def _select(plan: Plan, config: Any, problem: Problem, variant: Variant, widths: tuple[int, ...]) -> GemmSpec:

@@ -17,6 +17,7 @@ from cutlass_ops.kernels.gemm.cute.scheduler import Tile
 from cutlass_ops.kernels.gemm.cute.spec import MMA_ROWS, STAGE_K_BYTES, WARP_ROWS
 from cutlass_ops.kernels.gemm.cute.trim import trim
 from cutlass_ops.kernels.gemm.request import Form
+from cutlass_ops.kernels.sm90.gemm import warp_mma
 from cutlass_ops.kernels.sm90.gemm.block_scales import BlockScales
 from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
 from cutlass_ops.kernels.sm90.gemm.prologue import resident_rows
@@ -85,7 +86,7 @@ class Mainloop:
 
     def _loop(self, accumulators: list[cute.Tensor], tile: Tile, first: Int32) -> None:
         config = self.spec.config
-        looks_ahead = self.scales and accumulators and config.tile_warpgroups == 2 and not config.swap
+        looks_ahead = self.scales and accumulators and config.tile_warpgroups == 2 and not config.swap and config.knob != 2
         (self._loop_ahead if looks_ahead else self._plain_loop)(accumulators, tile, first)
 
     @cute.jit
@@ -109,7 +110,9 @@ class Mainloop:
         overlaps = self._overlaps(accumulators)
         for step in cutlass.range(first, first + tile.k_steps, unroll=1):
             self._wait(tile, first, step)
-            if cutlass.const_expr(self.widener is not None):
+            if cutlass.const_expr(self.spec.by_warp):
+                self._stage_by_warp(accumulators, step)
+            elif cutlass.const_expr(self.widener is not None):
                 self._widened_stage(accumulators, step, step > first)
             elif cutlass.const_expr(overlaps):
                 self._stage(accumulators, step)
@@ -133,7 +136,7 @@ class Mainloop:
     @cute.jit
     def _wait(self, tile: Tile, first: Int32, step: Int32) -> None:
         self.pipeline.wait_full(step)
-        if cutlass.const_expr(self.spec.gather is not None):
+        if cutlass.const_expr(self.spec.gather is not None and not self.spec.by_warp):
             cute.arch.fence_proxy("async.shared", space="cta")  # The rows came by plain copies.
         if cutlass.const_expr(self.spec.form == Form.RAGGED_K):
             begin, end = self._kept(tile, step - first)
@@ -155,7 +158,7 @@ class Mainloop:
 
     def _overlaps(self, accumulators: list[cute.Tensor]) -> bool:
         """Returns whether a stage is still being multiplied when the next is issued."""
-        return bool(accumulators) and not self.spec.promote
+        return bool(accumulators) and not self.spec.promote and not self.spec.by_warp
 
     def _blocks_in_use(self, tile: Tile) -> Int32:
         used = (Int32(self.first_row(block) < tile.m_end - tile.m) for block in range(self.spec.config.blocks))
@@ -232,6 +235,15 @@ class Mainloop:
             warpgroup.wait_group(1)
             if first == 0:
                 self._release(step - 1, follows)
+
+    def _stage_by_warp(self, accumulators: list[cute.Tensor], step: Int32) -> None:
+        assert self.widener is not None
+        stage = self.pipeline.stage(step)
+        streams = [self.widener.fragments(stage, self.warp_row(block), block) for block in range(len(accumulators))]
+        rows_stage = step - self.first_step if self.spec.prologue else stage
+        warp_mma.multiply(self.spec, accumulators, streams, self.column_address, rows_stage)
+        cute.arch.sync_warp()
+        self._release(step, Boolean(True))
 
     def _register_operand(self, mma: cute.TiledMma, words: list[Int32]) -> cute.Tensor:
         tCrA = cute.make_rmem_tensor(mma.partition_shape_A((MMA_ROWS, 16)), dsl_type(self.spec.b))

@@ -42,7 +42,7 @@ class Consumer:
             self._pingpong_arrive()
         q_step, step = Int32(0), Int32(0)
         while self._tiles_of(q_step) >= 0:
-            work = self.shared.read_work(q_step)
+            work = self.shared.read_work(q_step).of_warp(self.arguments, self.warp)
             rows = self._rows(work)
             if work.tiles > 0:
                 self._attend(rows, q_step, step)

@@ -6,9 +6,11 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32
 
 from cutlass_ops.kernels.common.attention.arguments import PrefillArguments
+from cutlass_ops.kernels.common.attention.combine import Combiner
 from cutlass_ops.kernels.common.attention.dropout import Dropout
 from cutlass_ops.kernels.common.attention.tile_states import TileClassifier
 from cutlass_ops.kernels.common.naming import name_kernel
+from cutlass_ops.kernels.sm90.prefill import partials
 from cutlass_ops.kernels.sm90.prefill.config import CONSUMERS, TILE_ROWS, PrefillSpec
 from cutlass_ops.kernels.sm90.prefill.consumer import Consumer
 from cutlass_ops.kernels.sm90.prefill.producer import Producer, TensorMaps
@@ -35,6 +37,8 @@ class Prefill:
             use_pdl=True,
             stream=stream,
         )
+        if arguments.attention.work.splits > 1:
+            self._combine(arguments, stream)
 
     @cute.kernel
     def kernel(self, arguments: PrefillArguments, maps: TensorMaps) -> None:
@@ -61,6 +65,10 @@ class Prefill:
         if spec.planned and spec.features.mask:
             TileClassifier(spec.features.mask, TILE_ROWS, spec.tile_keys, spec.staged_bias).launch(arguments, stream)
 
+    def _combine(self, arguments: PrefillArguments, stream: CUstream) -> None:
+        output = partials.output_of(self.spec, arguments.attention)
+        Combiner(output.features, TILE_ROWS, has_records=False).launch(output.arguments, stream)
+
     def _init_barriers(self) -> None:
         copiers, readers = self.spec.copies_rows * self.spec.producer_threads, 4 * CONSUMERS
         self.shared.q_pipeline.init(1, readers)
@@ -70,7 +78,7 @@ class Prefill:
     def _tensor_maps(self, arguments: PrefillArguments) -> TensorMaps:
         shared, features, attention = self.shared, self.spec.features, arguments.attention
         batch, kv_heads, ratio, queries, _, capacity, *_ = attention.sizes
-        q = shared.q.tensor_map(attention.q, batch, kv_heads * ratio, queries, features.head_size)
+        q = shared.q_piece.tensor_map(attention.q, batch, kv_heads * ratio, queries, features.head_size)
         k = v = bias = None
         if not self.spec.copies_rows:
             k = shared.k.tensor_map(attention.k, batch, kv_heads, capacity, features.head_size)

@@ -14,6 +14,7 @@ from cutlass_ops.kernels.common.attention.masking import Masking
 from cutlass_ops.kernels.common.attention.paging import cache_row, page_of
 from cutlass_ops.kernels.common.attention.tile_states import EMPTY, FULL, PARTIAL
 from cutlass_ops.kernels.common.integers import ceil_div, divide
+from cutlass_ops.kernels.gemm.cute.spec import WARP_ROWS
 from cutlass_ops.kernels.sm90.prefill.config import CONSUMERS, TILE_ROWS, PrefillSpec
 from cutlass_ops.kernels.sm90.prefill.storage import SharedStorage, SmemTile, WorkTile
 
@@ -39,26 +40,35 @@ class Producer:
 
     @cute.jit
     def run(self) -> None:
-        sizes = self.arguments.attention.sizes
+        sizes, splits = self.arguments.attention.sizes, self.arguments.attention.work.splits
         index, q_step, step = cute.arch.block_idx()[0], Int32(0), Int32(0)
-        while index < Int32(sizes.batch * sizes.kv_heads * sizes.ratio * sizes.row_blocks):
+        while index < Int32(sizes.batch * sizes.kv_heads * sizes.row_blocks * splits) * self._packs():
             step = self._load_work(self._work_tile(index), q_step, step)
             q_step += 1
             index = self._next_index(q_step)
-        self._load_q(WorkTile(*[Int32(-1)] * 5), q_step, 0)
+        self._load_q(WorkTile(*[Int32(-1)] * 6), q_step, 0)
         ptx.finish_copies()
 
     def _work_tile(self, index: Int32) -> WorkTile:
-        """Returns work tile `index`. In a group of heads the last queries, the longest if causal, go first."""
+        """Returns work tile `index`. In a group of packs the last queries, the longest if causal, go first."""
         attention, group = self.arguments.attention, Int32(self.arguments.group)
         batches, kv_heads, ratio, _, blocks = map(Int32, attention.sizes[:5])
+        index, split = divide(index, Int32(attention.work.splits))
         groups, within = divide(index, group * blocks)
-        from_end, member = divide(within, cutlass.min(batches * kv_heads * ratio - groups * group, group))
+        from_end, member = divide(within, cutlass.min(batches * kv_heads * self._packs() - groups * group, group))
         # Heads that share keys are neighbours, and then sequences, which may share a bias.
-        rest, sibling = divide(groups * group + member, ratio)
+        rest, sibling = divide(groups * group + member, self._packs())
         kv_head, batch = divide(rest, batches)
         length = cute.arch.make_warp_uniform(self._masking().length(batch))
-        return WorkTile(batch, kv_head * ratio + sibling, (blocks - 1 - from_end) * TILE_ROWS, length, Int32(0))
+        head = kv_head * ratio + (sibling << Int32(self.arguments.pack_bits))
+        return WorkTile(batch, head, (blocks - 1 - from_end) * self._block_rows(), length, Int32(0), split)
+
+    def _packs(self) -> Int32:
+        """Returns the number of packs for each KV head."""
+        return (Int32(self.arguments.attention.sizes.ratio) - 1 >> Int32(self.arguments.pack_bits)) + 1
+
+    def _block_rows(self) -> Int32:
+        return Int32(TILE_ROWS) >> Int32(self.arguments.pack_bits)
 
     @cute.jit
     def _next_index(self, q_step: Int32) -> Int32:
@@ -91,10 +101,13 @@ class Producer:
         return step
 
     def _tile_range(self, work: WorkTile) -> tuple[Int32, Int32]:
-        """Returns the first and the end tile of the keys that the length, causality and the window leave."""
-        last_row = cutlass.min(work.first_row + TILE_ROWS, Int32(self.arguments.attention.sizes.queries)) - 1
-        tile_max, bottom = (self._masking().span(work.length, row) for row in (work.first_row, last_row))
-        return divide(tile_max.first, self.spec.tile_keys)[0], ceil_div(cutlass.max(bottom.end, 0), self.spec.tile_keys)
+        """Returns the range of tiles in its split of the keys that the length, causality and the window leave."""
+        attention, keys = self.arguments.attention, self.spec.tile_keys
+        last_row = cutlass.min(work.first_row + self._block_rows(), Int32(attention.sizes.queries)) - 1
+        top, bottom = (self._masking().span(work.length, row) for row in (work.first_row, last_row))
+        first, end = divide(top.first, keys)[0], ceil_div(cutlass.max(bottom.end, 0), keys)
+        share = ceil_div(cutlass.max(end - first, 0), Int32(attention.work.splits))
+        return first + work.split * share, cutlass.min(first + (work.split + 1) * share, end)
 
     def _state(self, work: WorkTile, run: Int32, end: Int32) -> Int32:
         """Returns the mask's state for tile `run + lane`, which is EMPTY from `end` on."""
@@ -114,8 +127,16 @@ class Producer:
                 self.shared.write_work(q_step, work)
                 cute.arch.mbarrier_arrive_and_expect_tx(pipeline.full(q_step), q_bytes)
             if cutlass.const_expr(q_bytes > 0):
-                origin = work.batch, work.head, work.first_row, Int32(0)
-                self.shared.q.load(self.maps.q, origin, pipeline.stage(q_step), pipeline.full(q_step))
+                for index in cutlass.range(4 * CONSUMERS, unroll=1):
+                    self._load_warps_q(work.of_warp(self.arguments, index), index, q_step)
+
+    def _load_warps_q(self, work: WorkTile, index: Int32, q_step: Int32) -> None:
+        """TMA is slow to fill in missing rows, so a warp that has none gets the first ones."""
+        piece, pipeline, row = self.shared.q_piece, self.shared.q_pipeline, work.first_row + index * WARP_ROWS
+        row, strips = ptx.select(row < self.arguments.attention.sizes.queries, row, 0), self.spec.width // piece.columns
+        for strip in range(strips):
+            place = (pipeline.stage(q_step) * strips + strip) * 4 * CONSUMERS + index
+            piece.load(self.maps.q, (work.batch, work.head, row, Int32(strip * piece.columns)), place, pipeline.full(q_step))
 
     def _load_tile(self, work: WorkTile, first_key: Int32, has_bias: Int32, step: Int32) -> None:
         shared, attention = self.shared, self.arguments.attention

@@ -15,6 +15,7 @@ from cutlass_ops.kernels.common.attention.dropout import Dropout
 from cutlass_ops.kernels.common.attention.masking import Masking, Span
 from cutlass_ops.kernels.common.device_math import LOG2_E, tanh
 from cutlass_ops.kernels.common.warp import quad_reduce
+from cutlass_ops.kernels.sm90.prefill import partials
 from cutlass_ops.kernels.sm90.prefill.config import PrefillSpec
 from cutlass_ops.kernels.sm90.prefill.storage import SharedStorage, WorkTile
 
@@ -91,13 +92,34 @@ class Rows:
             for i in row_indices(self.acc, row):
                 self.acc[i] *= row_scale
 
+    @cute.jit
     def write(self) -> None:
+        if self.arguments.attention.work.splits > 1:
+            self._write_partial()
+        else:
+            self._write_output()
+
+    def _stats(self, row: int) -> tuple[Float32, Float32]:
+        """Returns the whole row's `row_max`, in natural units, and its `row_sum`."""
+        unit = 1.0 if self.spec.scales_first else 1 / LOG2_E
+        return self.row_max[row] * unit, quad_reduce(operator.add, self.row_sum[row])
+
+    def _write_partial(self) -> None:
+        output, place = partials.output_of(self.spec, self.arguments.attention), cute.arch.lane_idx() & 3
+        for half in (0, 1):
+            row = partials.row_of(output, self.work.batch, self.work.head, self.query(half))
+            address = output.partial_address(row.unit.index * Int32(output.arguments.work.splits) + self.work.split, row)
+            ptx.store_global(address + output.stats_offset, self._stats(half), when=row.real & (place == 0))
+            values = [self.acc[i] for i in row_indices(self.acc, half)]
+            for octet in range(self.spec.features.value_size // 8):
+                ptx.store_global(address + 8 * place + 32 * octet, values[2 * octet : 2 * octet + 2], when=row.real)
+
+    def _write_output(self) -> None:
         attention, dtype, lane = self.arguments.attention, self.spec.features.q, cute.arch.lane_idx()
         for row in (0, 1):
             place = self.work.batch, self.work.head, self.query(row)
             is_real = self.query(row) < Int32(attention.sizes.queries)
-            row_max = self.row_max[row] * (1.0 if self.spec.scales_first else 1 / LOG2_E)
-            factor, lse = softmax.finalize(row_max, quad_reduce(operator.add, self.row_sum[row]), None)
+            factor, lse = softmax.finalize(*self._stats(row), None)
             wanted = is_real & (lane & 3 == 0) & (attention.lse.address != 0)
             ptx.store_global(attention.lse.at(torch.float32, *place), [lse], when=wanted)
 

@@ -10,11 +10,15 @@ from cutlass import Int32, Int64
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from cutlass_ops.kernels.common import ptx, warp
-from cutlass_ops.kernels.common.attention.arguments import Strided
+from cutlass_ops.kernels.common.attention.arguments import PrefillArguments, Strided
 from cutlass_ops.kernels.common.dtypes import dsl_type
+from cutlass_ops.kernels.common.integers import divide
 from cutlass_ops.kernels.common.pipeline import BARRIER_BYTES, Pipeline
 from cutlass_ops.kernels.gemm.cute.operands import TensorMap
+from cutlass_ops.kernels.gemm.cute.spec import WARP_ROWS
 from cutlass_ops.kernels.sm90.prefill.config import STAGES, TILE_INFO_BYTES, TILE_ROWS, WORK_BYTES, PrefillSpec
+
+_WARP_BITS = (TILE_ROWS // WARP_ROWS).bit_length() - 1
 
 
 @dataclass(frozen=True)
@@ -80,13 +84,22 @@ class SmemTile:
 
 
 class WorkTile(NamedTuple):
-    """A block of one head's queries."""
+    """A block of the queries of the pack that begins with `head`."""
 
     batch: Int32
     head: Int32
     first_row: Int32
     length: Int32  # of the sequence
     tiles: Int32  # of keys that it attends to; -1 says that no work is left
+    split: Int32
+
+    def of_warp(self, arguments: PrefillArguments, index: Int32) -> "WorkTile":
+        """Returns the tile as if it all were that warp's head. A head that only pads its pack has no real rows."""
+        sizes, bits = arguments.attention.sizes, Int32(arguments.pack_bits)
+        member = index << bits >> _WARP_BITS
+        exists = divide(self.head, Int32(sizes.ratio))[1] + member < Int32(sizes.ratio)
+        first_row = ptx.select(exists, self.first_row - member * (Int32(TILE_ROWS) >> bits), Int32(sizes.queries))
+        return self._replace(head=self.head + ptx.select(exists, member, 0), first_row=first_row)
 
 
 class SharedStorage:
@@ -96,6 +109,8 @@ class SharedStorage:
         self.spec = spec
         features, plan = spec.features, spec.shared
         self.q = SmemTile(features.q, TILE_ROWS, spec.width, plan.q)
+        # q is copied in pieces of one strip of one warp's rows, as each warp may have a head of its own.
+        self.q_piece = SmemTile(features.q, WARP_ROWS, self.q.strip_bytes // features.q.itemsize, plan.q)
         self.k = SmemTile(features.q, spec.tile_keys, spec.width, plan.k)
         self.v = SmemTile(features.q, spec.tile_keys, spec.value_width, plan.v)
         entry = features.mask if features.mask and features.mask.is_floating_point else torch.uint8
@@ -119,7 +134,7 @@ class SharedStorage:
 
     def read_work(self, q_step: Int32) -> WorkTile:
         address = self._work_address(q_step)
-        return WorkTile(*_read_and_broadcast(4, address), *_read_and_broadcast(1, address + 16))
+        return WorkTile(*_read_and_broadcast(4, address), *_read_and_broadcast(2, address + 16))
 
     def write_tile_info(self, step: Int32, first_key: Int32, has_bias: Int32) -> None:
         ptx.store_shared(self._tile_info_address(step), [first_key, has_bias])
