@@ -16,8 +16,7 @@ def delta_rule(
     """Returns the outputs, like `v`, and the state after each sequence's last `counts` tokens. The others give zeros.
 
     `q` and `k` are `[B, T, Hk, K]`, `v` is `[B, T, H, V]`, `g` and `beta` are `[B, T, H]`, and `state` is
-    `[B, H, K, V]`, all float32. `counts` is int32 `[B]`. Unless `exact`, factors are rounded to TF32, which has the
-    11 bits of fp16.
+    `[B, H, K, V]`, all float32. `counts` is int32 `[B]`. Unless `exact`, factors have the 11 bits of TF32.
     """
     out, state = v.new_zeros(v.shape), state.clone(memory_format=torch.contiguous_format)
     q, k = (x.clone() if x.storage_offset() % 4 else x for x in (q, k))  # They are read 16 bytes at a time.

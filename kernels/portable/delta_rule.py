@@ -24,7 +24,7 @@ class Form:
     value_size: int
     rows: int  # the key size, rounded up to a power of two
     exact: bool
-    columns: int = 64  # of a head's state, in one program; they are independent
+    columns: int = 16  # of a head's state, in one program; they are independent
     chunk: int = 1 << _CHUNK_BITS
     levels: int = _CHUNK_BITS
     warps: int = 4
@@ -38,23 +38,24 @@ def launch(
     batch, tokens, heads, value_size = v.shape
     form = Form(heads, k.shape[2], k.shape[3], value_size, max(triton.next_power_of_2(k.shape[3]), 16), exact)
     chunks = triton.cdiv(tokens, form.chunk)
-    squares = v.new_empty(batch, heads, chunks, 2, form.chunk, form.chunk)
-    shared = q, k, g, counts, squares, tokens
-    program.run(cutlass_ops_delta_chunks, v.device, batch * heads * chunks, form, *shared, beta)
+    records = v.new_empty(batch, heads, chunks, 2 * form.chunk + 2, form.chunk)
+    shared = q, k, counts, records, tokens
+    program.run(cutlass_ops_delta_chunks, v.device, batch * heads * chunks, form, *shared, g, beta)
     programs = batch * heads * triton.cdiv(value_size, form.columns)
     program.run(cutlass_ops_delta_rule, v.device, programs, form, *shared, v, state, out)
 
 
 @triton.jit
 def cutlass_ops_delta_chunks(
-    q: tl.tensor, k: tl.tensor, g: tl.tensor, counts: tl.tensor, squares: tl.tensor, tokens: tl.tensor,
+    q: tl.tensor, k: tl.tensor, counts: tl.tensor, records: tl.tensor, tokens: tl.tensor, g: tl.tensor,
     beta: tl.tensor, form: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes two squares: one turns a chunk's errors into its corrections, and the other those into outputs."""
+    """Writes a chunk's record. One square turns its errors into corrections, and the other those into outputs."""
     index, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, form.chunk)
     place, exists = _places(counts, index // chunks, index % chunks, tokens, form)
     query, key = _keys(q, place, exists, form), _keys(k, place, exists, form)
-    rate, fall = tl.load(beta + place, exists, 0.0), tl.cumsum(tl.load(g + place, exists, 0.0), 0)
+    rate, steps = tl.load(beta + place, exists, 0.0), tl.load(g + place, exists, 0.0)
+    fall = tl.cumsum(steps, 0)
     i, j = tl.arange(0, form.chunk)[:, None], tl.arange(0, form.chunk)[None, :]
     decay = tl.exp(tl.where(i >= j, fall[:, None] - fall[None, :], -float("inf")))
     system = tl.where(i > j, _dot(key, key.T, form) * decay * rate[:, None], 0.0)
@@ -62,14 +63,18 @@ def cutlass_ops_delta_chunks(
     # Blocks on the diagonal double at each level. A series in the powers of `system` would cancel when keys repeat.
     inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -system, 0.0))
     for level in tl.static_range(1, form.levels):
-        inverse -= _dot(_dot(inverse, tl.where((i ^ j) >> level == 1, system, 0.0), form), inverse, form)
-    tl.store(_square(squares, 2 * index, form), inverse * rate[None, :])
-    tl.store(_square(squares, 2 * index + 1, form), _dot(query, key.T, form) * decay)
+        rounded, corner = _rounded(inverse, form), _rounded(tl.where((i ^ j) >> level == 1, system, 0.0), form)
+        inverse -= _dot(_rounded(_dot(rounded, corner, form), form), rounded, form)
+    solver, mixer, decays = _record(records, index, form)
+    tl.store(solver, _rounded(inverse * rate[None, :], form))
+    tl.store(mixer, _rounded(_dot(query, key.T, form) * decay, form))
+    tl.store(decays + tl.arange(0, form.chunk), tl.exp(fall))
+    tl.store(decays + form.chunk + tl.arange(0, form.chunk), tl.exp(tl.cumsum(steps, 0, reverse=True) - steps))
 
 
 @triton.jit
 def cutlass_ops_delta_rule(
-    q: tl.tensor, k: tl.tensor, g: tl.tensor, counts: tl.tensor, squares: tl.tensor, tokens: tl.tensor, v: tl.tensor,
+    q: tl.tensor, k: tl.tensor, counts: tl.tensor, records: tl.tensor, tokens: tl.tensor, v: tl.tensor,
     state: tl.tensor, out: tl.tensor, form: tl.constexpr,
 ) -> None:  # fmt: skip
     """The state is transposed, so that it is the operand that stays in registers, and no two warps hold one part."""
@@ -84,16 +89,16 @@ def cutlass_ops_delta_rule(
     for chunk in range(bound(tl.cdiv(tl.minimum(tl.load(counts + index // form.heads), tokens), form.chunk))):
         place, exists = _places(counts, index, chunk, tokens, form)
         entries, has_value = place[None, :] * form.value_size + column, exists[None, :] & (column < form.value_size)
-        square = 2 * (index * tl.cdiv(tokens, form.chunk) + chunk)
         query, key = _keys(q, place, exists, form), _keys(k, place, exists, form)
-        value, steps = tl.load(v + entries, has_value, 0.0), tl.load(g + place, exists, 0.0)
-        solver, mixer = tl.load(_square(squares, square, form)), tl.load(_square(squares, square + 1, form))
-        kept, to_end = tl.exp(tl.cumsum(steps, 0))[None, :], tl.exp(tl.cumsum(steps, 0, reverse=True) - steps)[None, :]
+        solver, mixer, decays = _record(records, index * tl.cdiv(tokens, form.chunk) + chunk, form)
+        value, token = tl.load(v + entries, has_value, 0.0), tl.arange(0, form.chunk)[None, :]
+        kept, to_end = tl.load(decays + token), tl.load(decays + form.chunk + token)
 
-        recalled, answer = _dot(memory, key.T, form), _dot(memory, query.T, form)
-        correction = _dot(value - kept * recalled, solver.T, form)
-        tl.store(out + entries, _dot(correction, mixer.T, form, kept * answer), has_value)
-        memory = _dot(correction * to_end, key, form, memory * tl.exp(tl.sum(steps)))
+        rounded = _rounded(memory, form)
+        recalled, answer = _dot(rounded, key.T, form), _dot(rounded, query.T, form)
+        correction = _dot(_rounded(value - kept * recalled, form), tl.load(solver).T, form)
+        tl.store(out + entries, _dot(_rounded(correction, form), tl.load(mixer).T, form, kept * answer), has_value)
+        memory = _dot(_rounded(correction * to_end, form), key, form, memory * tl.load(decays + form.chunk - 1))
     tl.store(state + (row * form.value_size + column), memory, has_entry)
 
 
@@ -114,21 +119,24 @@ def _keys(keys: tl.tensor, place: tl.tensor, exists: tl.tensor, form: tl.constex
 
 
 @triton.jit
-def _square(squares: tl.tensor, index: tl.tensor, form: tl.constexpr) -> tl.tensor:
-    starts = (squares + (index * form.chunk + tl.arange(0, form.chunk)) * form.chunk)[:, None]
-    return tl.multiple_of(starts, [16, 16]) + tl.arange(0, form.chunk)[None, :]
+def _record(records: tl.tensor, index: tl.tensor, form: tl.constexpr) -> tl.tuple:
+    """Returns pointers to the two squares, and to the decays: from the chunk's start to each token, and on from it."""
+    start, size = records + index * (2 * form.chunk + 2) * form.chunk, form.chunk * form.chunk
+    rows = (start + tl.arange(0, form.chunk) * form.chunk)[:, None]
+    square = tl.multiple_of(rows, [16, 16]) + tl.arange(0, form.chunk)[None, :]
+    return square, square + size, start + 2 * size
 
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, form: tl.constexpr, acc: tl.tensor = None) -> tl.tensor:
-    if form.exact:
-        return tl.dot(a, b, acc, input_precision="tf32x3")
-    else:
-        return tl.dot(_to_tf32(a), _to_tf32(b), acc, input_precision="tf32")
+    return tl.dot(a, b, acc, input_precision="tf32x3" if form.exact else "tf32")
 
 
 @triton.jit
-def _to_tf32(x: tl.tensor) -> tl.tensor:
-    """Rounds to 11 bits, where the tensor cores would cut. An integer addition could turn a NaN into 0."""
-    half = (x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True) * (1 / 2048)
-    return ((x + half).to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+def _rounded(x: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    """Rounds to TF32, where the tensor cores would cut. An integer addition could turn a NaN into 0."""
+    if form.exact:
+        return x
+    else:
+        half = (x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True) * (1 / 2048)
+        return ((x + half).to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)

@@ -56,7 +56,9 @@ class Kernels:
         return importlib.import_module(f"cutlass_ops.kernels.{self.folder}.{name}")
 
 
-HOPPER = Kernels("sm90", "cute", ("sm90",), (*OPS, *FUSED_OPS), lacks_forms=("decode_attention", "attention"))
+HOPPER = Kernels(
+    "sm90", "cute", ("sm90",), (*OPS, *FUSED_OPS, "latent_attention"), lacks_forms=("decode_attention", "attention")
+)
 BLACKWELL = Kernels(
     "sm100",
     "cute",

@@ -90,12 +90,10 @@ def _before_groups(masked: Node, rule: Rule) -> tuple[Node, Rule]:
     tracer = Tracer()
     flags = [tracer.origin(Element.of(first_input(mask), ("token", expert))) for expert in range(experts)]
     scatter = flags[0].node
-    if not is_call(scatter, aten.scatter.value) or not is_output(scatter.args[2], 1, aten.topk.default):
+    if (index := _marked(scatter)) is None or not is_output(index, 1, aten.topk.default):
         return masked, rule
-    marking, best = arguments(scatter), arguments(first_input(arguments(scatter)["index"]))
+    best = arguments(first_input(index))
     grouped, terms = _group_totals(best["self"])
-    if constant_of(marking["self"]) != 0 or marking["value"] != 1 or marking["dim"] not in (1, -1):
-        return masked, rule
     if grouped is None or first_input(grouped) is not scores or not _takes_best(best, 2):
         return masked, rule
     tokens, groups, size = value(grouped).shape
@@ -105,6 +103,27 @@ def _before_groups(masked: Node, rule: Rule) -> tuple[Node, Rule]:
     if any(flag[:2] != Element.of(scatter, ("token", expert // size))[:2] for expert, flag in enumerate(flags)):
         return masked, rule
     return scores, replace(rule, groups=groups, kept_groups=best["k"], group_terms=terms, dropped_score=float(dropped))
+
+
+def _marked(marks: Node) -> Node | None:
+    """Returns the `index` of `zeros.scatter(1, index, 1)`. Of one column, Inductor has made a comparison."""
+    if is_call(marks, aten.scatter.value):
+        given = arguments(marks)
+        is_plain = constant_of(given["self"]) == 0 and given["value"] == 1 and given["dim"] in (1, -1)
+        return given["index"] if is_plain else None
+    choice = first_input(marks) if is_call(marks, CAST) else marks
+    if not is_call(choice, aten.where.self) or list(map(constant_of, choice.args[1:])) != [1, 0]:
+        return None
+    if not is_call(equal := first_input(choice), aten.eq.Tensor) or len(equal.all_input_nodes) != 2:
+        return None
+    spread, row = equal.all_input_nodes
+    if not is_call(spread, aten.expand.default) or not is_call(row, *RESHAPES):
+        return None
+    index, places = first_input(spread), first_input(row)
+    if not is_call(places, torch.ops.prims.iota.default) or (places.kwargs["start"], places.kwargs["step"]) != (0, 1):
+        return None
+    fits = same_shape(value(row).shape, (1, value(marks).shape[-1])) and same_shape(value(index).shape[1:], [1])
+    return index if fits else None
 
 
 def _group_totals(totals: Node) -> tuple[Node | None, int]:

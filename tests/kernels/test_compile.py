@@ -178,6 +178,13 @@ def test_a_decode_config(name):
     assert_registers_suffice(code, "decode_", 128)
 
 
+@pytest.mark.parametrize("rows", [16, 32])
+def test_latent_decode(rows):
+    code = machine_code(decode.choose(Features(BF16, BF16, 512, INT32, page_table=INT32, rope=64), rows, 16))
+
+    assert "HMMA" in code and not re.search(r"\bSTL\b", code)
+
+
 def test_decode_with_every_feature():
     features = Features(
         torch.float16, torch.float8_e5m2, 72, torch.int64, torch.float32, torch.int64, BF16, softcap=True

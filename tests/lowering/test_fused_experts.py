@@ -45,6 +45,17 @@ def in_groups(logits, bias, total=lambda x: x.topk(2).values.sum(-1), spread=lam
     return weights / (weights.sum(-1, keepdim=True) + 1e-20) * 2.5, ids
 
 
+def in_one_group(logits, bias, groups=1):
+    """Inductor turns the scatter of one index into a comparison."""
+    scores = logits.sigmoid()
+    ranked = scores + bias
+    totals = ranked.view(-1, groups, 16 // groups).topk(2).values.sum(-1)
+    kept = torch.zeros_like(totals).scatter(1, totals.topk(1, sorted=False).indices, 1)
+    mask = kept[..., None].expand(-1, groups, 16 // groups).reshape(-1, 16)
+    ids = ranked.masked_fill(~mask.bool(), -torch.inf).topk(TOP, sorted=False).indices
+    return scores.gather(1, ids), ids
+
+
 def over_the_tokens(logits, bias):
     weights, ids = logits.softmax(0).topk(TOP)
     return weights / weights.sum(0, keepdim=True), ids
@@ -81,6 +92,8 @@ ROUTERS = {
         partial(in_groups, total=lambda x: x.amax(-1)),
         ("sigmoid", "bias", "groups", "top-k", "normalization"),
     ),
+    "the only group": (in_one_group, ("sigmoid", "bias", "top-k")),
+    "the best group": (partial(in_one_group, groups=2), ("sigmoid", "bias", "groups", "top-k")),
     # Of these only the choice is taken.
     "over the tokens": (over_the_tokens, ("top-k",)),
 }

@@ -24,13 +24,6 @@ from tests.latent import check_latent, latent_inputs
 SMALL = dict(heads=2, latent=32, rope=8, own=16, values=24, capacity=20)
 
 
-@pytest.fixture
-def cuda(cuda, monkeypatch):
-    """The op has a Triton kernel alone."""
-    monkeypatch.setenv("CUTLASS_OPS_KERNELS", "triton")
-    return cuda
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -46,7 +39,10 @@ def cuda(cuda, monkeypatch):
     ],
     ids=case_name,
 )
-def test_matches_float64(device, options):
+@pytest.mark.parametrize("family", [None, pytest.param("triton", marks=pytest.mark.gpu)])
+def test_matches_float64(device, options, family, monkeypatch):
+    if family:
+        monkeypatch.setenv("CUTLASS_OPS_KERNELS", family)
     check_latent(latent_inputs(device, **options))
 
 

@@ -12,6 +12,7 @@ from tests import fused, packed
 from tests.card import RUNS_HOPPER_KERNELS
 from tests.grouped import INTERLEAVED, grouped_inputs, list_inputs
 from tests.helpers import BF16, E4M3, INT8, attention_inputs, scaled_mm_inputs
+from tests.latent import latent_inputs
 from tests.layer import dual_inputs, merged_inputs, mm_inputs, quantize_inputs, rms_norm_inputs
 from tests.mixed import mixed_inputs, public_arguments
 from tests.prefill import prefill_inputs
@@ -78,6 +79,7 @@ FAMILIES = {
     "decode_attention-mask": partial(attention_inputs, capacity=336, mask=torch.bool),
     "decode_attention-unaligned-mask": partial(attention_inputs, capacity=333, mask=torch.bool),
     "decode_attention-splits": partial(attention_inputs, capacity=333, num_splits=5),
+    "latent_attention": partial(latent_inputs, heads=20, lengths=[300, 17], page_size=16, weight="plain"),
     "attention-paged-dropout": partial(_paged, prefill_inputs, causal=True, dropout_p=0.1),
     "attention-split-keys": partial(prefill_inputs, heads=6, queries=19, capacity=1500, causal=True),
     "attention-mask": partial(prefill_inputs, heads=40, capacity=336, bias=torch.bool),

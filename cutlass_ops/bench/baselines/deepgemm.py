@@ -50,7 +50,7 @@ def grouped_mm(ours: Calls) -> Baseline:
     out = a.new_empty(*rows, b.shape[2], dtype=torch.bfloat16)
     layout: tuple[Any, ...]
     if is_masked:
-        gemm, layout = deep_gemm.m_grouped_fp8_gemm_nt_masked, (sizes, math.ceil(len(a) / len(b)))
+        gemm, layout = deep_gemm.fp8_m_grouped_gemm_nt_masked, (sizes, math.ceil(len(a) / len(b)))
     else:
         group_of_row = offs.new_full(rows, -1)
         group_of_row[place] = group.int()

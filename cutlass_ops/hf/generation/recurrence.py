@@ -54,11 +54,11 @@ def without_padding(objects: Sequence[object], entry: Any, counts: Tensor) -> It
         """Returns the state and then `new`, with the state moved up to the first real token."""
         convolutions.remove(state_idx)
         state, padding = entry.conv_states[state_idx], new.shape[2] - counts[:, None, None]
-        joined = torch.cat([state, new], 2)
-        places = torch.arange(joined.shape[2], device=new.device)
-        sources = torch.where(places - padding < state.shape[2], (places - padding).clamp(min=0), places)
-        joined = joined.gather(2, sources.expand(-1, joined.shape[1], -1))
-        state.copy_(joined[..., -state.shape[2] :])
+        kept, tokens = state.shape[2], F.pad(new.mT, (0, 0, state.shape[2], 0))
+        places = torch.arange(tokens.shape[1], device=new.device)[:, None] - padding
+        earlier = state.mT.gather(1, places.clamp(0, kept - 1).expand_as(tokens))
+        joined = torch.where(places < kept, earlier, tokens).mT
+        state.copy_(joined[..., -kept:])
         return joined
 
     with ExitStack() as stack:
@@ -84,10 +84,11 @@ def _conv1d(
     is_depthwise = input.ndim == 3 and weight.shape[:2] == (groups, 1) and input.dtype == weight.dtype
     if not (is_depthwise and stride == 1 and dilation == 1 and isinstance(padding, int)):
         return F.conv1d(input, weight, bias, stride, padding, dilation, groups)
-    padded, taps = F.pad(input, (padding, padding)).float(), weight.shape[2]
-    length = padded.shape[2] - taps + 1
-    terms = (padded[..., tap : tap + length] * weight[..., tap].float() for tap in range(taps))
-    return sum(terms, 0 if bias is None else bias[:, None].float()).to(input.dtype)  # type: ignore[union-attr]
+    # The channels stay innermost, as the projections on both sides have them.
+    padded, taps = F.pad(input.mT, (0, 0, padding, padding)).float(), weight.shape[2]
+    length = padded.shape[1] - taps + 1
+    terms = (padded[:, tap : tap + length] * weight[:, 0, tap].float() for tap in range(taps))
+    return sum(terms, 0 if bias is None else bias.float()).to(input.dtype).mT  # type: ignore[union-attr]
 
 
 def _code_with(name: str, objects: Sequence[object]) -> list[ModuleType]:

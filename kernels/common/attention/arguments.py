@@ -43,6 +43,7 @@ class Features:
     mask_by_key: bool = False  # The mask is bool and equal for all rows, so the plan's bits replace it.
     append: AppendVariant | None = None
     narrow_values: int | None = None  # their columns, if they have fewer than the keys
+    rope: int = 0  # In latent attention the values are the keys, less so many further columns, which `v` holds.
 
     @property
     def value_size(self) -> int:
@@ -117,6 +118,7 @@ class AttentionArguments(NamedTuple):
     v_scale: Strided = ABSENT
     nan_if_masked: Any = 0  # 1 if a row with no live key and no sink gives NaN instead of 0
     append: Any = ()  # `AppendArguments`, if there is a new token
+    q_rope: Any = ()  # `Strided`, in latent attention
 
 
 class DropoutArgs(NamedTuple):

@@ -20,7 +20,7 @@ _DROPOUT_LEVELS = 2**16
 
 
 class Latent(NamedTuple):
-    """What `latent_attention` has beyond `decode_attention`. Its request's `v` is its `k`."""
+    """What `latent_attention` has beyond `decode_attention`."""
 
     q_rope: Tensor
     k_rope: Tensor
@@ -72,9 +72,11 @@ class AttentionRequest:
         append = None if self.append is None else self.append.variant(self.rows)
         softcap = self.softcap is not None
         head_size, narrow = self.q.shape[3], self.v.shape[3] if self.v.shape[3] < self.q.shape[3] else None
+        rope = self.latent.k_rope.shape[3] if self.latent else 0
         return Features(
-            self.q.dtype, self.k.dtype, head_size, softcap=softcap, append=append, narrow_values=narrow, **dtypes
-        )
+            self.q.dtype, self.k.dtype, head_size, softcap=softcap, append=append, rope=rope,
+            narrow_values=None if rope else narrow, **dtypes,
+        )  # fmt: skip
 
     @property
     def is_mask_worth_planning(self) -> bool:
@@ -106,6 +108,7 @@ class AttentionRequest:
             self.sizes(row_blocks), work, float(self.scale), float(self.softcap or 0), **views,
             mask=broadcast_view(self.mask), k_scale=per_head(self.k_scale), v_scale=per_head(self.v_scale),
             nan_if_masked=int(self.nan_if_masked), append=self.append.arguments() if self.append else (),
+            q_rope=view(self.latent.q_rope) if self.latent else (),
         )  # fmt: skip
 
     @contextmanager

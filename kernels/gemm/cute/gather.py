@@ -43,7 +43,9 @@ class Gatherer:
             self.pipeline.wait_empty(step)
             stage = start + self.pipeline.stage(step) * (height * row_bytes)
             for first in cutlass.range_constexpr(0, row_bytes, STAGE_K_BYTES):  # Longer rows lie in several slabs.
-                self._copy(stage + first * height, rows, i * row_bytes + first + piece * 16)
+                self._copy(
+                    stage + first * height, rows, tile.k * self.spec.a.itemsize + i * row_bytes + first + piece * 16
+                )
             cute.arch.cp_async_mbarrier_arrive_noinc(self.pipeline.full(step))
 
     def _rows(self, tile: Tile, place: Int32) -> list[Int32]:

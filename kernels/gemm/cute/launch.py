@@ -53,7 +53,9 @@ def _launch_one(plan: Plan, request: Request, select: Select) -> None:
     spec = select(_problem(variant, rows, n, depth, groups), variant, request.widths)
     tail = Tail()
     if form == Form.RAGGED_M:  # The number of tiles is on the device. This many there can be.
-        clusters = min(spec.resident_clusters(sm_count), spec.tiles(m, n) + min(groups, m) * spec.tiles(1, n))
+        tiles = spec.tiles(m, n) + min(groups, m) * spec.tiles(1, n)
+        tiles = min(tiles, m * spec.tiles(1, n)) if spec.k_major[0] else tiles
+        clusters = tiles if spec.config.split_k > 1 else min(spec.resident_clusters(sm_count), tiles)
     else:
         clusters, tail, _ = spec.schedule(sm_count, groups * sum(spec.tiles(m, width) for width in request.widths), k)
     if tail.tiles:

@@ -48,8 +48,11 @@ class Tiling:
     split_k: int
     rank: Int32
     level: int = 0  # the run of rows that a group's tiles are levelled to
-    keeps_rows: Boolean | bool = False  # whether `within` must not move a tile
-    band_rows: Any = BAND_ROWS
+
+    @property
+    def band(self) -> int:
+        """The height of a band, in a cluster's tiles."""
+        return max(1, BAND_ROWS // (self.tile_m * self.cluster_m))
 
     def count_m(self, m: Int32) -> Int32:
         return ceil_div(m, self.tile_m * self.cluster_m)
@@ -63,7 +66,7 @@ class Tiling:
         If `rotated`, each column of tiles begins one row lower. Otherwise the same CTAs may get every cheap last tile,
         run ahead of those that share their operands, and have those read from memory twice.
         """
-        band = cutlass.max(1, self.band_rows // (self.tile_m * self.cluster_m))
+        band = self.band
         bands, within = divide(index, band * self.count_n(n))
         height = cutlass.min(self.count_m(m) - bands * band, band)
         across, down = divide(within, height)
@@ -82,9 +85,9 @@ class Tiling:
     def within(self, first_row: Int32, m: Int32) -> Int32:
         """Moves a last tile up until it is whole, as TMA is slow to fill in missing rows.
 
-        Some rows are then written twice, with the same bits. They could differ if one of the two tiles were shared.
+        Some rows are then written twice, with the same bits.
         """
-        return ptx.select(self.keeps_rows, first_row, cutlass.min(first_row, cutlass.max(m - self.tile_m, 0)))
+        return cutlass.min(first_row, cutlass.max(m - self.tile_m, 0))
 
     def k_range(self, k: Int32) -> tuple[Int32, Int32]:
         """Returns where this CTA starts in K, and how many steps it takes."""

@@ -247,7 +247,8 @@ class TileSpec(Variant):
     def __post_init__(self) -> None:
         config = self.config
         rules = {
-            "K is split only if the host knows the sizes": config.split_k == 1 or self.form in KNOWN_SIZES,
+            "K is split only if the host can bound the tiles": config.split_k == 1
+            or self.form in (*KNOWN_SIZES, Form.RAGGED_M),
             "gathered rows are K-major, at most 128, and not shared": self.gather is None
             or (self.k_major[0] and config.tile_m <= 128 and config.cluster_n == 1),
             "its footprint is that of another variant": config.footprint == self.footprint,

@@ -40,16 +40,26 @@ class TailScheduler(StaticScheduler):
         helps = is_shared & (place < self._helpers())
         part, helped = divide(piece, cutlass.max(tail.tiles, 1))
         shared = ptx.select(helps, helped, place - self._helpers())
-        tile = self.whole.tile(cursor, ptx.select(is_shared, tail.first + shared, index))
+        tile = replace(self.whole, any_row=False).tile(cursor, ptx.select(is_shared, tail.first + shared, index))
         pieces = ptx.select(is_shared, tail.pieces, 0)
         own_steps = tile.k_steps - pieces * tail.steps
         return replace(
             tile,
+            m=self._first_row(tile, is_shared, shared) if self.whole.any_row else tile.m,
             k=ptx.select(helps, (own_steps + part * tail.steps) * self.tiling.tile_k, 0),
             k_steps=ptx.select(helps, tail.steps, own_steps),
             slot=ptx.select(helps, piece, shared),
             pieces=ptx.select(helps, Int32(-1), pieces),
         )
+
+    def _first_row(self, tile: Tile, is_shared: Boolean, shared: Int32) -> Int32:
+        """A shared tile must not overlap one that is not, whose bits differ. That above it may be such a one."""
+        tiling = self.tiling
+        opens_band = (
+            divide(tile.m, tiling.band * tiling.tile_m * tiling.cluster_m)[1] < tiling.tile_m * tiling.cluster_m
+        )
+        stays = is_shared & (self.tail.first > 0) & ((shared == 0) | (opens_band & (tile.m >= tiling.tile_m)))
+        return ptx.select(stays, tile.m, tiling.within(tile.m, tile.m_end))
 
     def _turn_and_place(self, index: Int32) -> tuple[Int32, Int32]:
         return divide(cutlass.max(index - self.tail.first, 0), self.clusters)

@@ -3,7 +3,9 @@
 The weight is `[H * (N + V), C]`. A head's first N rows take its query to the latent, and its other V the result back.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import triton
@@ -11,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cutlass_ops.kernels.common.attention.arguments import Strided
+from cutlass_ops.kernels.common.attention.request import AttentionRequest
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.kernels.portable import program
 from cutlass_ops.kernels.portable.arithmetic import dot, follow, from_fp8, narrow, to_fp32
@@ -49,7 +52,23 @@ class ProjectionForm:
     stages: int = 1
 
 
-def project(plan: Plan, x: Tensor, weight: Tensor, scale: Tensor | None, out: Tensor, to_latent: bool) -> None:
+@contextmanager
+def between_projections(plan: Plan, request: AttentionRequest) -> Iterator[AttentionRequest]:
+    """Yields the request on the latent alone, with its cache's rows aligned."""
+    assert request.latent is not None
+    weight, scale, k = request.latent.weight, request.latent.weight_scale, plan.with_aligned_rows(request.k)
+    request = replace(request, k=k, v=k)
+    if weight is None:
+        yield request
+        return
+    with request.aligned(plan, out=16, q=16, cache=16) as request:
+        q, out = (plan.empty((*request.q.shape[:3], k.shape[3]), request.q.dtype) for _ in range(2))
+        _project(plan, request.q, weight, scale, q, to_latent=True)
+        yield replace(request, q=q, out=out)
+        _project(plan, out, weight, scale, request.out, to_latent=False)
+
+
+def _project(plan: Plan, x: Tensor, weight: Tensor, scale: Tensor | None, out: Tensor, to_latent: bool) -> None:
     """`x` and `out` are `[B, H, Q, width]`, with aligned rows."""
     (batch, heads, queries, _), (total, columns) = x.shape, weight.shape
     rows, step = (x if to_latent else out).shape[3], total // heads
@@ -73,9 +92,11 @@ def cutlass_ops_latent_projection(
     form: tl.constexpr,
 ) -> None:  # fmt: skip
     dtype: tl.constexpr = x.address.dtype.element_ty
-    follow(form)
     index = tl.program_id(0)
     block, head = index % blocks, index // blocks % heads
+    if form.is_dependent:
+        _prefetch(part, head, block, form)
+    follow(form)
     token = index // blocks // heads * form.tokens + tl.arange(0, form.tokens)
     is_token = token < batch * queries
     inputs, results = at(x, token // queries, head, token % queries), at(out, token // queries, head, token % queries)
@@ -91,6 +112,16 @@ def cutlass_ops_latent_projection(
             product = dot(_read(inputs, is_token, step * form.columns, part.columns, form.columns), tile.T, product)
     pointers, exists = row_pointers(results + first, is_token, width - first, product.shape[1], 16)
     tl.store(pointers, narrow(product, dtype), mask=exists)
+
+
+@triton.jit
+def _prefetch(part: Part, head: tl.tensor, block: tl.tensor, form: tl.constexpr) -> None:
+    """Brings the program's weights to the L2, while the kernel before it runs."""
+    first_row, first_column = (0, block * form.columns) if form.to_latent else (block * form.rows, 0)
+    row = tl.minimum(first_row + tl.arange(0, form.rows), part.rows - 1)[:, None]
+    column = tl.minimum(first_column + 64 * tl.arange(0, 1 if form.to_latent else 8), part.columns - 1)[None, :]
+    pointers = at(part.weight, part.first + head * part.step + row) + column
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit

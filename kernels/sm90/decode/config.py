@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutlass_ops.kernels.common.attention.append import AppendArguments
-from cutlass_ops.kernels.common.attention.arguments import PLAN_ENTRY_BYTES, AttentionArguments, Features
+from cutlass_ops.kernels.common.attention.arguments import ABSENT, PLAN_ENTRY_BYTES, AttentionArguments, Features
 from cutlass_ops.kernels.runtime.layout import round_up
 from cutlass_ops.kernels.sm90 import hardware
 
@@ -13,6 +13,9 @@ UNIT_ROWS = (8, 16, 32, 64, 128)
 CONSUMER_BARRIER = 1
 _STATS_BYTES = 4 * 16 * 8  # row_max and row_sum for each row of four warps
 _FLAG_BYTES = 16
+_LATENT_BYTES, _ROPE_BYTES, _LATENT_KEYS = 1024, 128, 32
+LATENT_WARP_COLUMNS = 128
+PRODUCTS_BYTES = 4 * 16 * _LATENT_KEYS  # of one warp, on one tile
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,6 @@ class DecodeSpec:
     rows: int  # of a unit
     stages: int
     copy_bytes: int = 16  # The rows of an FP8 cache may be aligned to 8 bytes only.
-    knob: int = 0
 
     arch = "sm_90a"
 
@@ -38,11 +40,12 @@ class DecodeSpec:
 
     @property
     def name(self) -> str:
-        return f"sm90_decode_{self.rows}x{self.features.head_size}" + "_append" * bool(self.features.append)
+        form = "_latent" if self.features.rope else "_append" * bool(self.features.append)
+        return f"sm90_decode_{self.rows}x{self.features.head_size}{form}"
 
     @property
     def tile_keys(self) -> int:
-        return 128 // self.features.cache.itemsize
+        return _LATENT_KEYS if self.features.rope else 128 // self.features.cache.itemsize
 
     @property
     def row_groups(self) -> int:
@@ -51,20 +54,42 @@ class DecodeSpec:
 
     @property
     def key_groups(self) -> int:
-        return max(1, 4 // self.row_groups)
+        return 1 if self.features.rope else max(1, 4 // self.row_groups)
+
+    @property
+    def column_groups(self) -> int:
+        """A latent is too wide for one warp's registers, so several split its columns."""
+        return _LATENT_BYTES // (2 * LATENT_WARP_COLUMNS) if self.features.rope else 1
+
+    @property
+    def warp_columns(self) -> int:
+        return LATENT_WARP_COLUMNS if self.features.rope else self.features.head_size
 
     @property
     def consumer_warps(self) -> int:
-        return self.row_groups * self.key_groups
+        return self.row_groups * self.key_groups * self.column_groups
 
     @property
     def row_bytes(self) -> int:
-        """The padded size of one key's K, or of its V. A row of a stage holds the K and then the V."""
-        return round_up(self.features.head_size * self.features.cache.itemsize, 64)
+        """The padded size of one key's K, or of its V."""
+        return (
+            _LATENT_BYTES
+            if self.features.rope
+            else round_up(self.features.head_size * self.features.cache.itemsize, 64)
+        )
+
+    @property
+    def key_bytes(self) -> int:
+        """A row of a stage holds the K and then the V; or a latent, which is both, and then K's rotary columns."""
+        return self.row_bytes + (_ROPE_BYTES if self.features.rope else self.row_bytes)
+
+    @property
+    def value_offset(self) -> int:
+        return 0 if self.features.rope else self.row_bytes
 
     @property
     def stage_bytes(self) -> int:
-        return self.tile_keys * 2 * self.row_bytes
+        return self.tile_keys * self.key_bytes
 
     @property
     def entries_offset(self) -> int:
@@ -76,7 +101,8 @@ class DecodeSpec:
 
     @property
     def flag_offset(self) -> int:
-        return self.stats_offset + _STATS_BYTES
+        """Warps that split the columns share no stats, and pass their products to each other there."""
+        return self.stats_offset + (self.consumer_warps * PRODUCTS_BYTES if self.features.rope else _STATS_BYTES)
 
     @property
     def new_rows_offset(self) -> int:
@@ -94,7 +120,7 @@ class DecodeSpec:
 
     @property
     def combines(self) -> bool:
-        return self.row_groups == 1
+        return self.row_groups == self.column_groups == 1
 
     @property
     def asserts(self) -> bool:
@@ -113,7 +139,8 @@ class DecodeSpec:
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm90.decode.kernel import Decode
 
-        return Decode(self), AttentionArguments(append=AppendArguments() if self.features.append else ())
+        append, q_rope = AppendArguments() if self.features.append else (), ABSENT if self.features.rope else ()
+        return Decode(self), AttentionArguments(append=append, q_rope=q_rope)
 
 
 @dataclass(frozen=True)
@@ -144,6 +171,7 @@ def all_specs(features: Features) -> list[DecodeSpec]:
 
 
 def choose(features: Features, rows: int, copy_bytes: int) -> DecodeSpec:
+    if features.rope:
+        return DecodeSpec(features, 16 if rows <= 16 else 32, 3)
     smallest = DecodeSpec(features, unit_rows(rows, features.head_size), 2, copy_bytes)
-    stages = max(3, 96 * 1024 // smallest.stage_bytes)
-    return DecodeSpec(features, smallest.rows, stages, copy_bytes)
+    return DecodeSpec(features, smallest.rows, 4 if smallest.stage_bytes <= 24 * 1024 else 3, copy_bytes)

@@ -39,13 +39,15 @@ class Epilogue:
     stats: Int32  # in shared memory: row_max and row_sum for each row of each warp
     row_group: Int32
     key_group: Int32
+    column_group: Int32
 
     def reduce(self, rows: list[LaneRow], scratch: Int32) -> list[ReducedRow]:
         """Reduces over the key groups through `scratch`, the segment's last stage, which is held and just fits."""
         groups, lane = self.spec.key_groups, cute.arch.lane_idx()
         row_sums = [quad_reduce(operator.add, row.row_sum[0]) for row in rows]
         if groups == 1:
-            acc = [[(c, [row.acc[i, c] for i in range(4)]) for c in range(chunks(self.spec))] for row in rows]
+            first = self.column_group * chunks(self.spec) if self.spec.column_groups > 1 else 0
+            acc = [[(first + c, [row.acc[i, c] for i in range(4)]) for c in range(chunks(self.spec))] for row in rows]
             return [ReducedRow(row.row, row.row_max[0], *rest) for row, *rest in zip(rows, row_sums, acc, strict=True)]
 
         def stats_at(group: Int32, half: int) -> Int32:
@@ -134,7 +136,7 @@ class Epilogue:
 
     def _is_leader(self) -> Boolean:
         """Returns True in exactly one of the threads that hold a row."""
-        return (self.key_group == 0) & ((cute.arch.lane_idx() & 3) == 0)
+        return (self.key_group + self.column_group == 0) & ((cute.arch.lane_idx() & 3) == 0)
 
     def _sync_consumers(self) -> None:
         cute.arch.barrier(barrier_id=CONSUMER_BARRIER, number_of_threads=32 * self.spec.consumer_warps)

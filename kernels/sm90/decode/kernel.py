@@ -24,6 +24,7 @@ from cutlass_ops.kernels.common.pipeline import Pipeline
 from cutlass_ops.kernels.sm90.decode.append import Appender
 from cutlass_ops.kernels.sm90.decode.config import DecodeSpec
 from cutlass_ops.kernels.sm90.decode.epilogue import Epilogue
+from cutlass_ops.kernels.sm90.decode.latent import LatentRows
 from cutlass_ops.kernels.sm90.decode.rows import Rows, begin_row
 from cutlass_ops.kernels.sm90.decode.stage import stage_at
 
@@ -111,9 +112,11 @@ class Decode:
     @cute.jit
     def _consume(self, schedule: Schedule, pipeline: Pipeline, warp: Int32) -> None:
         spec, work = self.spec, schedule.arguments.work
-        row_group, key_group = divide(warp, spec.key_groups)
+        group, column_group = divide(warp, spec.column_groups)
         output = Output(spec.features, schedule.arguments, spec.rows)
-        epilogue = Epilogue(spec, output, ptx.shared_base() + spec.stats_offset, row_group, key_group)
+        epilogue = Epilogue(
+            spec, output, ptx.shared_base() + spec.stats_offset, *divide(group, spec.key_groups), column_group
+        )
         records = (warp == 0) & (cute.arch.lane_idx() == 0) & (work.record_count > 0)
         self._prefetch_vectors(schedule.arguments, warp)
         cta_range = self._wait_for_range(schedule, None)
@@ -166,10 +169,12 @@ class Decode:
             appender = self._appender(schedule.arguments, warp)
             new_key = appender.prepare(segment)
             prepared = [appender.row_address(cutlass.min(row.index, append.ratio - 1)) for row in rows]
-        lanes = [begin_row(spec, masking, row, segment.length, at) for row, at in zip(rows, prepared, strict=True)]
+        column = epilogue.column_group * spec.warp_columns if spec.features.rope else 0
+        lanes = [begin_row(spec, masking, x, segment.length, at, column) for x, at in zip(rows, prepared, strict=True)]
         if seen is not None:
             counter.open(seen)
-        return Rows(spec, masking, lanes), new_key
+        whole = Rows(spec, masking, lanes)
+        return LatentRows.of(whole, epilogue.row_group, epilogue.column_group) if spec.features.rope else whole, new_key
 
     def _appender(self, arguments: AttentionArguments, warp: Int32) -> Appender:
         assert self.spec.features.append is not None

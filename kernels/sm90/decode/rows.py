@@ -40,10 +40,16 @@ class LaneRow:
 def chunks(spec: DecodeSpec) -> int:
     """Returns the number of 16-column chunks of the head that are multiplied."""
     per_span = 2 // spec.features.cache.itemsize
-    return -(-spec.features.head_size // (16 * per_span)) * per_span
+    return -(-spec.warp_columns // (16 * per_span)) * per_span
 
 
-def begin_row(spec: DecodeSpec, masking: Masking, row: Row, length: Int32, prepared: Int32 | None) -> LaneRow:
+def pair_or_zero(row: Int64, column: Int32, width: int) -> Int32:
+    return ptx.select(column < width, ptx.load(torch.int32, row + 2 * cutlass.min(column, width - 2)), 0)
+
+
+def begin_row(
+    spec: DecodeSpec, masking: Masking, row: Row, length: Int32, prepared: Int32 | None, first_column: Int32 | int
+) -> LaneRow:
     """`prepared` is the query's address in shared memory, if a prologue has put it there."""
     features, arguments = spec.features, masking.arguments
     address = arguments.q.at(features.q, row.unit.batch, row.head, row.query)
@@ -53,11 +59,14 @@ def begin_row(spec: DecodeSpec, masking: Masking, row: Row, length: Int32, prepa
             return ptx.load_shared(Int32, 1, prepared + 2 * column)[0]
         if not may_overrun:
             return ptx.load(torch.int32, address + 2 * column)
-        word = ptx.load(torch.int32, address + 2 * cutlass.min(column, features.head_size - 2))
-        return ptx.select(column < features.head_size, word, 0)
+        return pair_or_zero(address, column, features.head_size)
 
+    last_start = (spec.column_groups - 1) * spec.warp_columns
     q = [
-        [pair(pair_column(spec, chunk, i), 16 * chunk + 16 > features.head_size) for i in (0, 1)]
+        [
+            pair(first_column + pair_column(spec, chunk, i), last_start + 16 * chunk + 16 > features.head_size)
+            for i in (0, 1)
+        ]
         for chunk in range(chunks(spec))
     ]
     scale = arguments.scale * head_scale(arguments.k_scale, row.unit.kv_head)
@@ -103,20 +112,22 @@ class Rows:
     def attend(self, stage: Stage, first_key: Int32, offset: Int32) -> None:
         """Attends to `keys_at_once` keys from `offset` in the stage."""
         biases = self._biases(stage, first_key, offset)
-        products = self._mma_qk(stage, offset)
+        acc_s = self._mma_qk(stage, offset)
+        products = [[block[2 * r + i] for block in acc_s for i in (0, 1)] for r in range(len(self.rows))]
         weights = [self._online_softmax(*each) for each in zip(self.rows, products, biases, strict=True)]
         self._mma_pv(stage, offset, weights)
 
-    def _mma_qk(self, stage: Stage, offset: Int32) -> list[list[Float32]]:
+    def _mma_qk(self, stage: Stage, offset: Int32) -> list[tuple[Float32, ...]]:
+        """Returns an accumulator for each 8 keys."""
         dtype, per_span = mma_dtype(self.spec.features), 2 // self.spec.features.cache.itemsize
-        acc_s = [(Float32(0),) * 4 for _ in range(self.keys_at_once // 8)]
+        acc_s: list[tuple[Float32, ...]] = [(Float32(0),) * 4 for _ in range(self.keys_at_once // 8)]
         for span in range(chunks(self.spec) // per_span):
             for group in range(self.keys_at_once // 16):
                 for chunk, fragments in enumerate(stage.keys(offset + 16 * group, span), span * per_span):
-                    q = _interleave([row.q[chunk] for row in self.rows], Int32(0))
+                    q = interleave([row.q[chunk] for row in self.rows], Int32(0))
                     for block, fragment in enumerate(fragments, 2 * group):
                         acc_s[block] = ptx.mma(dtype, q, fragment, acc_s[block])
-        return [[block[2 * r + i] for block in acc_s for i in (0, 1)] for r in range(len(self.rows))]
+        return acc_s
 
     def _online_softmax(self, row: LaneRow, products: list[Float32], biases: list[Float32]) -> list[Int32]:
         """Updates `row_max` and `row_sum`, rescales the accumulator, and returns the weights packed in pairs."""
@@ -132,7 +143,7 @@ class Rows:
         dtype, per_span = mma_dtype(self.spec.features), 2 // self.spec.features.cache.itemsize
         columns = ((0, 2), (1, 3)) if per_span == 2 else ((0, 1), (2, 3))
         for group in range(self.keys_at_once // 16):
-            p = _interleave([pairs[2 * group : 2 * group + 2] for pairs in weights], Int32(0))
+            p = interleave([pairs[2 * group : 2 * group + 2] for pairs in weights], Int32(0))
             for span in range(chunks(self.spec) // per_span):
                 for chunk, fragments in enumerate(stage.values(offset + 16 * group, span), span * per_span):
                     for places, fragment in zip(columns, fragments, strict=True):
@@ -142,7 +153,7 @@ class Rows:
                             acc[at] = value
 
 
-def _interleave(pairs: list[list[Int32]], padding: Int32) -> list[Int32]:
+def interleave(pairs: list[list[Int32]], padding: Int32) -> list[Int32]:
     """Returns the 16×16 operand of an MMA, from two pairs of each row."""
     upper, lower = pairs if len(pairs) == 2 else (pairs[0], [padding, padding])
     return [upper[0], lower[0], upper[1], lower[1]]

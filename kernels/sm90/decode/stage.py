@@ -40,15 +40,22 @@ class Stage:
     entry: Int32  # the address of the tile's entry of the plan, if there is a mask
 
     def copies(self, key: Int32, row: CacheRow, wanted: Boolean) -> Iterator[Copy]:
-        """Yields this lane's copies for one row of K and V."""
-        for side, source in enumerate((row.k, row.v)):
+        """Yields this lane's copies for one row of K and V. In latent attention, K's rotary columns take V's place."""
+        if rope := self.spec.features.rope:
+            own = (cute.arch.lane_idx() & 7) * 16
+            yield self._at(key, self.spec.row_bytes, own), row.v + own, wanted & row.exists & (own < 2 * rope)
+        for side, source in enumerate((row.k,) if rope else (row.k, row.v)):
             for first, own, valid in lane_offsets(self.spec, wanted & row.exists):
                 yield self._at(key, side * self.spec.row_bytes + first, own), source + own + first, valid
 
-    def keys(self, first_key: Int32, span: int) -> list[list[Fragment]]:
-        """Loads K's fragments for 16 keys and the 32 bytes of `span`: for each 16 columns, one for each 8 keys."""
+    def keys(self, first_key: Int32, span: int, shift: Int32 | int = 0) -> list[list[Fragment]]:
+        """Loads K's fragments for 16 keys and the 32 bytes of `span`: for each 16 columns, one for each 8 keys.
+
+        `shift` adds bytes that are not known at compile time.
+        """
         lane = cute.arch.lane_idx()
-        words = ptx.load_matrices(self._at(first_key + (lane & 7) + (lane >> 4) * 8, 32 * span, (lane & 8) * 2))
+        key, own = first_key + (lane & 7) + (lane >> 4) * 8, (lane & 8) * 2 + shift
+        words = ptx.load_matrices(self._at(key, 32 * span, own))
         if self.spec.features.cache.itemsize == 2:
             return [[(words[0], words[1]), (words[2], words[3])]]
         return [[ptx.widen_fp8(self.spec.features.cache, word) for word in words[i::2]] for i in (0, 1)]
@@ -56,7 +63,7 @@ class Stage:
     def values(self, first_key: Int32, span: int) -> list[list[Fragment]]:
         """Loads V's fragments likewise: two of 8 columns for each 16. With FP8, the even and the odd columns."""
         lane = cute.arch.lane_idx()
-        address = self._at(first_key + (lane & 15), self.spec.row_bytes + 32 * span, lane & 16)
+        address = self._at(first_key + (lane & 15), self.spec.value_offset + 32 * span, lane & 16)
         words = ptx.load_matrices(address, transpose=True)
         if self.spec.features.cache.itemsize == 2:
             return [[(words[0], words[1]), (words[2], words[3])]]
@@ -74,9 +81,5 @@ class Stage:
         return ptx.load_shared(Int32, 1, self.entry + PLAN_KEY_OFFSET)[0] if has_mask else unmasked
 
     def _at(self, key: Int32, byte: int, own: Int32) -> Int32:
-        """Returns the address of byte `byte + own` (no common bit) of a row. Eight swizzled rows use all banks.
-
-        Where K is copied in runs of 64 bytes, two adjacent rows are written at once, so they take opposite halves.
-        """
-        swizzle = (key & 1) * 64 + (key & 6) * 8 if self.spec.row_bytes % 128 and not self.spec.knob else (key & 7) * 16
-        return self.address + key * (2 * self.spec.row_bytes) + (own ^ swizzle ^ byte % 128) + byte // 128 * 128
+        """Returns the address of byte `byte + own` (no common bit) of a row. Eight swizzled rows use all banks."""
+        return self.address + key * self.spec.key_bytes + (own ^ (key & 7) * 16 ^ byte % 128) + byte // 128 * 128

@@ -37,7 +37,8 @@ class BlockScales:
         rows = self._rows(arguments, tile)
         for i in cutlass.range(tile.k_steps, unroll=1):
             self.pipeline.wait_empty(first_step + i)
-            self._copy(arguments, tile, rows, self._slot(first_step + i), divide(tile.k, BLOCK)[0] + i)
+            if (first_step + i < self.pipeline.stages) | (self.spec.config.knob != 1):
+                self._copy(arguments, tile, rows, self._slot(first_step + i), divide(tile.k, BLOCK)[0] + i)
             cute.arch.cp_async_mbarrier_arrive_noinc(self.pipeline.full(first_step + i))
 
     def factors(self, step: Int32, first_step: Int32 | int, first_row: Int32) -> list[Float32]:
@@ -74,12 +75,17 @@ class BlockScales:
 
     def _copy(self, arguments: GemmArguments, tile: Tile, rows: list[Int32], slot: Int32, block: Int32) -> None:
         spec, lane = self.spec, cute.arch.lane_idx()
-        for first, row in zip(range(0, spec.config.tile_m if spec.config.knob != 1 else 0, 32), rows, strict=False):
+        for first, row in zip(range(0, spec.config.tile_m if spec.config.knob != 2 else 0, 32), rows, strict=False):
             source = arguments.a_scales.at(torch.float32, row, block, tile.group)
             read = Int32(4) if spec.gather is None else ptx.select(row >= 0, Int32(4), 0)
             ptx.copy_async(
                 slot + 4 * (first + lane), source, 4, read, ptx.EVICT_NORMAL, first + lane < spec.config.tile_m
             )
+        for first in range(0, spec.config.tile_m if spec.config.knob == 2 else 0, 128):
+            source = arguments.a_scales.at(
+                torch.float32, cutlass.min(tile.m + first + 4 * lane, tile.m_end - 4), block, tile.group
+            )
+            ptx.copy_async(slot + 4 * (first + 4 * lane), source, 16, Int32(16), ptx.EVICT_NORMAL)
         count = spec.out_tile_n // spec.scale_span
         for index, weight in enumerate(arguments.weights):
             before = tile.n_end if index and spec.blockwise and spec.blockwise.continued else 0

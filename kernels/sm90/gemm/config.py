@@ -98,7 +98,11 @@ class GemmConfig(TileConfig):
 
 def most_ctas(variant: Variant, config: GemmConfig) -> int:
     """Returns how many CTAs may share an SM. Widening is hidden only by other warps, so small ones come in threes."""
-    return 3 if variant.packed and config.tile_n == MMA_ROWS and config.tile_m <= 16 and not variant.gather else 2
+    return (
+        3
+        if variant.packed and config.tile_n == MMA_ROWS and config.tile_m <= 16 and not variant.gather
+        else 2 + (config.knob == 3)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

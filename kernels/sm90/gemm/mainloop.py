@@ -17,10 +17,10 @@ from cutlass_ops.kernels.gemm.cute.scheduler import Tile
 from cutlass_ops.kernels.gemm.cute.spec import MMA_ROWS, STAGE_K_BYTES, WARP_ROWS
 from cutlass_ops.kernels.gemm.cute.trim import trim
 from cutlass_ops.kernels.gemm.request import Form
-from cutlass_ops.kernels.sm90.gemm import warp_mma
 from cutlass_ops.kernels.sm90.gemm.block_scales import BlockScales
 from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
 from cutlass_ops.kernels.sm90.gemm.prologue import resident_rows
+from cutlass_ops.kernels.sm90.gemm.warp_mma import WarpStage
 from cutlass_ops.kernels.sm90.gemm.widen import Widener
 
 # Named barriers, one for each consumer. Ping-pong consumers wait on the first for their turn at the tensor cores.
@@ -86,7 +86,7 @@ class Mainloop:
 
     def _loop(self, accumulators: list[cute.Tensor], tile: Tile, first: Int32) -> None:
         config = self.spec.config
-        looks_ahead = self.scales and accumulators and config.tile_warpgroups == 2 and not config.swap and config.knob != 2
+        looks_ahead = self.scales and accumulators and config.tile_warpgroups == 2 and not config.swap
         (self._loop_ahead if looks_ahead else self._plain_loop)(accumulators, tile, first)
 
     @cute.jit
@@ -238,10 +238,9 @@ class Mainloop:
 
     def _stage_by_warp(self, accumulators: list[cute.Tensor], step: Int32) -> None:
         assert self.widener is not None
-        stage = self.pipeline.stage(step)
-        streams = [self.widener.fragments(stage, self.warp_row(block), block) for block in range(len(accumulators))]
+        stage, first_rows = self.pipeline.stage(step), list(map(self.warp_row, range(len(accumulators))))
         rows_stage = step - self.first_step if self.spec.prologue else stage
-        warp_mma.multiply(self.spec, accumulators, streams, self.column_address, rows_stage)
+        WarpStage(self.spec, self.widener, stage, first_rows, self.column_address, rows_stage).add_to(accumulators)
         cute.arch.sync_warp()
         self._release(step, Boolean(True))
 

@@ -136,7 +136,9 @@ class Producer:
         row, strips = ptx.select(row < self.arguments.attention.sizes.queries, row, 0), self.spec.width // piece.columns
         for strip in range(strips):
             place = (pipeline.stage(q_step) * strips + strip) * 4 * CONSUMERS + index
-            piece.load(self.maps.q, (work.batch, work.head, row, Int32(strip * piece.columns)), place, pipeline.full(q_step))
+            piece.load(
+                self.maps.q, (work.batch, work.head, row, Int32(strip * piece.columns)), place, pipeline.full(q_step)
+            )
 
     def _load_tile(self, work: WorkTile, first_key: Int32, has_bias: Int32, step: Int32) -> None:
         shared, attention = self.shared, self.arguments.attention

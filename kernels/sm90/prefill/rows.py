@@ -108,7 +108,9 @@ class Rows:
         output, place = partials.output_of(self.spec, self.arguments.attention), cute.arch.lane_idx() & 3
         for half in (0, 1):
             row = partials.row_of(output, self.work.batch, self.work.head, self.query(half))
-            address = output.partial_address(row.unit.index * Int32(output.arguments.work.splits) + self.work.split, row)
+            address = output.partial_address(
+                row.unit.index * Int32(output.arguments.work.splits) + self.work.split, row
+            )
             ptx.store_global(address + output.stats_offset, self._stats(half), when=row.real & (place == 0))
             values = [self.acc[i] for i in row_indices(self.acc, half)]
             for octet in range(self.spec.features.value_size // 8):

@@ -15,6 +15,7 @@ from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.sm90.gemm.widen.element import BOTH_HALVES, Element, Entries
 
 _BASES = {torch.bfloat16: (128, 0x4300), torch.float16: (1024, 0x6400)}  # such a float, and its bits
+_SMALL_BASE = 16
 
 
 class _Affine(NamedTuple):
@@ -26,7 +27,28 @@ class _Affine(NamedTuple):
     shift: Int32 | Float32 | None
 
 
+class OnSums(NamedTuple):
+    """For one column and group, `weight = (biased - zero) * scale + shift`, in fp32."""
+
+    zero: Float32
+    scale: Float32
+    shift: Float32 | None = None
+
+
 class Integer(Element):
+    def biased(self, word: Int32) -> list[Int32]:
+        """As `from_nibbles`, with each value at the top of the mantissa of `_SMALL_BASE`, so that little cancels."""
+        place, base = (3, 0x4180) if self.dtype == torch.bfloat16 else (6, 0x4C00)
+        moved = [word << place - 4 * i if place > 4 * i else word >> 4 * i - place for i in range(4)]
+        return [ptx.mask_and_set(x, (0xF << place) * BOTH_HALVES, base * BOTH_HALVES) for x in moved]
+
+    def on_sums(self, entries: Entries) -> OnSums:
+        packed, zero = self.packed, Float32(_SMALL_BASE + 8 * self.packed.signed)
+        scale = ptx.from_bits(packed.scales, entries["scales"]) if packed.group else Float32(1)
+        if packed.zeros is not None:
+            zero += Float32(ptx.from_bits(packed.zeros, entries["zeros"]))
+        return OnSums(zero, scale)
+
     def from_nibbles(self, word: Int32) -> list[Int32]:
         base = _BASES[self.dtype][1] * BOTH_HALVES
         return [ptx.mask_and_set(word >> 4 * i, 0xF * BOTH_HALVES, base) for i in range(4)]
@@ -87,6 +109,9 @@ class Integer(Element):
 
 class IntegerWithOffset(Integer):
     """`(q - 8) * scale + offset`, where a word of the scales has the two in bf16."""
+
+    def on_sums(self, entries: Entries) -> OnSums:
+        return OnSums(Float32(_SMALL_BASE + 8), *ptx.unpack(torch.bfloat16, entries["scales"]))
 
     def terms(self, entries: Entries) -> _Affine:
         middle, word = self.splat(Float32(self._value_of_zero() + 8)), entries["scales"]

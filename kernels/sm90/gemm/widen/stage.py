@@ -1,6 +1,6 @@
 """Reads a lane's share of a stage of packed weights, and of its tables, from shared memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,35 +37,42 @@ class Widener:
 
     def fragments(self, stage: Int32, first_row: Int32, block: int) -> Iterator[list[Int32]]:
         """Yields a lane's four registers for each 16 of K, of the warp's 16 columns of the tile from `first_row`."""
-        packed, element, config = format_of(self.spec), self.element, self.spec.config
-        address = self.weights + stage * config.tile_n * config.footprint.operand_bytes[1]
-        pairs = self._nibbles(address, first_row) if packed.bits == 4 else self._bytes(address, first_row)
-        side = block * self.spec.epilogue.sides // config.blocks
-        column = first_row - side * self.spec.out_tile_n + (cute.arch.lane_idx() >> 2)
+        packed, element = format_of(self.spec), self.element
+        is_narrow = packed.bits == 4
+        pairs = self.nibbles(stage, first_row, element.from_nibbles) if is_narrow else self._bytes(stage, first_row)
         for group in range(packed.stage_groups):
-            terms = [element.terms(self._entries(stage, side, group, column + below)) for below in (0, 8)]
+            terms = list(map(element.terms, self.entries(stage, first_row, block, group)))
             for _ in range(_K_STEPS // packed.stage_groups):
                 yield [element.weight(pair, terms[i % 2]) for i, pair in enumerate(next(pairs))]
 
-    def _nibbles(self, address: Int32, first_row: Int32) -> Iterator[list[Any]]:
+    def entries(self, stage: Int32, first_row: Int32, block: int, group: int) -> list[Entries]:
+        """Returns those of a lane's two columns."""
+        side = block * self.spec.epilogue.sides // self.spec.config.blocks
+        column = first_row - side * self.spec.out_tile_n + (cute.arch.lane_idx() >> 2)
+        return [self._entries(stage, side, group, column + below) for below in (0, 8)]
+
+    def nibbles(self, stage: Int32, first_row: Int32, unpack: Callable[[Int32], list[Any]]) -> Iterator[list[Any]]:
         """Yields 4-bit fragments. They are stored in WGMMA's order, so a word makes one."""
-        own = address + first_row * (TILE_K // 2) + 16 * cute.arch.lane_idx()
+        own = self._address(stage) + first_row * (TILE_K // 2) + 16 * cute.arch.lane_idx()
         words = [word for chunk in (0, 512) for word in ptx.load_shared(Int32, 4, own + chunk)]
         if format_of(self.spec).block_n == WARP_ROWS:
-            yield from map(self.element.from_nibbles, words)
+            yield from map(unpack, words)
             return
         for both in zip(words[:4], words[4:], strict=True):  # Two blocks of 8 columns, whose words make two halves.
-            upper, lower = map(self.element.from_nibbles, both)
+            upper, lower = map(unpack, both)
             yield from ([upper[i], lower[i], upper[i + 1], lower[i + 1]] for i in (0, 2))
 
-    def _bytes(self, address: Int32, first_row: Int32) -> Iterator[list[Any]]:
+    def _bytes(self, stage: Int32, first_row: Int32) -> Iterator[list[Any]]:
         """Yields 8-bit fragments from plain rows that TMA swizzled. Two lanes read each word and keep a half each."""
         lane = cute.arch.lane_idx()
-        own = address + (first_row + (lane >> 2)) * STAGE_K_BYTES + (lane & 2) * 2
+        own = self._address(stage) + (first_row + (lane >> 2)) * STAGE_K_BYTES + (lane & 2) * 2
         for k in range(_K_STEPS):
             line = own + (16 * k ^ (lane >> 2) * 16)
             words = [ptx.load_shared(Int32, 1, line + i % 2 * 8 * STAGE_K_BYTES + i // 2 * 8)[0] for i in range(4)]
             yield [self.element.from_bytes(word, lane & 1) for word in words]
+
+    def _address(self, stage: Int32) -> Int32:
+        return self.weights + stage * self.spec.config.tile_n * self.spec.config.footprint.operand_bytes[1]
 
     def _entries(self, stage: Int32, side: int, group: int, column: Int32) -> Entries:
         start, place = self.tables + stage * self.spec.config.scale_bytes, group * self.spec.out_tile_n + column
