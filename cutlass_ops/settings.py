@@ -59,11 +59,6 @@ def check() -> bool:
     return _one_of("CUTLASS_OPS_CHECK", ("0", "1")) == "1"
 
 
-def unverified() -> bool:
-    """Whether the kernels that are not yet verified on a card are used too. docs/hardware.md lists them."""
-    return _one_of("CUTLASS_OPS_UNVERIFIED", ("0", "1")) == "1"
-
-
 def cache_dir() -> Path:
     """Returns the folder for compiled kernels. It holds loadable code, so the default is private to the user."""
     if chosen := os.environ.get("CUTLASS_OPS_CACHE_DIR"):

@@ -26,7 +26,7 @@ def cache_key(their_pass: Any) -> tuple[object, ...]:
     their_key = their_pass.uuid() if hasattr(their_pass, "uuid") else None
     if their_pass and not their_key:
         raise BypassFxGraphCache("the pass that runs before cutlass_ops has no uuid")
-    chosen = settings.route(), settings.kernels(), settings.disabled(), settings.unverified(), _tuning_results()
+    chosen = settings.route(), settings.kernels(), settings.disabled(), _tuning_results()
     return _source_hash(), *chosen, _available_kernels(), routing.is_inside_autograd_function(), their_key
 
 

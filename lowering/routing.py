@@ -10,7 +10,6 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from cutlass_ops import settings
-from cutlass_ops.kernels.gemm.formats.packed import ENCODINGS
 from cutlass_ops.kernels.gemm.prologue import rows
 from cutlass_ops.kernels.runtime import dispatch, table
 from cutlass_ops.kernels.runtime.limits import MAX_SIZE
@@ -45,12 +44,6 @@ def why_disabled(name: str) -> str | None:
     return f"CUTLASS_OPS_DISABLE names {name}" if name in settings.disabled() else None
 
 
-def why_never_run(device: torch.device) -> str | None:
-    """Returns why the graph must do without a kernel that is not yet verified on a card."""
-    is_on_a_card = device.type == "cuda" or is_target_assumed()
-    return dispatch.NEVER_RUN if is_on_a_card and not settings.unverified() else None
-
-
 def why_copy_is_needed(*matrices: torch.Tensor) -> str | None:
     """Returns why a bf16 or fp16 operand would be copied, which costs more than our kernel saves."""
     if settings.route() == "always" or all(map(has_aligned_lines, matrices)):
@@ -74,8 +67,6 @@ def why_stock_is_better(op: str, device: torch.device, **problem: object) -> str
         return reason
     if any(type(size) is int and size > MAX_SIZE for size in problem.values()):
         return f"a size is above {MAX_SIZE}, the limit of our kernels"
-    if not ENCODINGS[str(problem.get("encoding", "int"))].is_verified and (reason := why_never_run(device)):
-        return reason
     if settings.route() == "always":
         return None
     target = target_for(device)

@@ -1,5 +1,4 @@
 import collections
-import os
 
 import pytest
 import torch
@@ -7,8 +6,6 @@ import torch
 from cutlass_ops.kernels.runtime import plan, table, tuned, tuning_file
 from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 from tests.card import CARD, FAMILY, IS_SUPPORTED, RUNS_HOPPER_KERNELS
-
-os.environ.setdefault("CUTLASS_OPS_UNVERIFIED", "1")  # These tests are how those kernels get verified.
 
 
 def pytest_collection_modifyitems(items):

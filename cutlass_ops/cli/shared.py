@@ -21,7 +21,7 @@ def chosen_ops(ops: list[str] | None) -> Sequence[str]:
 
 def refuse_bad_settings() -> None:
     try:
-        settings.kernels(), settings.route(), settings.disabled(), settings.check(), settings.unverified()
+        settings.kernels(), settings.route(), settings.disabled(), settings.check()
     except ValueError as error:
         stop(f"{error}.")
 

@@ -10,8 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import cutlass_ops
 from cutlass_ops.hf.masks import check_model
-from cutlass_ops.kernels.runtime import dispatch
-from cutlass_ops.kernels.runtime.limits import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE
+from cutlass_ops.kernels.runtime.limits import MAX_WIDE_HEAD_SIZE
 from cutlass_ops.ops.checks import HALF
 from cutlass_ops.ops.decode_attention import MAX_QUERIES
 
@@ -103,7 +102,7 @@ def attention_forward(
         position_bias = None if position_bias is None else position_bias[..., :queries]
 
     is_decode, extras = queries <= MAX_QUERIES, (mask, s_aux, position_bias)
-    fits = ops_take(query, key, value, *extras) if is_decode else prefill_takes(query, key, value, softcap, *extras)
+    fits = ops_take(query, key, value, *extras) if is_decode else prefill_takes(query, key, value, *extras)
     on_ops = fits and not dropout and not output_attentions
     on_sdpa = not on_ops and softcap is None and s_aux is None and not output_attentions
 
@@ -144,22 +143,14 @@ def ops_take(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> bool:
         and k.shape == v.shape
         and q.shape[0] == k.shape[0]
         and q.shape[3] % 8 == 0
-        and q.shape[3] <= (MAX_WIDE_HEAD_SIZE if _has_new_forms(q.device) else MAX_HEAD_SIZE)
+        and q.shape[3] <= MAX_WIDE_HEAD_SIZE
     )
 
 
-def prefill_takes(q: Tensor, k: Tensor, v: Tensor, softcap: float | None, *extras: Tensor | None) -> bool:
+def prefill_takes(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None) -> bool:
     """As `ops_take`, for `attention`, whose values may be narrower than its keys."""
-    if not _has_new_forms(q.device):
-        return softcap is None and ops_take(q, k, v, *extras)
     fits = v.dtype == k.dtype and v.shape[:3] == k.shape[:3] and v.shape[3] % 8 == 0 and v.shape[3] <= k.shape[3]
     return fits and ops_take(q, k, k, v, *extras)
-
-
-@torch.compiler.assume_constant_result
-def _has_new_forms(device: torch.device) -> bool:
-    """Whether to use wide heads, and in prefill a softcap and narrower values."""
-    return dispatch.why_never_run(device) is None
 
 
 def _packed(mask: Tensor | None, causal: bool, queries: int, keys: int, q_bounds: Tensor, k_bounds: Tensor) -> Tensor:

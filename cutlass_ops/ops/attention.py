@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.common.attention.request import AttentionRequest
-from cutlass_ops.kernels.runtime.limits import MAX_HEAD_SIZE
 from cutlass_ops.ops import library, limits
 from cutlass_ops.ops.attend import backward, checks
 from cutlass_ops.ops.attend.call import AttentionCall
@@ -107,9 +106,6 @@ class Attention(AttentionCall):
             if seed.numel() != 1:
                 refuse_shape("seed", seed, "one value")
         return self.outputs(self.v.shape[3])
-
-    def has_run_on_a_card(self) -> bool:
-        return self.softcap is None and self.v.shape[3] == self.q.shape[3] <= MAX_HEAD_SIZE
 
     def request(self, out: Tensor, lse: Tensor | None) -> AttentionRequest:
         fields = {name: value for name, value in vars(self).items() if name not in ("bias", "scale", "return_lse")}

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from cutlass_ops.kernels.common.attention.decode_host import HALF_TILE_KEYS, plan_bytes
 from cutlass_ops.kernels.common.attention.request import AttentionRequest
-from cutlass_ops.kernels.runtime.limits import MAX_HEAD_SIZE
 from cutlass_ops.ops import limits
 from cutlass_ops.ops.attend import checks
 from cutlass_ops.ops.attend.call import AttentionCall
@@ -113,9 +112,6 @@ class DecodeAttention(AttentionCall):
             self._check_plan(self.mask_plan, capacity)
         limits.check_decode(q, k, self.page_table, num_splits)
         return self.outputs(q.shape[3])
-
-    def has_run_on_a_card(self) -> bool:
-        return self.q.shape[3] <= MAX_HEAD_SIZE
 
     def _check_plan(self, plan: Tensor, capacity: int) -> None:
         mask, others = self.mask, (self.seqlens, self.page_table, self.window)

@@ -8,7 +8,6 @@ from torch import Tensor
 from cutlass_ops.kernels.common.router import MAX_CHOICES
 from cutlass_ops.kernels.common.rows import RUN
 from cutlass_ops.kernels.gemm.combine import Combine
-from cutlass_ops.kernels.gemm.formats.packed import ENCODINGS
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.ops.checks import FLOATS, check_residual, check_tensor, checked_out_dtype, refuse_shape
 from cutlass_ops.ops.grouped.stacked import GroupedMm
@@ -68,9 +67,6 @@ class FusedGroupedMm(Call):
         terms = rows[self.places.where(exists, 0)].float() * self.weights[..., None]
         total = terms.where(exists[..., None], 0).sum(1)
         out.copy_(total if self.residual is None else total + self.residual)
-
-    def has_run_on_a_card(self) -> bool:
-        return not self.bits or ENCODINGS[self.encoding].is_verified
 
     def launch(self, kernel: Launch, plan: Plan, out: Tensor) -> None:
         if out.numel() == 0:

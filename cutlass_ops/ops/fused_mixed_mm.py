@@ -7,7 +7,6 @@ from torch import Tensor
 
 from cutlass_ops.kernels.gemm.epilogue.gate import Gate
 from cutlass_ops.kernels.gemm.epilogue.residual import Residual
-from cutlass_ops.kernels.gemm.formats.packed import ENCODINGS
 from cutlass_ops.kernels.gemm.request import Form, Request
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.ops import limits
@@ -71,9 +70,6 @@ class FusedMixedMm(MatmulCall):
         limits.check_count("data", n, "columns in all")
         check_residual(self.residual, m, n, a.device)
         return [Output((m, n), a.dtype)]
-
-    def has_run_on_a_card(self) -> bool:
-        return ENCODINGS[self.encoding].is_verified
 
     def launch(self, kernel: Launch, plan: Plan, *outs: Tensor) -> None:
         MatmulCall.launch(replace(self, data=[readable(plan, each) for each in self.data]), kernel, plan, *outs)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.common.rows import RowRequest, Scales
-from cutlass_ops.kernels.gemm.formats.packed import ENCODINGS
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.ops.checks import HALF, check_tensor, refuse_shape
 from cutlass_ops.ops.dual_mm import DualMm
@@ -89,9 +88,6 @@ class FusedMm(Call):
             x = others[-1].copy_(normalized(x, self.post_weight, self.post_eps, self.post_adds_one) + self.skip)
         self._rows(x).reference(*rows)
         self._matmul(*rows).reference(out)
-
-    def has_run_on_a_card(self) -> bool:
-        return not self.bits or ENCODINGS[self.encoding].is_verified
 
     def launch(self, kernel: Launch, plan: Plan, out: Tensor, *others: Tensor) -> None:
         call = replace(self, bs=[readable(plan, b) for b in self.bs])

@@ -118,9 +118,6 @@ class GatedDeltaStep(Call):
             raise ValueError(f"scale is {self.scale}; it must be finite")
         return [Output(self.gate.shape, self.gate.dtype)]
 
-    def has_run_on_a_card(self) -> bool:
-        return False
-
     def reference(self, out: Tensor) -> None:
         (_, heads, key_size, value_size), key_heads = self.state.shape, self._key_heads
         window = torch.cat([self.conv_state[..., 1:], self.x[..., None]], 2)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from cutlass_ops.kernels.gemm.formats.packed import ENCODINGS
 from cutlass_ops.kernels.gemm.request import Request
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.ops.checks import check_tensor, refuse_shape
@@ -58,9 +57,6 @@ class GroupedMixedMm(MatmulCall):
         if self.gated and not self.interleaved and self.bits == 4 and n % step:
             raise ValueError(f"b has {n} columns of 4 bits; it must be a multiple of {step} to be halved")
         return self._plain().check()
-
-    def has_run_on_a_card(self) -> bool:
-        return ENCODINGS[self.encoding].is_verified
 
     def launch(self, kernel: Launch, plan: Plan, *outs: Tensor) -> None:
         MatmulCall.launch(replace(self, data=readable(plan, self.data)), kernel, plan, *outs)

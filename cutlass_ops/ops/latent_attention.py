@@ -131,9 +131,6 @@ class LatentAttention(AttentionCall):
                 refuse_shape("weight_scale", scale, f"one value, {by_row}, or in blocks {by_block}")
         return width
 
-    def has_run_on_a_card(self) -> bool:
-        return False
-
     def request(self, out: Tensor, lse: Tensor | None) -> AttentionRequest:
         return AttentionRequest(
             out=out, lse=lse, q=self.q, k=self.k, v=self.k, scale=self.scale, seqlens=self.seqlens, mask=self.mask,

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from cutlass_ops.kernels.gemm.formats.packed import ENCODINGS
 from cutlass_ops.kernels.gemm.request import Request
 from cutlass_ops.kernels.runtime.plan import Plan
 from cutlass_ops.ops import limits
@@ -88,9 +87,6 @@ class MixedMm(MatmulCall):
         check_bias("bias", self.bias, n, a.device)
         check_activation(self.activation)
         return [Output((a.shape[0], n), a.dtype)]
-
-    def has_run_on_a_card(self) -> bool:
-        return ENCODINGS[self.encoding].is_verified
 
     def launch(self, kernel: Launch, plan: Plan, *outs: Tensor) -> None:
         MatmulCall.launch(replace(self, data=readable(plan, self.data)), kernel, plan, *outs)

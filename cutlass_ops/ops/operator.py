@@ -63,10 +63,6 @@ class Call:
         """Raises for invalid arguments, and returns what the op gives. The sizes may be symbolic."""
         raise NotImplementedError
 
-    def has_run_on_a_card(self) -> bool:
-        """If not, the reference runs unless the user asks for the kernel."""
-        return True
-
     def with_gradient(self, run: Callable[[], Any]) -> Any:
         """Returns the result of `run`, which is the op on these arguments, with its gradient attached."""
         return library.without_gradient(self.name, run, *vars(self).values())
@@ -142,9 +138,7 @@ class Operator:
         if planned is None:
             call = self.call(*args)
             wanted, device = call.check(), tensors[0].device
-            kernel = (dispatch.kernel_for if call.has_run_on_a_card() else dispatch.kernel_if_allowed)(
-                self.name, device
-            )
+            kernel = dispatch.kernel_for(self.name, device)
             for observe in _observers:
                 observe(self.name, call, outs or _empty(wanted, device))
             if kernel is None:

@@ -16,8 +16,6 @@ from cutlass_ops.kernels.runtime.unsupported import UnsupportedError
 
 log = logging.getLogger("cutlass_ops")
 
-NEVER_RUN = "the kernel for this is not yet verified on a card, and is off unless CUTLASS_OPS_UNVERIFIED is 1"
-
 
 class Choice(NamedTuple):
     kernels: Kernels | None  # None for the reference
@@ -101,19 +99,6 @@ def kernel_for(op: str, device: torch.device) -> Callable[..., None] | None:
     """Returns the `launch` of the op on this device, or None where the reference runs."""
     family = settings.kernels()
     return _kernel_for(op, device, family, family == "triton" and machine.interprets_triton())
-
-
-def why_never_run(device: torch.device) -> str | None:
-    """Returns why a call whose kernel is not yet verified on a card must do without it, or None if it need not."""
-    return NEVER_RUN if device.type == "cuda" and not settings.unverified() else None
-
-
-def kernel_if_allowed(op: str, device: torch.device) -> Callable[..., None] | None:
-    """As `kernel_for`, for a form of the op whose kernel is not yet verified on a card."""
-    if (reason := why_never_run(device)) is None:
-        return kernel_for(op, device)
-    _warn_once(f"cutlass_ops.{op} runs its slow PyTorch reference: {reason}")
-    return None
 
 
 def forget() -> None:

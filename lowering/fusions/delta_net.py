@@ -52,7 +52,7 @@ def fuse(node: Node) -> Fusion | Skip | None:
 def _why_no_kernel(state: Tensor) -> str | None:
     if (target := routing.target_for(state.device)) is None:
         return None
-    return routing.why_never_run(state.device) or dispatch.why_no_kernel(_NAME, target)
+    return dispatch.why_no_kernel(_NAME, target)
 
 
 def _owns_states(step: DeltaNetStep) -> bool:

@@ -102,7 +102,7 @@ def _is_independent(query: Node, first: Sequence[Node]) -> bool:
 
 def _why_no_kernel(call: DecodeCall) -> str | None:
     q, name = value(call.query), latent_attention.OPERATOR.name
-    if reason := routing.why_disabled(name) or routing.why_never_run(q.device):
+    if reason := routing.why_disabled(name):
         return reason
     if settings.kernels() == "cute":  # Even where everything is routed, a forced family hands nothing to Triton.
         return dispatch.why_no_kernel(name, routing.target_for(q.device))

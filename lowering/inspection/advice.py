@@ -5,7 +5,6 @@ import re
 _NOTHING = "nothing, unless the model can avoid what the reason names"
 # The first that is found in the reason holds.
 ADVICE = {
-    r"is not yet verified on a card": "set CUTLASS_OPS_UNVERIFIED=1, and compare with stock by explain --check",
     r"CUTLASS_OPS_\w+ (is|names)": "unset that variable",
     r"not on an NVIDIA GPU": 'move the model to the GPU, or give target="sm90" to see what an H100 would do',
     r"doctor --verify": "run that command once on this card",

@@ -69,7 +69,7 @@ class DenseExperts:
         return DenseExperts(node, *scaled, operands[1], *gated[:2], second[1], total)
 
     def why_stay(self) -> str | None:
-        if reason := routing.why_disabled("dense_experts") or routing.why_never_run(value(self.node).device):
+        if reason := routing.why_disabled("dense_experts"):
             return reason
         if config.emulate_precision_casts:
             return "emulate_precision_casts keeps the rounding of each step"

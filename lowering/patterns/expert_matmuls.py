@@ -72,7 +72,7 @@ class GatheredBmm:
 
     def why_stay(self) -> str | None:
         ids = value(self.ids)
-        if ids.ndim > 1 and (reason := routing.why_disabled("expert_einsum") or routing.why_never_run(ids.device)):
+        if ids.ndim > 1 and (reason := routing.why_disabled("expert_einsum")):
             return reason
         weights, result = value(self.weights), value(self.node)
         if weights.dtype not in HALF:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.fx import Node
 
-from cutlass_ops.kernels.runtime.limits import MAX_HEAD_SIZE, MAX_WIDE_HEAD_SIZE
-from cutlass_ops.lowering import routing
+from cutlass_ops.kernels.runtime.limits import MAX_WIDE_HEAD_SIZE
 from cutlass_ops.lowering.builder import Builder
 from cutlass_ops.lowering.lowerings.extern import OUTPUT_ORDER
 from cutlass_ops.lowering.lowerings.in_order import IN_ORDER
@@ -113,7 +112,7 @@ def why_operands_are_unsupported(
         return "the keys' batch or heads do not match the query's"
     if scale is not None and not (isinstance(scale, (int, float)) and math.isfinite(scale)):
         return "the scale is not a finite constant"
-    return routing.why_never_run(q.device) if is_narrow or head_size > MAX_HEAD_SIZE else None
+    return None
 
 
 def build_result(graph: Builder, attention: Node, output: Node) -> Node:

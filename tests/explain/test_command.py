@@ -216,8 +216,7 @@ def test_nf4_is_shown_with_its_kernel(tmp_path, default_route):
     assert any("nf4" in call["kernel"] for call in report["rewrites"])
 
 
-def test_a_format_whose_kernel_is_off_is_shown_with_it_on(tmp_path, default_route, monkeypatch):
-    monkeypatch.delenv("CUTLASS_OPS_UNVERIFIED")
+def test_an_encoder_is_shown_in_its_format(tmp_path, default_route):
     weights = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
     quantization = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}
     quantization["config_groups"] = {"group_0": {"weights": weights, "targets": ["Linear"]}}
@@ -225,7 +224,6 @@ def test_a_format_whose_kernel_is_off_is_shown_with_it_on(tmp_path, default_rout
 
     report = json.loads(run(f"hf:{tmp_path}", "--json", "--target", "sm90").stdout)
 
-    assert "with CUTLASS_OPS_UNVERIFIED=1" in report["subject"]
     assert any("nvfp4" in call["kernel"] for call in report["rewrites"])
 
 

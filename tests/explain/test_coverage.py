@@ -11,8 +11,7 @@ from torch._inductor import config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cutlass_ops
-from cutlass_ops.kernels.runtime.dispatch import NEVER_RUN
-from cutlass_ops.lowering.inspection.advice import ADVICE, advice_for
+from cutlass_ops.lowering.inspection.advice import ADVICE
 from cutlass_ops.lowering.inspection.work import kind_of
 from cutlass_ops.lowering.lowerings import LOWERINGS
 from cutlass_ops.report import Break, Report, Routed, Skipped
@@ -230,4 +229,3 @@ def test_each_advice_is_for_words_that_a_reason_has():
     source = source.replace("{dtype}", "torch.float32").replace("{kind}", "")
 
     assert [words for words in ADVICE if not re.search(words, source)] == []
-    assert advice_for(NEVER_RUN).startswith("set CUTLASS_OPS_UNVERIFIED=1")

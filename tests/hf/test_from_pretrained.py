@@ -14,7 +14,6 @@ from torch import nn
 
 import cutlass_ops
 from cutlass_ops.hf import from_pretrained, prepare
-from cutlass_ops.kernels.runtime import dispatch
 from tests.hf import checkpoints
 from tests.hf import packed_checkpoints as packed
 from tests.hf.generating import error_against, inputs, slow_passes
@@ -242,14 +241,6 @@ def test_options_that_cannot_hold_are_refused(tmp_path, options, message):
     packed.gptq(tmp_path)
     with pytest.raises(ValueError, match=message):
         load(tmp_path, **options)
-
-
-@pytest.mark.parametrize("name", ["gpt-oss", "compressed nvfp4"])
-def test_a_format_whose_kernel_is_off_is_refused_with_the_way_to_turn_it_on(tmp_path, monkeypatch, name):
-    PACKED[name](tmp_path)
-    monkeypatch.setattr(dispatch, "why_never_run", lambda device: dispatch.NEVER_RUN)
-    with pytest.raises(ValueError, match=r"cannot be loaded: .*CUTLASS_OPS_UNVERIFIED"):
-        load(tmp_path)
 
 
 def test_a_loaded_model_is_copied_and_cast_but_not_saved(tmp_path):

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 
 import cutlass_ops
 from cutlass_ops.hf.generation.recurrence import _conv1d
-from cutlass_ops.kernels.runtime.target import named_target
-from cutlass_ops.lowering import capturable, routing
+from cutlass_ops.lowering import capturable
 from tests.delta_net import STATES, check_steps, plain_step, step_inputs
 from tests.hf.generating import assert_same, inputs, optimized_pair
 from tests.lowering.helpers import KERNEL_CALL, routed, why_unfused, without_codegen, wrapper_lines
@@ -112,15 +111,6 @@ def test_on_an_h100_it_is_one_launch_and_copies_no_state(default_route):
 
     launches = [line for line in wrapper_lines(report) if any(x in line for x in (".run(", "extern_kernels.", "aten."))]
     assert len(launches) == 1 and launches[0].startswith(f"{KERNEL_CALL}gated_delta_step(")
-
-
-def test_a_card_gets_it_only_on_request(monkeypatch):
-    monkeypatch.setenv("CUTLASS_OPS_UNVERIFIED", "0")
-
-    with routing.assume_target(named_target("sm90")):
-        report = passed(plain_step)
-
-    assert not report.rewrites and "not yet verified" in why_unfused(report, "delta_net")
 
 
 def generate_and_check(kind, device, monkeypatch, paddings):

@@ -163,12 +163,3 @@ def test_on_our_kernels(tokens, top, cuda, monkeypatch):
 
     assert folded(report) == FOLDED and all(call.kernel != "reference" for call in report.rewrites)
     assert worst_row_error(result, block.double()(x.double())[0]) < 2 * torch.finfo(BF16).eps
-
-
-def test_a_card_gets_it_only_on_request(default_route, monkeypatch):
-    monkeypatch.setenv("CUTLASS_OPS_UNVERIFIED", "0")
-
-    report = cutlass_ops.explain(layer, *inputs(), target="sm90")
-
-    assert not {"grouped_mm", "route_tokens"} & {call.op for call in report.rewrites}
-    assert "not yet verified" in report.skipped[0].reason

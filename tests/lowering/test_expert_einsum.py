@@ -132,12 +132,3 @@ def test_on_our_kernels(tokens, tuning, cuda):
 
     assert folded(report) == FOLDED and all(call.kernel != "reference" for call in report.rewrites)
     assert_near(result, exact(layer, *args), roundings=4)
-
-
-def test_a_card_gets_it_only_on_request(default_route, monkeypatch):
-    monkeypatch.setenv("CUTLASS_OPS_UNVERIFIED", "0")
-
-    report = cutlass_ops.explain(layer, *inputs(), target="sm90")
-
-    assert not {"grouped_mm", "route_tokens"} & {call.op for call in report.rewrites}
-    assert "not yet verified" in report.skipped[0].reason

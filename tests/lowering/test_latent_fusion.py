@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 import cutlass_ops
 from cutlass_ops.hf.routes import Scheme, scaled_linear
-from cutlass_ops.kernels.runtime.dispatch import NEVER_RUN
 from cutlass_ops.lowering.inspection import checking
 from tests.helpers import block_scales
 from tests.lowering.helpers import (
@@ -179,16 +178,12 @@ def test_on_an_h100_nothing_of_the_caches_length_is_allocated(default_route):
     assert allocations(report) == [f"(2, {HEADS}, 1, {VALUES})"]
 
 
-@pytest.mark.parametrize(
-    "variable, setting, reason",
-    [("DISABLE", "latent_attention", "names latent_attention"), ("UNVERIFIED", "0", NEVER_RUN)],
-)
-def test_it_can_be_switched_off(variable, setting, reason, default_route, monkeypatch):
-    monkeypatch.setenv(f"CUTLASS_OPS_{variable}", setting)
+def test_it_can_be_switched_off(default_route, monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_DISABLE", "latent_attention")
 
     report = cutlass_ops.explain(layer, *inputs(), target="sm90")
 
-    assert reason in why_unfused(report, "latent_attention")
+    assert "names latent_attention" in why_unfused(report, "latent_attention")
     assert "latent_attention" not in report.code and "differ in shape" in report.skipped[-1].reason
 
 

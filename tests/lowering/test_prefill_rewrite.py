@@ -68,14 +68,11 @@ def test_narrower_values():
 
 
 @pytest.mark.parametrize("queries, head_size, value_size", [(17, 192, 128), (17, 512, 512), (1, 512, 512)])
-def test_kernels_that_have_never_run_are_off_by_default(queries, head_size, value_size, monkeypatch):
+def test_narrow_values_and_wide_heads_get_a_kernel(queries, head_size, value_size):
     q, k, v = inputs(queries=queries, head_size=head_size)
     explain = partial(cutlass_ops.explain, sdpa, q, k, v[..., :value_size], target="sm90")
     (call,) = explain().rewrites
     assert call.kernel.startswith("portable" if head_size == 512 else "sm90_attention_128x128x192x128")
-
-    monkeypatch.setenv("CUTLASS_OPS_UNVERIFIED", "0")
-    assert only_reason(explain()) == dispatch.NEVER_RUN
 
 
 def test_a_transposed_bias_is_read_where_it_is():

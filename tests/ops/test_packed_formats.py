@@ -6,7 +6,6 @@ import torch
 
 import cutlass_ops
 from cutlass_ops import PackedWeight, pack_weight, stack_weights
-from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops import grouped_mixed_mm
 from cutlass_ops.packing.pack import pack_permuted
 from tests import grouped
@@ -24,7 +23,6 @@ from tests.helpers import (
     reversed_strides,
     same_bits,
 )
-from tests.kernels.dry_run import launches_on
 from tests.packed import (
     EXPERT_FORMS,
     KINDS,
@@ -235,19 +233,3 @@ def test_bad_stacks():
     assert_refused(
         stack_weights, dict(weights=[weight, make_weight("nf4", 384, 48, "cpu").packed]), "weights", ValueError
     )
-
-
-@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
-def test_unverified_kernels_are_left_to_those_who_ask(monkeypatch, kind):
-    monkeypatch.setenv("CUTLASS_OPS_UNVERIFIED", "0")
-    assert "CUTLASS_OPS_UNVERIFIED" in dispatch.why_never_run(torch.device("cuda"))
-    monkeypatch.setattr(dispatch, "why_never_run", lambda device: dispatch.NEVER_RUN)
-    with launches_on() as launches:
-        check_dense("cpu", kind)
-        check_fused("cpu", kind, "gated")
-        check_experts("cpu", kind, "down")
-        check_after_norm("cpu", kind, "residual")
-        check_combined("cpu", kind, (0, 1, 0, 0), choices=4)
-        assert not launches
-        cutlass_ops.mixed_mm(blank(BF16, 1, 128), make_weight("nf4", 128, 16, "cpu").packed)
-        assert len(launches) == 1

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn
@@ -10,7 +9,6 @@ from unittest import mock
 
 import torch
 
-from cutlass_ops import settings
 from cutlass_ops.cli.subjects import PREFIX, SubjectError, skeleton
 from cutlass_ops.kernels.runtime.target import capability, named_target
 from cutlass_ops.report import Report
@@ -59,9 +57,8 @@ def load(name: str, arguments: Sequence[str], target: str | None) -> Callable[[R
 
     def run(report: Report) -> None:
         report.notes += options.notes
-        with mock.patch.dict(os.environ, options.environment):
-            if not (target and model.can_generate() and _preview(model, options, target, report)):
-                _compile_forward(model, options, target, report)
+        if not (target and model.can_generate() and _preview(model, options, target, report)):
+            _compile_forward(model, options, target, report)
 
     return run
 
@@ -82,7 +79,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     quantizing = parser.add_mutually_exclusive_group()
     quantizing.add_argument("--weights", choices=["fp8", "int8", "int4"])
     quantizing.add_argument("--fp8", action="store_true")
-    options = parser.parse_args(arguments, argparse.Namespace(notes=[], environment={}))
+    options = parser.parse_args(arguments, argparse.Namespace(notes=[]))
     if options.tokens and options.context and options.tokens > options.context:
         parser.error(f"--tokens {options.tokens} do not fit in --context {options.context}")
     if options.fp8 and options.dtype != "bf16":
@@ -109,7 +106,6 @@ def _in_its_format(model: Any, source: Any, options: argparse.Namespace) -> Any:
     from cutlass_ops.hf.loading.outline import outline_checkpoint, outline_quantizing
     from cutlass_ops.hf.loading.readers import method_of
     from cutlass_ops.hf.loading.settings import Settings
-    from cutlass_ops.hf.loading.stored import is_opt_in
 
     fill_with_blanks(model)
     options.format = options.weights or options.dtype
@@ -122,9 +118,6 @@ def _in_its_format(model: Any, source: Any, options: argparse.Namespace) -> Any:
             options.format += f"{_NOT_ITS_OWN} ({error})"
             return skeleton.build(model.config, model.dtype, "meta")
         options.format = method_of(Settings(source))
-        if any(map(is_opt_in, model.modules())) and not settings.unverified():
-            options.format += ", with CUTLASS_OPS_UNVERIFIED=1, without which it does not load on a GPU"
-            options.environment["CUTLASS_OPS_UNVERIFIED"] = "1"
         if options.writes_fp8:
             options.kv_cache = options.kv_cache or wanted_cache(Settings(source), [])
     return model

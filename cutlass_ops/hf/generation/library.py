@@ -110,7 +110,7 @@ def _settings() -> Sequence[object]:
     """What compiled code depends on, beside the model."""
     matmul = torch.backends.cuda.matmul
     precision = matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction
-    return settings.route(), settings.kernels(), settings.disabled(), settings.unverified(), checking.is_on(), precision
+    return settings.route(), settings.kernels(), settings.disabled(), checking.is_on(), precision
 
 
 def _shown(jobs: Iterable[Any], count: int, title: str) -> Iterable[Any]:

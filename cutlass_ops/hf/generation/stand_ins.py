@@ -173,7 +173,7 @@ class Slots:
             raise NotCapturableError("a layer's attention does not match its cache's sliding window")
         window, width = None if is_step and self._ring is not None else mask.window, v.shape[3]
         options: dict[str, Any] = {"seqlens": self._lengths, "scale": scale, "window": window, "causal": True}
-        if not is_step and prefill_takes(q, k, v, softcap):
+        if not is_step and prefill_takes(q, k, v):
             return prefill(q, k, v, sinks, softcap=softcap, **options).transpose(1, 2).contiguous()
         if not (ops_take(q, k, k) and width <= k.shape[3] and v.dtype == k.dtype and (is_step or softcap is None)):
             return masked(k, v, self._mask(q.shape[2], k.shape[2], window))[0]

@@ -8,14 +8,7 @@ from torch import Tensor
 
 from cutlass_ops.hf.layers import Quantized
 from cutlass_ops.hf.routes import LayoutError
-from cutlass_ops.kernels.gemm.formats.packed import ENCODINGS
-from cutlass_ops.kernels.runtime import dispatch
 from cutlass_ops.ops.checks import either
-from cutlass_ops.ops.packed_weight import PackedWeight
-
-
-def is_opt_in(weight: object) -> bool:
-    return isinstance(weight, PackedWeight) and not ENCODINGS[weight.encoding].is_verified
 
 
 class StoredLayer:
@@ -54,9 +47,6 @@ class StoredLayer:
         quantized = reader(self)
         if self._left:
             raise LayoutError(f"it has {', '.join(sorted(self._left))}, which is no part of {quantized.format}")
-        # On the reference, such a model would be too slow to use.
-        if is_opt_in(quantized.weight) and (reason := dispatch.why_never_run(self.device)):
-            raise LayoutError(f"it has {quantized.format}; {reason}")
         return quantized
 
 

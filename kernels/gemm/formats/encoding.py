@@ -19,4 +19,3 @@ class Encoding(NamedTuple):
     values: tuple[float, ...] = ()  # of the 16 codes, unless they are integers
     has_column_scales: bool = False  # a second scale, in fp32, which the epilogue applies
     block_n: int = 16  # the columns in one block of 4-bit data
-    is_verified: bool = True  # If not, its kernels are off until the user opts in.

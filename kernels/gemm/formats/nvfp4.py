@@ -10,5 +10,4 @@ from cutlass_ops.kernels.gemm.formats.mxfp4 import E2M1
 
 NVFP4 = Encoding(
     "nvfp4", "e2m1", bits=(4,), groups=(16,), scales=(torch.float8_e4m3fn,), values=E2M1, has_column_scales=True,
-    is_verified=False,
 )  # fmt: skip
