@@ -20,7 +20,6 @@ class Tail(NamedTuple):
     pieces: Any = 0  # of each tile
     steps: Any = 0  # of each piece
     workspace: Any = 0
-    knob: Any = 0
 
 
 class Schedule(NamedTuple):

@@ -28,7 +28,7 @@ class Form:
     chunk: int = 1 << _CHUNK_BITS
     levels: int = _CHUNK_BITS
     warps: int = 4
-    stages: int = 1
+    stages: int = 2
 
 
 def launch(

@@ -4,7 +4,12 @@ import torch
 
 from cutlass_ops.kernels.common.attention.arguments import Features
 from cutlass_ops.kernels.sm90.decode.config import all_specs
-from cutlass_ops.kernels.sm90.gemm.heuristics import all_configs, all_grouped_configs, all_packed_configs
+from cutlass_ops.kernels.sm90.gemm.heuristics import (
+    all_configs,
+    all_grouped_configs,
+    all_packed_configs,
+    all_packed_grouped_configs,
+)
 from cutlass_ops.kernels.sm90.prefill import config as prefill
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -32,6 +37,12 @@ VARIANTS = {
 }  # fmt: skip
 
 PACKED = {f"{config.name}-int{bits}": (config, bits) for config in all_packed_configs() for bits in (4, 8)}
+
+PACKED_GROUPED = {
+    f"{config.name}-{form}": (config, form)
+    for sides, form in ((1, "down"), (2, "up"))
+    for config in all_packed_grouped_configs(sides)
+}
 
 
 def _grouped():

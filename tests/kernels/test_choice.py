@@ -22,9 +22,14 @@ def test_only_tested_configs_are_chosen(m, n, k, promote, sm_count):
 
 @pytest.mark.parametrize(("n", "split_k"), [(1024, 4), (4096, 2), (8192, 1)])
 def test_few_tokens_split_k_until_the_chip_is_full(n, split_k):
-    config = choose(132, Problem(5, n, 4096, False))
+    config = choose(132, Problem(13, n, 4096, False))
 
-    assert (config.swap, config.tile_m, config.split_k) == (True, 8, split_k)
+    assert (config.swap, config.tile_m, config.split_k) == (True, 16, split_k)
+
+
+@pytest.mark.parametrize(("n", "k", "split_k"), [(2560, 9728, 8), (6144, 4096, 3), (3072, 2048, 4), (28672, 4096, 1)])
+def test_the_fewest_tokens_spread_small_ctas_over_all_sms(n, k, split_k):
+    assert choose(132, Problem(1, n, 2 * k, False)).split_k == split_k
 
 
 @given(SIZES, SIZES, SIZES)

@@ -11,10 +11,10 @@ from cutlass_ops.kernels.sm90.gemm.launch import launch
 from cutlass_ops.ops.operator import OPERATORS
 from tests.grouped import check_grouped, grouped_inputs
 from tests.helpers import attention_inputs, check_attention, check_scaled_mm, scaled_mm_inputs
-from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED, PREFILL, VARIANTS
+from tests.kernels.cases import BF16, DECODE, DENSE, E4M3, GROUPED, PACKED, PACKED_GROUPED, PREFILL, VARIANTS
 from tests.layer import check_dual, check_merged, dual_inputs, launching, merged_inputs
 from tests.mixed import check_mixed, mixed_inputs
-from tests.packed import check_fused
+from tests.packed import check_experts, check_fused
 from tests.prefill import check_prefill, prefill_inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
@@ -84,6 +84,16 @@ def test_packed_gated(cuda, config):
     check_fused(cuda, "int4", "gated", **sizes, run=in_config("fused_mixed_mm", config))
 
 
+@pytest.mark.parametrize("kind", ["int4", "mxfp4"])
+@pytest.mark.parametrize("name", PACKED_GROUPED)
+def test_packed_experts(cuda, name, kind):
+    """A cluster that splits K takes one tile, so there must be one for each, even if rows lie past the last group."""
+    config, form = PACKED_GROUPED[name]
+    sizes = (1, 0, 2, 0, 0, 1, 0, 0) if config.split_k > 1 else (1, 0, config.tile_m + 3, 2)
+
+    check_experts(cuda, kind, form, in_config("grouped_mixed_mm", config), sizes=sizes, k=1024)
+
+
 @pytest.mark.parametrize("name", GROUPED)
 def test_grouped(cuda, name):
     config, dtype, promote, fusion = GROUPED[name]
@@ -98,17 +108,17 @@ def test_grouped(cuda, name):
     check_grouped(inputs, run=in_config("grouped_mm", config))
 
 
-_SHARING = [name for name, (config, _) in DENSE.items() if config.handover and not config.read_once]
+_SHARING = [name for name, (config, _) in DENSE.items() if config.handover and config.cluster_n == 2]
 
 
 @pytest.mark.parametrize("name", _SHARING)
 def test_a_shared_last_wave(cuda, name):
     """With several pieces of each tile, and with several for each helper; alone, and after a whole wave."""
-    (config, promote), k = DENSE[name], 128 * 48 + 48
+    (config, promote), k = DENSE[name], 128 * 64 + 48
     resident = torch.cuda.get_device_properties().multi_processor_count // config.cluster
     for waves in (0.15, 0.6, 1.3):
         across = round(waves * resident / 2)
-        assert tail.schedule(2 * across, 49, resident, config.handover).tail.tiles
+        assert tail.schedule(2 * across, 65, resident, config.handover).tail.tiles
         m, n = 2 * config.tile_m * config.cluster_m - 19, across * config.tile_n * config.cluster_n - 8
         inputs = scaled_mm_inputs(m, n, k, cuda, integers=True, bias=BF16, residual=BF16, fast_accum=not promote)
 

@@ -4,6 +4,7 @@ It takes a weight as `[N, K]`, with the first of two codes in a byte's low half,
 """
 
 import copy
+import json
 from functools import partial
 from typing import Any
 
@@ -17,14 +18,23 @@ from cutlass_ops.ops.packed_weight import PackedWeight
 
 def mixed_mm(ours: Calls) -> Baseline:
     a, weight = ours[0].args
-    return Baseline([partial(layer, a) for layer in _layers(weight, len(ours))])
+    return _calls(a, _layers(weight, len(ours)), "dense")
 
 
 def grouped_mm(ours: Calls) -> Baseline:
     """It gets its contiguous layout, which is ours."""
     a, stack, offs = ours[0].args
-    options = {"expert_layout": F.pad(offs, (1, 0)).long(), "compute_config": '{"gemm_type": "grouped_contiguous"}'}
-    return Baseline([partial(layer, a, **options) for layer in _layers(stack, len(ours))])
+    return _calls(a, _layers(stack, len(ours)), "grouped_contiguous", expert_layout=F.pad(offs, (1, 0)).long())
+
+
+def _calls(a: Tensor, layers: list[Any], kind: str, **options: Any) -> Baseline:
+    """It is given its own table's config for these rows. Otherwise it would compile them all."""
+    from humming.tune import get_heuristics_config
+
+    table = get_heuristics_config(layers[0].humming_config, gemm_type=kind)
+    config = next(config for fewest, most, config in table if fewest < len(a) <= most)
+    options |= {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": json.dumps(config)}
+    return Baseline([partial(layer, a, **options) for layer in layers])
 
 
 def _layers(weight: PackedWeight, copies: int) -> list[Any]:

@@ -22,7 +22,7 @@ from cutlass_ops.kernels.runtime.plan import Plan
 
 HALF_TILE_KEYS = 64  # of a bf16 or fp16 cache, on Hopper
 _UNSPLIT_TILES = 2  # Reading this many takes less than combining would.
-_TILES_A_SPLIT = 3  # with a new token to write, or a latent; fewer splits combine sooner
+_TILES_A_SPLIT = 3  # with a new token to write; fewer splits combine sooner
 _TILES_FOR_TWO_CTAS = 16  # per SM; with fewer, the added splits cost more to combine than a second CTA hides
 _TILES_TO_BE_ALONE = 4  # per SM; with fewer, an early start is worth more than an even spread
 _MOST_COMBINING_LOADS = 4  # one after another, by the last CTA; with more, the combine kernel is faster
@@ -93,7 +93,7 @@ def _share_out(
     splits = splits or int(tiles <= _UNSPLIT_TILES)
     sm_count = plan.target.sm_count
     ctas_per_sm = spec.ctas_per_sm if splits or units * tiles >= _TILES_FOR_TWO_CTAS * sm_count else 1
-    most_splits = ceil_div(tiles, _TILES_A_SPLIT) if spec.features.append or spec.features.rope else tiles
+    most_splits = ceil_div(tiles, _TILES_A_SPLIT if spec.features.append else 2 if spec.features.rope else 1)
     ctas = min(sm_count * ctas_per_sm, units * (splits or most_splits))
     records, slots = (ctas, 2 * ctas) if splits == 0 else (0, 0) if splits == 1 else (units, units * splits)
     rounds = ceil_div(splits or min(ceil_div(ctas, units_each), tiles), COMBINED_SPLITS)
@@ -106,7 +106,7 @@ def _share_out(
     own_plan = round_up(partials + slots * spec.rows * (4 * head_size + 16), PLAN_ENTRY_BYTES)
     scratch = plan.empty([own_plan + (0 if is_planned else plan_bytes(lists, keys, spec.tile_keys))], torch.uint8)
     # CTAs that start while the last kernel's are leaving may land two to an SM, unless two do not fit.
-    is_alone = ctas <= sm_count and units * tiles >= _TILES_TO_BE_ALONE * sm_count
+    is_alone = ctas <= sm_count and (units * tiles >= _TILES_TO_BE_ALONE * sm_count or bool(spec.features.append))
     work = Work(
         ctas, splits, 0 if combines else records, scratch, scratch[partials:], plan_heads,
         shared_bytes=max(spec.shared_bytes, is_alone * _SHARED_PER_SM // 2), counters=scratch if combines else 0,

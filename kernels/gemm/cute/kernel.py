@@ -122,14 +122,9 @@ class PersistentGemm:
             with cute.arch.elect_one():
                 cute.arch.mbarrier_arrive_and_expect_tx(pipeline.full(step), self.tma_bytes)
             b.load(tile.n, tile.k + step * tile_k, tile.group, step, pipeline.full(step))
-        early = cutlass.min(steps + (cta.tail.knob >> 16), tile.k_steps)
-        for step in cutlass.range(steps, early, unroll=1):
-            b.prefetch(tile.n, tile.k + step * tile_k, tile.group)
         cute.arch.griddepcontrol_wait()
         for step in cutlass.range(steps, unroll=1):
             a.load(tile.m, tile.k + step * tile_k, tile.group, step, pipeline.full(step))
-        for step in cutlass.range(early, cutlass.min(early + (cta.tail.knob >> 8 & 255), tile.k_steps), unroll=1):
-            b.prefetch(tile.n, tile.k + step * tile_k, tile.group)
         return steps
 
     @cute.jit
@@ -200,7 +195,7 @@ class PersistentGemm:
         shared, block = ptx.shared_base(), cutlass.Uint32(cute.arch.block_idx()[0])
         rank, cluster = Int32(block % config.cluster), Int32(block // config.cluster)
         sizes = config.tile_m, spec.out_tile_n, spec.tile_k
-        tail = Tail(*map(Int32, tail[:4]), tail.workspace, Int32(tail.knob))
+        tail = Tail(*map(Int32, tail[:4]), tail.workspace)
         tiling = Tiling(*sizes, config.cluster_m, config.cluster_n, config.split_k, rank, config.level)
         pipeline = Pipeline(shared + barriers[0], config.stages)
         vectors = Vectors(spec, Pipeline(shared + barriers[1], config.vector_slots), shared)

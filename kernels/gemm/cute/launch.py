@@ -35,7 +35,11 @@ def launch(plan: Plan, request: Request | list[Request], select: Select) -> None
 def tuning_subject(problem: Problem, variant: Variant, widths: tuple[int, ...]) -> dict[str, object]:
     """Returns what a tuning result is kept for. A change here needs a migration of the stored ones."""
     fields = {name: getattr(variant, name) for name in ("form", "a", "b", "epilogue", "gather", "packed")}
-    return {"problem": problem, **fields, "widths": widths if variant.form == Form.MERGED else None}
+    return {
+        "problem": problem._replace(row_tiles=0),
+        **fields,
+        "widths": widths if variant.form == Form.MERGED else None,
+    }
 
 
 def _launch_one(plan: Plan, request: Request, select: Select) -> None:
@@ -50,11 +54,11 @@ def _launch_one(plan: Plan, request: Request, select: Select) -> None:
     (m, n, k), form, groups, sm_count = request.sizes, request.form, request.groups, plan.target.sm_count
     rows = ceil_div(m, groups) if form == Form.RAGGED_M else m
     depth = ceil_div(k, groups) if form == Form.RAGGED_K else k
-    spec = select(_problem(variant, rows, n, depth, groups), variant, request.widths)
+    row_tiles = m if form == Form.RAGGED_M and m <= groups and k_major[0] else 0
+    spec = select(_problem(variant, rows, n, depth, groups)._replace(row_tiles=row_tiles), variant, request.widths)
     tail = Tail()
     if form == Form.RAGGED_M:  # The number of tiles is on the device. This many there can be.
-        tiles = spec.tiles(m, n) + min(groups, m) * spec.tiles(1, n)
-        tiles = min(tiles, m * spec.tiles(1, n)) if spec.k_major[0] else tiles
+        tiles = row_tiles * spec.tiles(1, n) or spec.tiles(m, n) + min(groups, m) * spec.tiles(1, n)
         clusters = tiles if spec.config.split_k > 1 else min(spec.resident_clusters(sm_count), tiles)
     else:
         clusters, tail, _ = spec.schedule(sm_count, groups * sum(spec.tiles(m, width) for width in request.widths), k)

@@ -46,6 +46,7 @@ class Problem(NamedTuple):
     sides: int = 1
     k_major: tuple[bool, ...] = (True, True)
     blockwise: bool = False
+    row_tiles: int = 0  # the most that ragged groups can have together, if that is one for each row
 
 
 class Footprint(NamedTuple):

@@ -52,6 +52,15 @@ class RowPrologue:
         return max(1, min(MAX_ROWS, _RESIDENT_BYTES // (self.k * self.steps[-1].out.itemsize)))
 
     @property
+    def registers(self) -> int:
+        return self.runs * sum(dtype.itemsize for dtype in self.inputs) * RUN // 4
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it fits the registers of a CTA that shares its SM with two others."""
+        return self.runs <= 4 and self.registers <= _MAX_REGISTERS // 3
+
+    @property
     def inputs(self) -> list[torch.dtype]:
         """The dtypes of all that a thread loads."""
         optional = (dtype for step in self.steps for dtype in (step.weight, step.residual))
@@ -61,6 +70,6 @@ class RowPrologue:
 def fits(requests: Sequence[RowRequest]) -> bool:
     """Returns whether a matmul can take these steps. If not, each is a launch of its own."""
     prologue, rows = RowPrologue.of(requests), requests[0].x.shape[0]
-    registers = prologue.runs * sum(dtype.itemsize for dtype in prologue.inputs) * RUN // 4
     is_aligned = prologue.k % 16 == 0 and all(request.is_aligned for request in requests)
-    return is_aligned and rows <= prologue.rows and registers <= _MAX_REGISTERS and prologue.scales != Scales.TENSOR
+    is_small = rows <= prologue.rows and prologue.registers <= _MAX_REGISTERS
+    return is_aligned and is_small and prologue.scales != Scales.TENSOR

@@ -14,7 +14,7 @@ CONSUMER_BARRIER = 1
 _STATS_BYTES = 4 * 16 * 8  # row_max and row_sum for each row of four warps
 _FLAG_BYTES = 16
 _LATENT_BYTES, _ROPE_BYTES, _LATENT_KEYS = 1024, 128, 32
-LATENT_WARP_COLUMNS = 128
+LATENT_WARP_COLUMNS, LATENT_ROWS = 128, 32
 PRODUCTS_BYTES = 4 * 16 * _LATENT_KEYS  # of one warp, on one tile
 
 
@@ -171,7 +171,6 @@ def all_specs(features: Features) -> list[DecodeSpec]:
 
 
 def choose(features: Features, rows: int, copy_bytes: int) -> DecodeSpec:
-    if features.rope:
-        return DecodeSpec(features, 16 if rows <= 16 else 32, 3)
-    smallest = DecodeSpec(features, unit_rows(rows, features.head_size), 2, copy_bytes)
-    return DecodeSpec(features, smallest.rows, 4 if smallest.stage_bytes <= 24 * 1024 else 3, copy_bytes)
+    """More stages than three measured slower, at every head size."""
+    unit = (16 if rows <= 16 else LATENT_ROWS) if features.rope else unit_rows(rows, features.head_size)
+    return DecodeSpec(features, unit, 3, copy_bytes)

@@ -32,8 +32,9 @@ def grouped(problem: Problem, gathers: bool) -> list[GemmConfig]:
     return [heuristics.choose_grouped(each, gathers, may_level) for may_level in (False, True) for each in problems]
 
 
-def packed_grouped(rows: int, sides: int) -> list[GemmConfig]:
-    return [heuristics.choose_packed_grouped(each, sides) for each in (rows // 2, rows, 2 * rows)]
+def packed_grouped(problem: Problem) -> list[GemmConfig]:
+    rows = problem.m // 2, problem.m, 2 * problem.m
+    return [heuristics.choose_packed_grouped(problem._replace(m=each, row_tiles=0)) for each in rows]
 
 
 def packed(m: int, k: int, sides: int = 1) -> list[GemmConfig]:

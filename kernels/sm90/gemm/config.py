@@ -17,7 +17,6 @@ from cutlass_ops.kernels.gemm.cute.spec import (
     SharedPlan,
     TileConfig,
     TileSpec,
-    Variant,
     check_rules,
 )
 from cutlass_ops.kernels.gemm.request import Form
@@ -27,7 +26,6 @@ from cutlass_ops.kernels.sm90 import hardware
 
 MAX_ACCUMULATORS = 208  # registers a thread, out of 232
 _MAX_STREAMING_ROWS = 16
-_HANDOVER_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -69,8 +67,8 @@ class GemmConfig(TileConfig):
 
     @property
     def handover(self) -> float | None:
-        """Larger tiles have more sums, and longer steps too."""
-        return _HANDOVER_STEPS if self.tile_m >= 128 and self.split_k == 1 and self.cluster <= 2 else None
+        """A part of it is latency, which is more steps of a small tile."""
+        return 2 + 2 * 128**2 / (self.tile_m * self.tile_n) if self.tile_m >= 128 and self.split_k == 1 else None
 
     def accumulators(self, promote: bool) -> int:
         """Returns the number of registers that a thread accumulates in."""
@@ -96,13 +94,9 @@ class GemmConfig(TileConfig):
         return SharedPlan(*accumulate(sizes, initial=0))._replace(resident_scales=scales, reduction=reduction)
 
 
-def most_ctas(variant: Variant, config: GemmConfig) -> int:
-    """Returns how many CTAs may share an SM. Widening is hidden only by other warps, so small ones come in threes."""
-    return (
-        3
-        if variant.packed and config.tile_n == MMA_ROWS and config.tile_m <= 16 and not variant.gather
-        else 2 + (config.knob == 3)
-    )
+def most_ctas(config: GemmConfig) -> int:
+    """Returns how many CTAs may share an SM. The smallest have the registers to come in threes."""
+    return 3 if config.tile_m == 8 and config.consumers == 1 else 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +131,7 @@ class GemmSpec(TileSpec):
     @property
     def by_warp(self) -> bool:
         """Whether the warp-level MMA takes the place of WGMMA."""
-        return self.packed is not None and (self.config.tile_m <= 16) != (self.config.knob == 9)
+        return self.packed is not None and self.config.tile_m <= 16
 
     @property
     def can_stream(self) -> bool:
@@ -148,9 +142,9 @@ class GemmSpec(TileSpec):
 
     @property
     def ctas_per_sm(self) -> int:
-        """Two, where registers and shared memory allow: the next kernel can then start beside this one."""
+        """Several, where registers and shared memory allow: the next kernel can then start beside this one."""
         is_light = self.config.accumulators(self.promote) * self.config.consumers <= 128
-        return min(most_ctas(self, self.config), hardware.ctas_that_fit(self.config.shared.end)) if is_light else 1
+        return min(most_ctas(self.config), hardware.ctas_that_fit(self.config.shared.end)) if is_light else 1
 
     def program(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
         from cutlass_ops.kernels.sm90.gemm.kernel import Gemm

@@ -45,11 +45,9 @@ def launch(plan: Plan, request: Request | list[Request], config: GemmConfig | No
 def _select(plan: Plan, config: Any, problem: Problem, variant: Variant, widths: tuple[int, ...]) -> GemmSpec:
     # For these two, the heuristics' config is the only kind that will do.
     if variant.prologue and variant.packed:
-        spec = specify(
-            variant, choose_packed_lean(plan.target.sm_count, 8, problem.n, problem.k_bytes // 2, problem.sides)
-        )
+        spec = specify(variant, choose_packed_lean(plan.target.sm_count, 8, problem.n, problem.k_bytes // 2))
     elif variant.prologue:
-        spec = specify(variant, choose(plan.target.sm_count, problem))
+        spec = specify(variant, choose(plan.target.sm_count, problem, problem.m == 1 and variant.prologue.is_short))
     else:
         spec = _tuned_or_default(plan.target, config, problem, variant, widths)
     streams_packed = bool(variant.packed) and plan.overlap != Overlap.PREFETCH
@@ -61,7 +59,7 @@ def _tuned_or_default(
 ) -> GemmSpec:
     sm_count, (m, n, k_bytes), gathers = target.sm_count, problem[:3], variant.gather is not None
     if variant.packed and variant.form == Form.RAGGED_M:
-        default, to_try = choose_packed_grouped(m, problem.sides), partial(candidates.packed_grouped, m, problem.sides)
+        default, to_try = choose_packed_grouped(problem, sm_count), partial(candidates.packed_grouped, problem)
     elif variant.packed:
         default = choose_packed(sm_count, m, n, k_bytes // 2, problem.sides)
         to_try = partial(candidates.packed, m, k_bytes // 2, problem.sides)
@@ -72,7 +70,7 @@ def _tuned_or_default(
     else:
         # Level tiles have an epilogue for each height, so it must be a short one: staged, and with no activation.
         is_short = variant.aligned_out and variant.epilogue.out.itemsize == 2 and not variant.epilogue.has(Activation)
-        default = choose_grouped(problem, gathers, may_level=is_short and variant.form != Form.RAGGED_K)
+        default = choose_grouped(problem, gathers, is_short and variant.form != Form.RAGGED_K, sm_count)
         to_try = partial(candidates.grouped, problem, gathers)
     subject = cute.tuning_subject(problem, variant, widths)
     return tuned.pick(target, config, default, to_try, partial(specify, variant), kernel="sm90_gemm", **subject)
@@ -82,12 +80,13 @@ def describe(target: Target, **sizes: Any) -> str:
     query = Query(**sizes)
     m, n, promote = query.rows_per_group, query.columns, promotes(query.dtype, query.fast_accum)
     problem = Problem(m, n, query.k * query.dtype.itemsize, promote, query.groups, query.gate_sides)
+    problem = problem._replace(row_tiles=query.m if query.is_grouped and query.m <= query.groups else 0)
     if query.is_grouped and query.bits:
-        config = choose_packed_grouped(m, query.gate_sides)
+        config = choose_packed_grouped(problem, target.sm_count)
     elif query.bits:
         config = choose_packed(target.sm_count, m, n, query.k, query.gate_sides)
     elif query.is_grouped:
-        config = choose_grouped(problem, query.gathers)
+        config = choose_grouped(problem, query.gathers, sm_count=target.sm_count)
     else:
         config = choose(target.sm_count, problem._replace(blockwise=query.blockwise))
     return config.name + "_blockwise" * query.blockwise + query.suffix
@@ -104,8 +103,6 @@ def loses_to_stock(target: Target, **sizes: Any) -> str | None:
                 return "cuBLAS is faster on blockwise scales with more than 512 rows"
             if m >= 4096 and (k >= 8192 or n >= 16384):
                 return "at this size both run into the card's power limit, and stock is a few percent faster"
-            if m > _MANY_ROWS and k >= 16384:
-                return "stock is faster on thousands of rows with so long a K"
             if m > 256 and k % 32:
                 return "stock is faster on many rows that do not start on 32 bytes"
         case "mm" | "merged_mm" if query.dtype.itemsize == 2:

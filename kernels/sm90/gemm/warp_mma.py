@@ -33,7 +33,7 @@ class WarpStage:
 
     def add_to(self, accumulators: list[cute.Tensor]) -> None:
         element, rows = self.widener.element, self._row_fragments()
-        if isinstance(element, Integer) and element.packed.bits == 4 and self.spec.config.knob != 8:
+        if isinstance(element, Integer) and element.packed.bits == 4:
             self._scale_sums(element, accumulators, rows)
             return
         streams = [self.widener.fragments(self.stage, first, block) for block, first in enumerate(self.first_rows)]
