@@ -269,6 +269,14 @@ def copy_async(
     _asm(f"{name} [{{$r0}}], [{{$r1}}], {size}, {{$r2}}, {{$r3}};", [], *operands, when=when)
 
 
+def copy_bulk(destination: Int32, source: Int64, size: int, barrier: cute.Pointer, when: Boolean) -> None:
+    """Copies aligned runs of 16 bytes to shared memory. The barrier's phase waits for them, and counts no arrival."""
+    address = Int32(barrier.toint())
+    _asm(f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [{{$r0}}], {size};", [], address, when=when)
+    name = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    _asm(f"{name} [{{$r0}}], [{{$r1}}], {size}, [{{$r2}}];", [], destination, source, address, when=when)
+
+
 def finish_copies() -> None:
     """Waits for this thread's `copy_async`s, which must land before it exits."""
     cute.arch.cp_async_commit_group()

@@ -27,6 +27,8 @@ class Query:
     gathers: bool = False
     rowwise: bool = False  # whether stock would be given a scale for each row
     stock_is_triton: bool = False
+    has_activation: bool = False  # For these two, stock makes another pass over the result.
+    has_residual: bool = False
 
     @property
     def is_grouped(self) -> bool:

@@ -10,6 +10,7 @@ from cutlass_ops.kernels.runtime.layout import ceil_div
 
 FLAG_BYTES = 128  # after a warp's partial sums
 _MOST_PIECES = 3  # of one tile; its owner adds them one after another
+_MOST_TURNS = 4  # With more, little is saved, and helpers that are a little late hold up every owner.
 
 
 class Tail(NamedTuple):
@@ -39,7 +40,7 @@ def schedule(tiles: int, steps: int, resident: int, handover: float | None) -> S
     for pieces in range(1, _MOST_PIECES + 1):
         turns = ceil_div(shared * pieces, resident - shared)  # of a helper
         length = int((steps - turns * handover) / (turns + pieces))
-        if length > 0:
+        if length > 0 and turns <= _MOST_TURNS:
             clusters = resident if waves > 1 else shared + ceil_div(shared * pieces, turns)
             taken = waves * steps - pieces * (length - handover) + handover
             options.append(Schedule(clusters, Tail(tiles - shared, shared, pieces, length), taken))

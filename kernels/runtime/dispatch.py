@@ -30,6 +30,8 @@ def choose(op: str, target: Target | None, family: str | None = None) -> Choice:
         return Choice(None, "CUTLASS_OPS_KERNELS is reference")
     if target is None:
         return _choose_for_cpu(op, family)
+    if family == "cute" and op in table.TRITON_ONLY:
+        family = "triton"
     reasons, is_unverified = [], False
     for kernels in table.kernels_for(op, target.arch):
         if family not in ("auto", kernels.family):

@@ -21,6 +21,7 @@ MATMULS = ("scaled_mm", "mm", "dual_mm", "merged_mm", "mixed_mm", "grouped_mm", 
 OPS = (*MATMULS, "quantize", "rms_norm", "decode_attention", "attention")
 # What the pass makes of a decode layer on Hopper. On other cards it leaves those graphs as they are.
 FUSED_OPS = ("fused_mm", "fused_decode_attention", "plan_mask", "route_tokens", "fused_grouped_mm")
+TRITON_ONLY = ("gated_delta_step",)  # Its kernel for Hopper is in Triton, whichever family is asked for.
 OLDEST_ARCH = "sm80"
 _FORMS_OF = dict.fromkeys(("fused_mixed_mm", "grouped_mixed_mm"), "mixed_mm")  # They run wherever that op does.
 _MODULES = dict.fromkeys(MATMULS, "gemm.launch") | dict.fromkeys(("quantize", "rms_norm"), "rows.launch")
@@ -67,7 +68,7 @@ BLACKWELL = Kernels(
     needs_verifying=True,
     lacks_forms=OPS,
 )
-PORTABLE = Kernels("portable", "triton", None, (*OPS, "gated_delta_step", "latent_attention"))
+PORTABLE = Kernels("portable", "triton", None, (*OPS, *TRITON_ONLY, "latent_attention"))
 TABLE = (HOPPER, BLACKWELL, PORTABLE)  # the best first
 
 

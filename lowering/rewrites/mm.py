@@ -32,7 +32,9 @@ def route_matmul(node: Node, a: Node, b: Node, epilogue: Epilogue | Skip) -> Rew
     if match_integer_weight(b):
         return Skip("the weight is widened from integers, which Inductor may do inside its own kernel")
     (m, k), (_, n) = hints(value(a).shape), hints(value(b).shape)
-    if reason := routing.why_stock_is_better("mm", device, m=m, n=n, k=k, dtype=dtype):
+    folded = Epilogue(node) if isinstance(epilogue, Skip) else epilogue
+    steps = {"has_activation": folded.activation is not None, "has_residual": folded.residual is not None}
+    if reason := routing.why_stock_is_better("mm", device, m=m, n=n, k=k, dtype=dtype, **steps):
         return Skip(reason)
     if reason := routing.why_copy_is_needed(value(a), value(b)) or routing.why_operand_would_be_stored(node, b):
         return Skip(reason)

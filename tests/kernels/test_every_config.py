@@ -142,6 +142,19 @@ def test_a_shared_last_wave_in_each_variant(cuda, variant):
         check_scaled_mm(scaled_mm_inputs(m, n, k, cuda, integers=True, **options), run=in_config("scaled_mm", config))
 
 
+@pytest.mark.parametrize("name", [name for name, (_, promote) in DENSE.items() if promote and "cluster1x2" in name])
+def test_column_major_scales_come_in_bulk(cuda, name):
+    """With more than 32 steps, shared tiles, and a last tile whose scales are aligned, or are not."""
+    config = DENSE[name][0]
+    for m in (5 * config.tile_m - 4, 2 * config.tile_m - 3):
+        inputs = scaled_mm_inputs(
+            m, 31 * config.tile_n - 8, 128 * 70 + 48, cuda, scale_a="block", scale_b="block", integers=True
+        )
+        inputs["scale_a"] = inputs["scale_a"].T.contiguous().T
+
+        check_scaled_mm(inputs, run=in_config("scaled_mm", config))
+
+
 @pytest.mark.parametrize("name", DECODE)
 def test_decode(cuda, name):
     spec = DECODE[name]

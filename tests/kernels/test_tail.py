@@ -21,6 +21,7 @@ def test_the_owner_keeps_some_of_k_and_the_workspace_is_bounded(steps):
 
 def test_a_long_k_is_shared_and_a_short_one_is_not():
     assert tail.schedule(168, 148, 66, handover=3).steps < 0.91 * 3 * 148
+    assert not tail.schedule(60, 140, 66, handover=3).tail.tiles
     assert tail.schedule(168, 8, 66, handover=3) == (56, tail.Tail(168), 24)
 
 

@@ -20,6 +20,11 @@ from tests.prefill import prefill_inputs
 _BLOCKS = dict(scale_a="block", scale_b="block")
 
 
+def _with_column_major_scales(device):
+    inputs = scaled_mm_inputs(132, 200, 272, device, **_BLOCKS)
+    return inputs | {"scale_a": inputs["scale_a"].T.contiguous().T}
+
+
 def _packed(m, device):
     return public_arguments(mixed_inputs(m, 200, 192, device, group=64, zeros=torch.int8))
 
@@ -59,6 +64,7 @@ FAMILIES = {
     "scaled_mm-unaligned": partial(scaled_mm_inputs, 131, 67, 40, bias=BF16, residual=BF16),
     "scaled_mm-blockwise-few-rows": partial(scaled_mm_inputs, 3, 200, 272, **_BLOCKS),
     "scaled_mm-blockwise": partial(scaled_mm_inputs, 131, 200, 272, **_BLOCKS),
+    "scaled_mm-blockwise-in-bulk": _with_column_major_scales,
     "scaled_mm-int8": partial(scaled_mm_inputs, 3, 72, 272, a=INT8, b=INT8, azp="row"),
     "mm-transposed": partial(mm_inputs, 136, 72, 200, layout="column-row", activation="gelu"),
     "dual_mm": partial(dual_inputs, 33, 72, 136, widths=(72, 1)),

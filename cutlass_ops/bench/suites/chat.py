@@ -25,6 +25,7 @@ REQUESTS = ((1, PROMPT), (1, 37), (1, 700), (1, 2500), (1, 3100), (2, 300), (3, 
 NEW_TOKENS = 128
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
 PROFILED_TOKENS = 16
+COMPILED, _STATIC = "stock_compiled", {"cache_implementation": "static"}
 _SECONDS_A_CALL = 600
 MIXED_REQUESTS = 1000
 _CACHES = "CUTLASS_OPS_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
@@ -168,7 +169,8 @@ class Chat(Case):
     kind = label = "chat"
 
     def compile_jobs(self, harness: Harness) -> Mapping[Hashable, Callable[[], object]]:
-        starts = {_LLAMA: ("cold", "warm"), _DEEP: ("cold",)}.get(self, ("untimed",))
+        kinds = {_LLAMA: ("cold", "warm", COMPILED), _SMALL: ("untimed", COMPILED), _DEEP: ("cold",)}
+        starts = kinds.get(self, ("untimed",))
         return {(self, start): partial(self._set_up, harness, start) for start in starts}
 
     def measure(self, harness: Harness) -> Result:
@@ -193,6 +195,12 @@ class Chat(Case):
         except WorkerError as error:
             return Result(self, failure=str(error))
         result.figures |= {name: {OURS: value} for name, value in figures.items()}
+        try:
+            if self in (_LLAMA, _SMALL):
+                with process(COMPILED) as worker:
+                    result.microseconds[COMPILED] = call(worker, self.time_stock)
+        except WorkerError as error:
+            result.left_out[COMPILED] = str(error)
         return result
 
     def session(self) -> Session:
@@ -201,6 +209,16 @@ class Chat(Case):
     def start(self) -> float:
         _sessions.append(self.session())
         return _sessions[-1].start(*REQUESTS[0])
+
+    def compile_stock(self) -> None:
+        _sessions.append(self.session())
+        _sessions[-1].seconds(*REQUESTS[0], **_STATIC)
+
+    def time_stock(self) -> float:
+        """Returns the microseconds of a token. The cache of the longer call serves the shorter."""
+        session = _sessions[-1]
+        whole, first = (min(session.seconds(*REQUESTS[0], x, **_STATIC) for _ in range(3)) for x in (NEW_TOKENS, 1))
+        return 1e6 * (whole - first) / (NEW_TOKENS - 1)
 
     def time_a_token(self) -> Result:
         first, whole = (_sessions[-1].seconds(*REQUESTS[0], tokens) for tokens in (2, 34))
@@ -224,13 +242,14 @@ class Chat(Case):
         peaks[STOCK] = self.session().peak_mib(2)
         columns = {name: {OURS: value} for name, value in figures.items()} | {"peak_MiB": peaks}
         details = {"stalls": stalls, "kernels": kernels}
-        return Result(self, {OURS: figures["token_us"]}, [STOCK], figures=columns, details=details)
+        return Result(self, {OURS: figures["token_us"]}, [STOCK, COMPILED], figures=columns, details=details)
 
     def _set_up(self, harness: Harness, start: str) -> None:
         caches = {name: str(harness.scratch / self.model / name) for name in _CACHES}
-        environment = {"TORCHINDUCTOR_COMPILE_THREADS": "4"} if start == "untimed" else caches
-        worker = harness.shared[self, start] = harness.start(forced_kernels() | environment)
-        first = self.start if start == "untimed" else _import_libraries
+        environment = caches if start in ("cold", "warm") else {"TORCHINDUCTOR_COMPILE_THREADS": "4"}
+        environment |= {"CUTLASS_OPS_ROUTE": "never"} if start == COMPILED else forced_kernels()
+        worker = harness.shared[self, start] = harness.start(environment)
+        first = {"untimed": self.start, COMPILED: self.compile_stock}.get(start, _import_libraries)
         worker.call(first, timeout=min(_SECONDS_A_CALL, harness.deadline - time.monotonic()))
 
 
@@ -246,6 +265,8 @@ SUITE = Suite(
     "chat",
     f"optimize(model), and then {len(REQUESTS)} requests of {NEW_TOKENS} tokens; the time is a token's",
     [
+        Target("FP8 Llama-3-8B, over stock compiled", [_LLAMA], 1.8),
+        Target("Llama-3.2-1B, over stock compiled", [_SMALL], 1.5),
         Target("a token's time, in % of the GPU's", _ALL, figure="percent_of_GPU", at_most=104),
         Target("µs that sampling adds", _ALL, figure="sampling_adds_us", at_most=60),
         Target("the worst later stall, in ms", _ALL, figure="worst_stall_ms", at_most=1000),

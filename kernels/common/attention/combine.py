@@ -21,7 +21,7 @@ from cutlass_ops.kernels.common.integers import ceil_div
 from cutlass_ops.kernels.common.naming import name_kernel
 
 _WARPS = 4
-_FEW_SPLITS = 8
+_FEW_SPLITS = 4  # A round of loads is as long for missing splits, so few have a shorter one.
 
 
 class Combiner:
@@ -56,8 +56,10 @@ class Combiner:
         cute.arch.griddepcontrol_wait()
         record = self._record(output, record_index)
         row = output.row(unit_at(arguments.sizes, record.unit), row_group * _WARPS + cute.arch.warp_idx())
-        if record.splits > 1:
-            combine_row(output, record, row, column_group, COMBINED_SPLITS if self.has_records else _FEW_SPLITS)
+        if record.splits > _FEW_SPLITS:
+            combine_row(output, record, row, column_group)
+        elif record.splits > 1:
+            combine_row(output, record, row, column_group, _FEW_SPLITS)
 
     def _record(self, output: Output, index: Int32) -> Record:
         if self.has_records:

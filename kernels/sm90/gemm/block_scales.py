@@ -1,12 +1,13 @@
 """Blockwise scales. They travel with the stages, and multiply each stage's accumulator as it is promoted."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.integers import divide
@@ -19,12 +20,15 @@ from cutlass_ops.kernels.gemm.cute.warp_epilogue import position
 from cutlass_ops.kernels.gemm.formats.blockwise import BLOCK
 from cutlass_ops.kernels.sm90.gemm.config import GemmSpec
 
+_MOST_HELD = 6  # scales of a tile's columns, in the registers of a lane
+
 
 @dataclass(frozen=True)
 class BlockScales:
     """A stage has a scale for each row of the tile, and then one for each `scale_span` of its columns.
 
-    They are copied one by one and not by TMA, so any layout will do.
+    Copied one by one they may have any layout, but each such copy holds up the tensor cores: by a tenth in all. So
+    column-major scales of the rows come by the copy engine.
     """
 
     spec: GemmSpec
@@ -34,12 +38,60 @@ class BlockScales:
     @cute.jit
     def load(self, arguments: GemmArguments, tile: Tile, first_step: Int32) -> None:
         """Copies the scales of each of a tile's stages. One warp calls this."""
+        if cutlass.const_expr(self._may_come_in_bulk):
+            if self._is_one_run(arguments, tile):
+                self._load_in_bulk(arguments, tile, first_step)
+            else:
+                self._load_singly(arguments, tile, first_step)
+        else:
+            self._load_singly(arguments, tile, first_step)
+
+    @cute.jit
+    def _load_singly(self, arguments: GemmArguments, tile: Tile, first_step: Int32) -> None:
         rows = self._rows(arguments, tile)
         for i in cutlass.range(tile.k_steps, unroll=1):
             self.pipeline.wait_empty(first_step + i)
-            if (first_step + i < self.pipeline.stages) | (self.spec.config.knob != 1):
-                self._copy(arguments, tile, rows, self._slot(first_step + i), divide(tile.k, BLOCK)[0] + i)
+            self._copy(arguments, tile, rows, self._slot(first_step + i), divide(tile.k, BLOCK)[0] + i)
             cute.arch.cp_async_mbarrier_arrive_noinc(self.pipeline.full(first_step + i))
+
+    @cute.jit
+    def _load_in_bulk(self, arguments: GemmArguments, tile: Tile, first_step: Int32) -> None:
+        """Each lane holds the columns' scales of one of 32 steps, and serves that step."""
+        lane, first_block = cute.arch.lane_idx(), divide(tile.k, BLOCK)[0]
+        for first in cutlass.range(0, tile.k_steps, 32, unroll=1):
+            block = first_block + cutlass.min(first + lane, tile.k_steps - 1)
+            of_columns = self._read_columns(arguments, tile, block)
+            of_rows = arguments.a_scales.at(torch.float32, tile.m, block, tile.group)
+            for i in cutlass.range(cutlass.min(tile.k_steps - first, 32), unroll=1):
+                self.pipeline.wait_empty(first_step + first + i)
+                self._serve(first_step + first + i, of_rows, of_columns, lane == i)
+
+    def _serve(self, step: Int32, of_rows: Int64, of_columns: list[Float32], when: Boolean) -> None:
+        slot, height, full = self._slot(step), self.spec.config.tile_m, self.pipeline.full(step)
+        ptx.copy_bulk(slot, of_rows, 4 * height, full, when)
+        for place, scale in enumerate(of_columns, height):
+            ptx.store_shared(slot + 4 * place, [scale], when=when)
+        cute.arch.mbarrier_arrive(full)
+
+    @property
+    def _may_come_in_bulk(self) -> bool:
+        spec = self.spec
+        return spec.loads_a and not spec.config.swap and spec.config.tile_n // spec.scale_span <= _MOST_HELD
+
+    def _is_one_run(self, arguments: GemmArguments, tile: Tile) -> Boolean:
+        """Returns whether the rows' scales of each step are adjacent, aligned, and all there."""
+        scales = arguments.a_scales
+        starts = scales.at(torch.float32, tile.m, 0, tile.group) | 4 * scales.column_stride
+        return (scales.row_stride == 1) & (starts & 15 == 0) & (tile.m + self.spec.config.tile_m <= tile.m_end)
+
+    def _read_columns(self, arguments: GemmArguments, tile: Tile, block: Int32) -> list[Float32]:
+        places = itertools.product(range(len(arguments.weights)), range(self.spec.out_tile_n // self.spec.scale_span))
+        return [ptx.load(torch.float32, self._of_column(arguments, tile, block, *place)) for place in places]
+
+    def _of_column(self, arguments: GemmArguments, tile: Tile, block: Int32, side: int, place: Int32 | int) -> Int64:
+        before = tile.n_end if side and self.spec.blockwise and self.spec.blockwise.continued else 0
+        column = before + cutlass.min(tile.n + place * self.spec.scale_span, tile.n_end - 1)
+        return arguments.weights[side].scales.at(torch.float32, block, divide(column, BLOCK)[0], tile.group)
 
     def factors(self, step: Int32, first_step: Int32 | int, first_row: Int32) -> list[Float32]:
         """Returns the scale of each of a lane's values in the warp's 16 rows from `first_row`."""
@@ -75,22 +127,15 @@ class BlockScales:
 
     def _copy(self, arguments: GemmArguments, tile: Tile, rows: list[Int32], slot: Int32, block: Int32) -> None:
         spec, lane = self.spec, cute.arch.lane_idx()
-        for first, row in zip(range(0, spec.config.tile_m if spec.config.knob != 2 else 0, 32), rows, strict=False):
+        for first, row in zip(range(0, spec.config.tile_m, 32), rows, strict=False):
             source = arguments.a_scales.at(torch.float32, row, block, tile.group)
             read = Int32(4) if spec.gather is None else ptx.select(row >= 0, Int32(4), 0)
             ptx.copy_async(
                 slot + 4 * (first + lane), source, 4, read, ptx.EVICT_NORMAL, first + lane < spec.config.tile_m
             )
-        for first in range(0, spec.config.tile_m if spec.config.knob == 2 else 0, 128):
-            source = arguments.a_scales.at(
-                torch.float32, cutlass.min(tile.m + first + 4 * lane, tile.m_end - 4), block, tile.group
-            )
-            ptx.copy_async(slot + 4 * (first + 4 * lane), source, 16, Int32(16), ptx.EVICT_NORMAL)
         count = spec.out_tile_n // spec.scale_span
-        for index, weight in enumerate(arguments.weights):
-            before = tile.n_end if index and spec.blockwise and spec.blockwise.continued else 0
+        for index in range(len(arguments.weights)):
             for first in range(0, count, 32):
-                column = before + cutlass.min(tile.n + (first + lane) * spec.scale_span, tile.n_end - 1)
-                source = weight.scales.at(torch.float32, block, divide(column, BLOCK)[0], tile.group)
+                source = self._of_column(arguments, tile, block, index, first + lane)
                 destination = slot + 4 * (spec.config.tile_m + index * count + first + lane)
                 ptx.copy_async(destination, source, 4, Int32(4), ptx.EVICT_NORMAL, first + lane < count)

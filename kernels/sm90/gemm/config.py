@@ -32,8 +32,6 @@ _MAX_STREAMING_ROWS = 16
 class GemmConfig(TileConfig):
     """A config that cannot run is refused when it is made."""
 
-    knob: int = 0
-
     def __post_init__(self) -> None:
         rules = {
             "each consumer needs a multiple of 64 rows": self.rows % (MMA_ROWS * self.tile_warpgroups) == 0,

@@ -124,6 +124,8 @@ def choose_packed_grouped(problem: Problem, sm_count: int = 132) -> GemmConfig:
     if 0 < tiles <= 2 * sm_count:
         is_split = 2 * tiles <= 3 * sm_count and problem.k_bytes >= 4 * MIN_SPLIT_STEPS * packed.TILE_K
         return _lean(8, MMA_ROWS * sides, 3 if is_split and tiles > sm_count else 2, 1 + is_split)
+    if rows <= 2 and sides == 1 and problem.n % 128:
+        return _lean(8, MMA_ROWS, 3)
     if rows <= 4:
         return _lean(8 if rows <= 2 else 16, 128, 2)
     tile_m = next((size for size in TOKEN_TILES[2:] if size >= 2 * rows), 128)
@@ -139,6 +141,7 @@ def all_packed_configs(sides: int = 1) -> list[GemmConfig]:
 
 def all_packed_grouped_configs(sides: int) -> list[GemmConfig]:
     problems = [Problem(2**power, 4096, 4096, False, sides=sides) for power in range(8)]
+    problems += [Problem(1, 2880, 4096, False, sides=sides)]
     problems += [Problem(1, 2048 * sides, 4096, False, sides=sides, row_tiles=tiles) for tiles in (4, 6, 8)]
     return list(dict.fromkeys(map(choose_packed_grouped, problems)))
 

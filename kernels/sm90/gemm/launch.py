@@ -30,6 +30,7 @@ from cutlass_ops.kernels.sm90.gemm.heuristics import (
 from cutlass_ops.kernels.sm90.rows import launch as rows
 
 _MANY_ROWS = 2048
+_HUGE_WEIGHT = 400_000_000
 
 
 def launch(plan: Plan, request: Request | list[Request], config: GemmConfig | None = None) -> None:
@@ -101,10 +102,13 @@ def loses_to_stock(target: Target, **sizes: Any) -> str | None:
         case "scaled_mm" if query.dtype != torch.int8 and not query.stock_is_triton:
             if query.blockwise and m > 512:
                 return "cuBLAS is faster on blockwise scales with more than 512 rows"
-            if m >= 4096 and (k >= 8192 or n >= 16384):
+            if m >= 4 * _MANY_ROWS or (m > _MANY_ROWS and n * k >= _HUGE_WEIGHT):
                 return "at this size both run into the card's power limit, and stock is a few percent faster"
             if m > 256 and k % 32:
                 return "stock is faster on many rows that do not start on 32 bytes"
+        # The pass that stock makes for these costs more than cuBLAS gains, unless K is long.
+        case "mm" if m >= 1024 and ((query.has_activation and k <= 4096) or (query.has_residual and k <= 3072)):
+            return None
         case "mm" | "merged_mm" if query.dtype.itemsize == 2:
             return has_too_many_rows(m)
         # With very many rows the pass over both products that stock needs costs more than cuBLAS gains.
