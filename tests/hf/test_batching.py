@@ -122,6 +122,15 @@ def test_models_and_settings(device, traced, caplog, kind, changes):
     assert_as_close_as_stock(results, stock)
 
 
+def test_the_gpu_has_cleared_the_inputs_before_the_first_batch_is_copied(traced, monkeypatch):
+    events = []
+    kind = continuous_api.ContinuousBatchingManager
+    monkeypatch.setattr(kind, "_create_batch_processor", lambda _: events.append("cleared") or 7, raising=False)
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda _: events.append("waited"))
+    manager = on_our_attention(build("llama", "cpu")).init_continuous_batching(None, settings())
+    assert manager._create_batch_processor() == 7 and events == ["cleared", "waited"]
+
+
 class Launches(TorchDispatchMode):
     """Notes all that a CUDA graph would keep of each op: its name, its tensors' layouts and its other arguments."""
 

@@ -59,6 +59,7 @@ class Starter:
         initialization.resolve_without_hints(resolved)
         config.max_blocks_per_request = 0
         manager = type(model).init_continuous_batching(Served(model), generation_config, config, hints)
+        _wait_after_setting_up(manager, model.device)
         if not _has_window(model.config.get_text_config()):
             manager.continuous_batching_config.max_blocks_per_request = resolved.max_blocks_per_request
         return manager
@@ -79,6 +80,21 @@ class Starter:
         if message not in self._warned:
             self._warned.add(message)
             log.warning("continuous batching %s", message)
+
+
+def _wait_after_setting_up(manager: Any, device: torch.device) -> None:
+    """transformers 5.17 clears its inputs on one stream, and copies the first batch in on another that does not wait.
+
+    On a busy GPU the copy comes first and is wiped. Later releases wait themselves, and have no such method.
+    """
+    if create := getattr(manager, "_create_batch_processor", None):
+
+        def create_and_wait() -> Any:
+            processor = create()
+            torch.get_device_module(device).synchronize(device)
+            return processor
+
+        manager._create_batch_processor = create_and_wait
 
 
 def _has_window(config: Any) -> bool:
