@@ -13,6 +13,7 @@ from cutlass_ops.hf.checkpoints import prepare
 from cutlass_ops.hf.generation import narrowing
 from cutlass_ops.hf.generation.engine import Engine
 from cutlass_ops.hf.generation.passes import PROMPT, STEP
+from cutlass_ops.hf.generation.recurrence import OTHER_RULE
 from cutlass_ops.hf.generation.snapshot import decoder_layers
 from cutlass_ops.hf.loading.repacking import repack
 from cutlass_ops.hf.masks import check_model
@@ -77,6 +78,7 @@ def optimize(model: nn.Module, weights: str | None = None, kv_cache: str | None 
         engine.cache_dtype = narrowing.FP8 if kv_cache == "fp8" and not why_not else None
         if why_not:
             summary.off[_CACHE] = why_not
+    _set_hub_kernels_aside(inner, engine)
     summary.note(PROMPT, "compiled, and replayed if it is short", engine.why_not_compiled(PROMPT))
     summary.note(STEP, "compiled and replayed, on a cache that grows", engine.why_not_compiled(STEP))
     if engine.cache_dtype is not None:
@@ -97,6 +99,17 @@ def optimize(model: nn.Module, weights: str | None = None, kv_cache: str | None 
 def check_cache_choice(kv_cache: object) -> None:
     if kv_cache not in (None, "fp8", "unquantized"):
         raise ValueError(f"kv_cache is {kv_cache!r}; it must be None, 'fp8' or 'unquantized'")
+
+
+def _set_hub_kernels_aside(model: Any, engine: Engine) -> None:
+    """transformers 5.27 loads a model with kernels from the hub, whose code we cannot trace.
+
+    They are put back if we compile no step anyway, or if the model has a scan, such as Mamba's, that needs them.
+    """
+    if hasattr(model, "reset_kernels") and model.use_kernels:
+        model.reset_kernels()
+        if engine.why_not_compiled(STEP) or engine.why_not_compiled(PROMPT) == OTHER_RULE:
+            model.set_use_kernels(True)
 
 
 def _why_no_fp8_cache(model: Any) -> str | None:

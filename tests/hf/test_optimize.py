@@ -13,7 +13,9 @@ import transformers
 import cutlass_ops
 from cutlass_ops.hf.generation import cache, graphs, loop, rehearsal
 from cutlass_ops.hf.generation.library import Library
+from cutlass_ops.kernels.gemm.cute.spec import Problem
 from cutlass_ops.kernels.runtime import overlap
+from cutlass_ops.kernels.sm90.gemm.heuristics import choose_grouped
 from cutlass_ops.lowering import capturable
 from tests.hf import checkpoints
 from tests.hf.generating import (
@@ -224,6 +226,32 @@ def test_the_summary_says_what_is_off_and_why(device, traced):
     want = bart.generate(**inputs(device), max_new_tokens=3)
     assert cutlass_ops.optimize(bart).off["the decode step"] == "it has an encoder"
     assert torch.equal(bart.generate(**inputs(device), max_new_tokens=3), want) and not traced
+
+
+@pytest.mark.skipif(not hasattr(transformers.PreTrainedModel, "reset_kernels"), reason="needs transformers 5.27")
+@pytest.mark.parametrize("kind", ["llama", "jamba"])
+def test_kernels_from_the_hub_give_way_unless_a_scan_needs_them(traced, monkeypatch, kind):
+    mamba = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False}
+    model, restored = stock_model(kind, "cpu", **(mamba if kind == "jamba" else {})), []
+    model.set_use_kernels(True)
+    norm = model.model.layers[0].input_layernorm
+    norm.forward = lambda x: type(norm).forward(norm, x)  # as the hub's kernel is put in on a GPU
+    use = model.set_use_kernels
+    monkeypatch.setattr(type(model), "set_use_kernels", lambda _, value: restored.append(value) or use(value))
+
+    summary = cutlass_ops.optimize(model)
+
+    assert "forward" not in vars(norm) and "the decode step" in summary.on
+    assert restored == [True] * (kind == "jamba") and model.use_kernels == (kind == "jamba")
+
+
+@pytest.mark.parametrize(("experts", "chosen"), [(8, 2), (32, 4), (64, 6), (128, 8), (256, 8)])
+def test_a_rehearsal_meets_the_config_of_any_long_prompt(experts, chosen):
+    def config(tokens):
+        return choose_grouped(Problem(tokens * chosen // experts, 2880, 5760, False, experts))
+
+    rehearsed = {config(sizes["queries"]) for sizes in rehearsal._sizes(False, False, [torch.empty(experts, 2, 2)])}
+    assert {config(tokens) for tokens in (5000, 15000, 100_000)} <= rehearsed
 
 
 def test_a_rehearsal_runs_every_kind_of_layer_and_compiles_nothing_more(monkeypatch):

@@ -23,7 +23,7 @@ from cutlass_ops.ops.delta_rule import delta_rule
 _CHUNKED_RULE = "torch_chunk_gated_delta_rule"
 # transformers sends these to fla or causal-conv1d if they are installed, whose kernels cannot be traced.
 _WITH_KERNELS = (_CHUNKED_RULE, "torch_recurrent_gated_delta_rule", "causal_conv1d_fn", "causal_conv1d_update")
-_OTHER_RULE = "its recurrent layers are neither convolutions nor gated delta rules"
+OTHER_RULE = "its recurrent layers are neither convolutions nor gated delta rules"
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def without_padding(objects: Sequence[object], entry: Any, counts: Tensor) -> It
         for name in ("conv_states", "recurrent_states")
     )
     if rules and not _code_with(_CHUNKED_RULE, objects):
-        raise NotCapturableError(_OTHER_RULE)
+        raise NotCapturableError(OTHER_RULE)
 
     def rule(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         rules.pop()
@@ -67,7 +67,7 @@ def without_padding(objects: Sequence[object], entry: Any, counts: Tensor) -> It
             stack.enter_context(_replaced(code, _CHUNKED_RULE, rule))
         yield
     if convolutions or rules:
-        raise NotCapturableError(_OTHER_RULE)
+        raise NotCapturableError(OTHER_RULE)
 
 
 class _WrittenOutConvolution(TorchFunctionMode):

@@ -18,12 +18,14 @@ _BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _SLOTS, _MOST_SLOTS = (2304, 8192, 256), 20_000  # of one sequence, and of the batch
 # The first is also the size on which Inductor tunes its own kernels.
 _PROMPTS = (2048, 32, 64, 128, *range(256, 1024, 64), *range(1024, 4097, 128))
+# Large groups of rows have configs of their own, which only a long prompt reaches when there are many experts.
+_TOKENS_AN_EXPERT, _LONGEST_PROMPT = 256, 32768
 
 
 def finish(program: Program, piece: Piece, weights: list[list[Tensor]], want: Callable[[set[Any]], None]) -> None:
     """Compiles the piece, and runs it on zeros at each size. Its CuTe kernels are not launched, but given to `want`."""
     own = dict(zip([*program.layers, program.exit], weights, strict=True)).get(piece)
-    all_sizes = [] if own is None else list(_sizes(program.form.is_step, piece is program.exit))
+    all_sizes = [] if own is None else list(_sizes(program.form.is_step, piece is program.exit, own))
     start, stop = piece.weights.start, piece.weights.stop
 
     def rehearse(trace: Trace) -> None:
@@ -52,12 +54,15 @@ def load_sampling(logits: Spec) -> None:
         sampling.choose(scores, sampling.State(scores.new_zeros(1, dtype=torch.int64), **tensors), draws)
 
 
-def _sizes(is_step: bool, is_head: bool) -> Iterator[Sizes]:
+def _sizes(is_step: bool, is_head: bool, weights: list[Tensor]) -> Iterator[Sizes]:
     if is_step or is_head:
         caches = [(batch, slots) for batch in _BATCHES for slots in _SLOTS if batch * slots <= _MOST_SLOTS]
         yield from ({"batch": x, "queries": 1, "slots": y} for x, y in caches if y == _SLOTS[-1] or not is_head)
     else:
-        yield from ({"batch": 1, "queries": queries, "slots": queries} for queries in _PROMPTS)
+        experts = max((len(weight) for weight in weights if weight.ndim >= 3 and weight.shape[1] > 1), default=0)
+        longest = min(_TOKENS_AN_EXPERT * experts, _LONGEST_PROMPT)
+        prompts = (*_PROMPTS, longest) if longest > _PROMPTS[-1] else _PROMPTS
+        yield from ({"batch": 1, "queries": queries, "slots": queries} for queries in prompts)
 
 
 def _filled(spec: Spec, sizes: Sizes) -> Tensor:
