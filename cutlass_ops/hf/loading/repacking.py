@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from cutlass_ops.hf import adapters
 from cutlass_ops.hf.layers import Quantized, linear_sizes, set_linear
+from cutlass_ops.hf.loading import torchao_int4
 from cutlass_ops.hf.loading.quantizer import mark_as_ours
 from cutlass_ops.hf.loading.readers import compressed_tensors, gptq, method_of, reader_for
 from cutlass_ops.hf.loading.settings import Settings
@@ -25,16 +26,9 @@ _PROBE_ROWS, _PROBE_TOLERANCE = 4, 2**-6
 
 def repack(model: Any) -> str | None:
     """Gives the layers packed weights, one at a time and in place. Returns why any such layer was left, or None."""
-    config = getattr(model.config, "quantization_config", None)
-    if config is None:
-        return None
-    settings = Settings(config.to_dict() if hasattr(config, "to_dict") else config)
-    method, modules = method_of(settings), dict(model.named_modules())
-    if method not in ("compressed-tensors", "gptq", "awq"):
-        return None
-    find = _compressed_layers if method == "compressed-tensors" else _probed_layers
+    modules = dict(model.named_modules())
     try:
-        for name, quantized in find(modules, settings, model.dtype):
+        for name, quantized in _layers(model, modules):
             mark_as_ours(model)
             set_linear(modules[name], quantized)
             parent, _, attribute = name.rpartition(".")
@@ -42,6 +36,16 @@ def repack(model: Any) -> str | None:
     except ValueError as error:
         return str(error)
     return None
+
+
+def _layers(model: Any, modules: dict[str, Any]) -> Iterator[tuple[str, Quantized]]:
+    config = getattr(model.config, "quantization_config", None)
+    settings = None if config is None else Settings(config.to_dict() if hasattr(config, "to_dict") else config)
+    if settings is not None and method_of(settings) == "compressed-tensors":
+        return _compressed_layers(modules, settings, model.dtype)
+    if settings is not None and method_of(settings) in ("gptq", "awq"):
+        return _probed_layers(modules, settings, model.dtype)
+    return torchao_int4.layers(modules)  # `quantize_` leaves no config.
 
 
 def _compressed_layers(
