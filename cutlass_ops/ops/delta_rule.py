@@ -24,7 +24,7 @@ def delta_rule(
     if v.is_cuda or machine.interprets_triton():
         from cutlass_ops.kernels.portable import delta_rule
 
-        delta_rule.launch(*inputs, state, out, exact)  # type: ignore[call-arg]
+        delta_rule.launch(*inputs, state, out, exact)  # type: ignore[call-arg, arg-type]
     else:
         _reference(*inputs, state, out)  # type: ignore[call-arg]
     return out, state

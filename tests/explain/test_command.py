@@ -254,8 +254,8 @@ def test_model_that_optimize_does_not_compile_says_so(tmp_path, default_route, m
 def test_prefill_gives_each_plain_matmul_its_line(llama, default_route):
     result = run(llama, "--target", "sm90", "--tokens", 2048, "--layers", 1)
 
-    (down,) = (row for row in rows(result) if row[:2] == ["1", "aten.mm"] and "model.layers.0.mlp.down_proj" in row)
-    assert down[2].startswith("modeling_llama.py:") and "the prompt's pass after optimize" in result.stdout
+    (plain,) = (row for row in rows(result) if row[:2] == ["1", "aten.mm"] and "model.layers.0.self_attn.q_proj" in row)
+    assert plain[2].startswith("modeling_llama.py:") and "the prompt's pass after optimize" in result.stdout
     assert "layers.1" not in result.stdout and "q[1, 4, 2048, 64]" in result.stdout
 
 

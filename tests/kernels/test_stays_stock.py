@@ -13,10 +13,21 @@ def stays(op, **problem):
 
 @pytest.mark.parametrize(
     ("m", "n", "k", "expected"),
-    [(3000, 3584, 18944, False), (5000, 37888, 3584, False), (8192, 4096, 14336, True), (3000, 57344, 8192, True)],
+    [(3000, 3584, 18944, False), (5000, 37888, 3584, False), (8192, 4096, 14336, True), (3000, 51200, 5120, True)],
 )
 def test_rowwise_fp8(m, n, k, expected):
-    assert stays("scaled_mm", m=m, n=n, k=k, dtype=torch.float8_e4m3fn) == expected
+    assert stays("scaled_mm", m=m, n=n, k=k, dtype=torch.float8_e4m3fn, rowwise=True) == expected
+
+
+def test_tensorwise_fp8():
+    assert [stays("scaled_mm", m=m, n=8192, k=8192, dtype=torch.float8_e4m3fn) for m in (1024, 4096)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "expected"), [(256, 4096, False), (700, 14336, True), (4096, 5120, True), (4096, 6144, False)]
+)
+def test_blockwise_fp8(m, n, expected):
+    assert stays("scaled_mm", m=m, n=n, k=4096, dtype=torch.float8_e4m3fn, blockwise=True) == expected
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ FAMILIES = {
     "scaled_mm-few-rows": partial(scaled_mm_inputs, 33, 4100, 272, bias=BF16, residual=BF16),
     "scaled_mm-many-rows-split-k": partial(scaled_mm_inputs, 129, 520, 2064, bias=BF16, residual=BF16),
     "scaled_mm-ping-pong": partial(scaled_mm_inputs, 1000, 4104, 144, bias=BF16, residual=BF16, fast_accum=True),
-    "scaled_mm-shared-tail": partial(scaled_mm_inputs, 700, 3000, 8208, bias=BF16, residual=BF16, integers=True),
+    "scaled_mm-shared-tail": partial(scaled_mm_inputs, 300, 3000, 8208, bias=BF16, residual=BF16, integers=True),
     "scaled_mm-unaligned": partial(scaled_mm_inputs, 131, 67, 40, bias=BF16, residual=BF16),
     "scaled_mm-blockwise-few-rows": partial(scaled_mm_inputs, 3, 200, 272, **_BLOCKS),
     "scaled_mm-blockwise": partial(scaled_mm_inputs, 131, 200, 272, **_BLOCKS),

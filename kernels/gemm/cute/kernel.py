@@ -195,7 +195,7 @@ class PersistentGemm:
         shared, block = ptx.shared_base(), cutlass.Uint32(cute.arch.block_idx()[0])
         rank, cluster = Int32(block % config.cluster), Int32(block // config.cluster)
         sizes = config.tile_m, spec.out_tile_n, spec.tile_k
-        tail = Tail(*map(Int32, tail[:4]), tail.workspace)
+        tail = Tail._make([*map(Int32, tail[:4]), tail.workspace])
         tiling = Tiling(*sizes, config.cluster_m, config.cluster_n, config.split_k, rank, config.level)
         pipeline = Pipeline(shared + barriers[0], config.stages)
         vectors = Vectors(spec, Pipeline(shared + barriers[1], config.vector_slots), shared)

@@ -249,7 +249,8 @@ class TileSpec(Variant):
         config = self.config
         rules = {
             "K is split only if the host can bound the tiles": config.split_k == 1
-            or self.form in (*KNOWN_SIZES, Form.RAGGED_M),
+            or self.form in KNOWN_SIZES
+            or (self.form is Form.RAGGED_M and self.packed is not None),
             "gathered rows are K-major, at most 128, and not shared": self.gather is None
             or (self.k_major[0] and config.tile_m <= 128 and config.cluster_n == 1),
             "its footprint is that of another variant": config.footprint == self.footprint,

@@ -30,7 +30,7 @@ from cutlass_ops.kernels.sm90.gemm.heuristics import (
 from cutlass_ops.kernels.sm90.rows import launch as rows
 
 _MANY_ROWS = 2048
-_HUGE_WEIGHT = 400_000_000
+_HUGE_WEIGHT = 250_000_000
 
 
 def launch(plan: Plan, request: Request | list[Request], config: GemmConfig | None = None) -> None:
@@ -100,9 +100,10 @@ def loses_to_stock(target: Target, **sizes: Any) -> str | None:
         case "dual_mm" | "merged_mm" | "fused_mixed_mm" if query.bits:
             return f"packed weights are fused for up to {TOKEN_TILES[-1]} rows" if m > TOKEN_TILES[-1] else None
         case "scaled_mm" if query.dtype != torch.int8 and not query.stock_is_triton:
-            if query.blockwise and m > 512:
-                return "cuBLAS is faster on blockwise scales with more than 512 rows"
-            if m >= 4 * _MANY_ROWS or (m > _MANY_ROWS and n * k >= _HUGE_WEIGHT):
+            if query.blockwise and m > 512 and (m < _MANY_ROWS or n <= 5120):
+                return "on blockwise scales cuBLAS is as fast from 512 rows, unless rows and columns are both many"
+            is_huge = n * k >= _HUGE_WEIGHT or (k >= 8192 and not (query.rowwise or query.blockwise))
+            if m >= 4 * _MANY_ROWS or (m > _MANY_ROWS and is_huge):
                 return "at this size both run into the card's power limit, and stock is a few percent faster"
             if m > 256 and k % 32:
                 return "stock is faster on many rows that do not start on 32 bytes"
