@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import re
+import runpy
 import shlex
 
 import pytest
@@ -12,6 +13,7 @@ import typer
 
 import cutlass_ops
 from cutlass_ops import cli, settings
+from cutlass_ops.bench import saved
 from cutlass_ops.bench.suites import SUITES
 from tests.helpers import kernels_launched
 from tests.hf import packed_checkpoints
@@ -165,6 +167,14 @@ def test_batching(given, untraced):
 def test_timing(cuda):
     microseconds = run(staged("timing"))["microseconds"]
     assert microseconds.keys() == {"ours", "torch"} and min(microseconds.values()) > 0
+
+
+def test_the_figures_are_those_of_the_saved_run():
+    figures = runpy.run_path(str(ROOT / "scripts/figures.py"))
+    for page in figures["PAGES"]:
+        assert "<!-- end -->" in page.read_text() and figures["filled"](page.read_text()) == page.read_text()
+    run = saved.read([figures["RESULTS"]], list(SUITES.values()))
+    assert not run.unknown and not any(result.failure for result in run.results.values())
 
 
 def test_the_commands_parse():

@@ -13,7 +13,7 @@ from cutlass_ops.utils.files import write_atomically
 # By suffix. Without these entries, the same results give the same bytes.
 FORMATS: dict[str, dict[str, None]] = {".svg": {"Date": None, "Creator": None}, ".png": {"Software": None}}
 
-_FIRST = ("generate", "model", "prefill")
+_FIRST = ("chat", "generate", "model", "prefill")
 _FASTER, _SLOWER, _INK, _FAINT = "#2f7fd8", "#d1600f", "#1f2328", "#59636e"
 _STYLE = {
     "svg.fonttype": "none",

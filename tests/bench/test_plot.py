@@ -108,8 +108,8 @@ def test_every_suite_has_bars_of_speed_over_a_baseline_alone_in_a_small_and_repe
     assert Path("a.svg").stat().st_size < 60_000
     assert {text for text in texts("a.svg") if re.match(r"\d+\.\d\d×", text)} == {"1.25×"}
     names = [text for text in texts("a.svg") if text in SUITES]
-    assert names[:3] == ["generate", "model", "prefill"]
-    assert set(SUITES) - set(names) == {"chat", "packed", "checkpoints", "latent"}  # No goal is over these baselines.
+    assert names[:4] == ["chat", "generate", "model", "prefill"]
+    assert set(SUITES) - set(names) == {"packed", "checkpoints", "latent"}  # No goal is over these baselines.
 
 
 @draws

@@ -215,7 +215,7 @@ FMHA = Suite(
         Target("other head sizes", _HEAD_SIZES),
         Target("GQA, causal", _vary([_CAUSAL_GQA], "length", 512, 2048, 8192)),
         Target("few queries", _SHORT),
-        Target("17 to 256 queries on a long prefix, with FlashInfer among the baselines", _LONG_PREFIXES, 1.1),
+        Target("17 to 256 queries on a long prefix", _LONG_PREFIXES, 1.1),
         Target("a padded causal mask", _vary(_PADDED, "padding", 0.125)),
         Target("a cached prefix, dense and paged", _vary([_PREFIX], "page", None, 16, 256)),
         Target("dropout without a bias", [Fmha(2, 2048, causal=True, dropout=0.1)]),

@@ -119,7 +119,7 @@ _FUSED = [Experts(*QWEN_UP, count, mode, "fused") for mode in ("fast", "bf16") f
 
 SUITE = Suite(
     "grouped",
-    "grouped_mm against torch._scaled_grouped_mm, or in bf16 the faster of torch._grouped_mm and QuACK",
+    "grouped_mm against torch._scaled_grouped_mm, or in bf16 torch._grouped_mm and, if it is there, QuACK",
     [
         Target("FP8, decode", _stacked(TOKENS[:2], "fast", "exact"), 1.22),
         Target("FP8, prefill, fast", _stacked(TOKENS[2:], "fast"), 1.35),

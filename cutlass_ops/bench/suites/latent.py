@@ -64,8 +64,8 @@ SUITE = Suite(
     "latent_attention against two batched matmuls and a softmax; bf16, keys of 512 + 64, by default 16 heads",
     [
         Target("dense and paged", _BATCH),
-        Target("the same, over a bare read", _BATCH, 2.8 / 3.1, versus=FLOOR),  # in TB/s on an H100
-        Target("the same, over FlashInfer", _BATCH, 1.0, versus=FLASHINFER),
+        Target("16 heads, over a bare read", _BATCH, 2.8 / 3.1, versus=FLOOR),  # in TB/s on an H100
+        Target("16 heads, over FlashInfer", _BATCH, 1.0, versus=FLASHINFER),
         Target("one sequence", [Latent(1, 2048), Latent(1, 32768)]),
         Target("more heads", [Latent(64, 4096, heads) for heads in (32, 64, 128)]),
     ],
