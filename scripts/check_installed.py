@@ -15,6 +15,21 @@ with torch.no_grad():
     torch.testing.assert_close(torch.compile(layer)(x, w), layer(x, w))
 """
 
+OPTIMIZED = """
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import cutlass_ops
+
+name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16), AutoTokenizer.from_pretrained(name)
+summary = cutlass_ops.optimize(model)
+assert not summary.off, summary
+with cutlass_ops.record() as report:
+    tokens = model.generate(**tokenizer("The capital of France is", return_tensors="pt"), max_new_tokens=4)
+assert "Paris" in tokenizer.decode(tokens[0]) and report.rewrites
+"""
+
 
 def run_with_the_variable(script: str) -> str:
     settings = {"CUTLASS_OPS": "1", "CUTLASS_OPS_ROUTE": "always", "TORCH_LOGS": "output_code"}
@@ -29,6 +44,11 @@ def check_the_variable() -> None:
     log = run_with_the_variable("import torch")
     assert log.count("no graph reached") == 1, log
     print("CUTLASS_OPS=1 routes a script that does not import cutlass_ops, and warns where no graph came.")
+
+
+def optimize_a_pretrained_model() -> None:
+    subprocess.run([sys.executable, "-c", OPTIMIZED], env=os.environ | {"CUTLASS_OPS_ROUTE": "always"}, check=True)
+    print("optimize compiles SmolLM2, which then answers rightly.")
 
 
 def compile_a_kernel_of_each_family() -> None:
@@ -47,4 +67,5 @@ def compile_a_kernel_of_each_family() -> None:
 
 if __name__ == "__main__":
     check_the_variable()
+    optimize_a_pretrained_model()
     compile_a_kernel_of_each_family()

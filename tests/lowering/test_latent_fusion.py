@@ -174,7 +174,7 @@ def test_on_an_h100_nothing_of_the_caches_length_is_allocated(default_route):
     report = cutlass_ops.explain(step, *step_inputs(), target="sm90")
 
     assert routed(report) == [("latent_attention", "up-projection", "bool mask")] and not report.skipped
-    assert report.rewrites[0].kernel.startswith("portable_latent")
+    assert report.rewrites[0].kernel == "sm90_decode_16x512_latent"
     assert allocations(report) == [f"(2, {HEADS}, 1, {VALUES})"]
 
 

@@ -88,7 +88,7 @@ def test_each_kernel_is_asked(kernels):
 
     del kernels.asked["scaled_mm"]
     assert kernels.asked == {
-        "mm": dict(op="mm", m=8, n=16, k=64, dtype=BF16),
+        "mm": dict(op="mm", m=8, n=16, k=64, dtype=BF16, has_activation=False, has_residual=False),
         "dual_mm": dict(op="dual_mm", m=8, n=64, k=64, dtype=E4M3, fast_accum=False),
         "merged_mm": dict(op="merged_mm", m=8, ns=(64, 64), k=64, dtype=E4M3, fast_accum=False),
         "quantize": dict(m=8, k=64, granularity="row", norm=True),

@@ -37,7 +37,8 @@ def memory_in_use():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_hoppers_launchers_take_each_family(family):
+def test_hoppers_launchers_take_each_family(family, monkeypatch):
+    monkeypatch.setattr("cutlass_ops.kernels.portable.program.run", lambda *_: None)  # a latent's projections
     with launches_on() as specs:
         call_of(family, "cpu")()
 
