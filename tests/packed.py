@@ -196,4 +196,5 @@ def check_combined(device, kind, sizes, choices, n=288, k=384):
     inputs |= {"b": stack.pop("data"), "scale_b": stack.pop("scales"), **stack}
     inputs |= {"places": places.to(device), "weights": weights.to(device), "residual": residual.to(device)}
     expected = Expected(terms.sum(1) + residual, slack.abs().sum(1) + FP32_STEPS * residual.abs())
-    judge(fused_grouped_mm.OPERATOR.run_into, expected, **inputs)
+    for overlap in ("", "stream"):
+        judge(fused_grouped_mm.OPERATOR.run_into, expected, **inputs, overlap=overlap)

@@ -28,7 +28,7 @@ class Counter:
 
     def peek(self) -> Int64:
         """Starts the load that `open` needs."""
-        return ptx.load_relaxed(self.address, when=self.is_leader)
+        return ptx.load_relaxed(Int64, self.address, when=self.is_leader)
 
     def open(self, seen: Int64) -> None:
         ptx.compare_and_swap(self.address, seen, Int64(_TAG), when=self.is_leader & (seen & ~_COUNT_MASK != _TAG))

@@ -16,6 +16,7 @@ from cutlass_ops.kernels.common.dtypes import dsl_type
 # Policies for the L2, as createpolicy.fractional gives them.
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+QUAD_BYTES = 32 * 16  # four registers of every lane
 
 
 def _asm(code: str, results: Sequence[Any], *operands: Any, when: Boolean | None = None) -> Any:
@@ -196,9 +197,9 @@ def increment(address: Int64) -> Int32:
     return _asm("atom.relaxed.gpu.global.add.u32 {$w0}, [{$r0}], 1;", [Int32], address)
 
 
-def load_relaxed(address: Int64, when: Boolean) -> Int64:
-    """Loads 64 bits that other CTAs may be writing. Where `when` is false, the value is undefined."""
-    return _asm("ld.relaxed.gpu.global.b64 {$w0}, [{$r0}];", [Int64], address, when=when)
+def load_relaxed(kind: Any, address: Int64, when: Boolean) -> Any:
+    """Loads an integer from the L2, where other CTAs write. Where `when` is false, the value is undefined."""
+    return _asm(f"ld.relaxed.gpu.global.b{kind.width} {{$w0}}, [{{$r0}}];", [kind], address, when=when)
 
 
 def store_release(address: Int64, value: Int64, when: Boolean) -> None:

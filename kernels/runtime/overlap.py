@@ -1,7 +1,8 @@
 """How far a compiled graph's matmul may run ahead of the kernels before it.
 
 Our kernels let the next one start before they themselves have waited, so any number of them may be in flight. A weight
-is safe to read early only if the graph never writes it, and a fence has passed since whatever did.
+is safe to read early only if the graph never writes it, and a fence has passed since whatever did. A grouped
+matmul finds its weights by offsets that the graph does write, so it needs a fence after those too.
 """
 
 import enum
@@ -20,7 +21,8 @@ class Overlap(enum.IntEnum):
 
 def resolve(name: str) -> Overlap:
     """Returns the overlap that a wrapper names, for a matmul whose weights its graph does not write."""
-    return Overlap.FENCE if name == "fence" and not _is_fenced.get() else Overlap.STREAM
+    is_fence = name == "fence_offsets" or (name == "fence" and not _is_fenced.get())
+    return Overlap.FENCE if is_fence else Overlap.STREAM
 
 
 @contextmanager

@@ -72,12 +72,21 @@ class _KernelCall(ir.ExternKernelOut):
             self.mutation_outputs.append(ir.MutationOutput(ir.NoneLayout(device=layout.device), tensor, self))
 
         self.weights = [tensor for key in weights for tensor in realized.get(key, ())]
+        node = V.graph.current_node
+        # One node has one value, even if its buffer is written again.
+        self.offsets = [
+            (name_arguments(node.target, node.args, node.kwargs)["offs"], x) for x in realized.get("offs", ())
+        ]
 
     def codegen(self, wrapper: Any) -> None:
-        """The first matmul whose weights the graph never writes is its fence, and the later ones stream theirs."""
+        """The first matmul whose weights the graph never writes is its fence, and the later ones stream theirs.
+
+        The grouped matmuls that share offsets have a fence of their own.
+        """
         if self.weights and all(map(_is_never_written, self.weights)):
-            first = vars(wrapper).setdefault("cutlass_ops_fences", {}).setdefault(V.graph, self)
-            self.kwargs["overlap"] = "fence" if first is self else "stream"
+            key = V.graph, *((node, tensor.get_name()) for node, tensor in self.offsets)
+            first = vars(wrapper).setdefault("cutlass_ops_fences", {}).setdefault(key, self)
+            self.kwargs["overlap"] = "stream" if first is not self else "fence_offsets" if self.offsets else "fence"
         super().codegen(wrapper)
 
     def codegen_args(self) -> list[str]:

@@ -10,10 +10,9 @@ from cutlass_ops.ops import fused_grouped_mm
 
 def _lower(given: dict[str, Any]) -> Any:
     operands = {name: with_innermost(given[name], 1) for name in ("a", "residual") if given[name] is not None}
-    weights = (
-        by_rows(given, ("b", "scale_b", "zeros")) if given["bits"] else given | {"b": in_fast_layout(given["b"], -2)}
-    )
-    return call_kernel(fused_grouped_mm.OPERATOR, weights | operands)
+    weights = ("b", "scale_b", "zeros") if given["bits"] else ("b",)
+    given = by_rows(given, weights) if given["bits"] else given | {"b": in_fast_layout(given["b"], -2)}
+    return call_kernel(fused_grouped_mm.OPERATOR, given | operands, weights=weights)
 
 
 def _problem(given: dict[str, Any]) -> dict[str, object]:

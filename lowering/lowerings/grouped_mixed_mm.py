@@ -3,13 +3,13 @@
 from typing import Any
 
 from cutlass_ops.lowering.lowerings.extern import Lowering, call_kernel
-from cutlass_ops.lowering.lowerings.mixed_mm import by_rows
+from cutlass_ops.lowering.lowerings.mixed_mm import WEIGHTS, by_rows
 from cutlass_ops.lowering.nodes import hint, hints
 from cutlass_ops.ops import grouped_mixed_mm
 
 
 def _lower(given: dict[str, Any]) -> Any:
-    return call_kernel(grouped_mixed_mm.OPERATOR, by_rows(given))
+    return call_kernel(grouped_mixed_mm.OPERATOR, by_rows(given), weights=WEIGHTS)
 
 
 def problem(given: dict[str, Any]) -> dict[str, object]:

@@ -15,7 +15,8 @@ def _lower(given: dict[str, Any]) -> Any:
     (layout,) = result_layouts()
     if V.graph.current_node.meta.get(PADS_ROWS):
         layout = padded_layout(layout.device, layout.dtype, layout.size)
-    return call_kernel(grouped_mm.OPERATOR, given | {"a": a, "b": in_fast_layout(given["b"], -2)}, [layout], ["b"])
+    weights = ["b"] if len(given["b"].get_size()) == 3 else []  # With groups of columns, the operands change places.
+    return call_kernel(grouped_mm.OPERATOR, given | {"a": a, "b": in_fast_layout(given["b"], -2)}, [layout], weights)
 
 
 def problem(given: dict[str, Any]) -> dict[str, object]:

@@ -168,7 +168,7 @@ def test_the_check_mode_covers_the_fused_calls(device):
 @pytest.mark.gpu
 @pytest.mark.hopper
 def test_ten_thousand_replays_give_the_same_bits(cuda):
-    """Two choices take turns, so the last matmul's guess of its experts is always stale."""
+    """Two choices take turns, so offsets that the last matmul read too early would be stale."""
     x, _, _, logits, bias = block_inputs(3, cuda)
     x, gate_up, down = half(3, 1024).cuda(), half(E, 1024, 1024).cuda() / 4, half(E, 1024, 512).cuda() / 4
     step = torch.compile(partial(block, softmax_first, experts.sorted_experts), backend="cutlass_ops")

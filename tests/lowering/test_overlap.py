@@ -12,6 +12,7 @@ import cutlass_ops
 from cutlass_ops.kernels.runtime import overlap
 from cutlass_ops.kernels.runtime.overlap import Overlap
 from cutlass_ops.ops.mm import OPERATOR as MM
+from tests import fused
 from tests.helpers import BF16, capture, same_bits, scaled_mm_inputs
 from tests.kernels.dry_run import launches_on
 from tests.lowering.helpers import compile_and_run, half, kernel_calls, worst_row_error
@@ -40,8 +41,15 @@ def step(x, first, second, cache):
     return F.linear(out.float().softmax(-1).to(BF16), second)
 
 
-def overlaps(function, target="sm90"):
-    report = cutlass_ops.explain(function, half(2, 64), *(half(64, 64) for _ in range(3)), target=target)
+def experts(x, first, second, third, offs, moved=lambda offs: offs):
+    def product(x, weight, offs):
+        return torch._grouped_mm(x, weight.view(-1, 64, 64).mT, offs=offs)
+
+    return product(product(product(x, first, offs), second, later := moved(offs)), third, later)
+
+
+def overlaps(function, target="sm90", *more):
+    report = cutlass_ops.explain(function, half(2, 64), *(half(64, 64) for _ in range(3)), *more, target=target)
     return ["".join(re.findall(r"overlap='(\w+)'", call)) for call in kernel_calls(report)]
 
 
@@ -62,6 +70,20 @@ def test_the_first_matmul_is_a_fence_and_the_others_stream():
 def test_a_weight_that_the_graph_writes_or_computes_is_not_streamed():
     assert overlaps(writes_a_weight) == ["fence", "", "stream"]
     assert overlaps(computes_a_weight) == ["fence", "stream", "", "stream"]
+
+
+@pytest.mark.parametrize(
+    ("moved", "second"),
+    [
+        (lambda offs: offs, "stream"),
+        (lambda offs: offs - 1, "fence_offsets"),
+        (lambda offs: offs.sub_(1), "fence_offsets"),
+    ],
+    ids=["the same", "new ones", "written in place"],
+)
+def test_experts_stream_only_behind_a_fence_on_their_own_offsets(moved, second):
+    found = overlaps(partial(experts, moved=moved), "sm90", torch.tensor([2], dtype=torch.int32))
+    assert found == ["fence_offsets", second, "stream"]
 
 
 @torch.library.custom_op("overlap_test::refill", mutates_args=["weight"])
@@ -107,7 +129,8 @@ def test_the_launch_gets_the_overlap_unless_it_copies_the_weight():
             run(b=b, overlap=name)
         with overlap.fenced():
             run(b=aligned, overlap="fence")
-    expected = [Overlap.PREFETCH, Overlap.FENCE, Overlap.STREAM, Overlap.FENCE, Overlap.STREAM]
+            run(b=aligned, overlap="fence_offsets")
+    expected = [Overlap.PREFETCH, Overlap.FENCE, Overlap.STREAM, Overlap.FENCE, Overlap.STREAM, Overlap.FENCE]
     assert [launch.arguments[2] for launch in launches] == expected
 
 
@@ -122,6 +145,15 @@ def test_streaming_changes_no_bit(cuda, family):
 def test_streaming_with_more_tiles_than_ctas_and_more_steps_than_stages(cuda, m, n, k):
     inputs = scaled_mm_inputs(m, n, k, cuda)
     assert same_bits(*with_streamed_weights(lambda: (cutlass_ops.scaled_mm(**inputs),)))
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("tokens", "groups", "n", "k"), [(1, 128, 2048, 768), (2, 300, 1024, 2048), (24, 33, 4096, 256)]
+)
+def test_streaming_experts_in_any_window_of_groups(cuda, tokens, groups, n, k):
+    fused.check_experts(fused.experts_inputs(cuda, tokens, 4, groups, k, n, lost=1), overlap="stream")
 
 
 @pytest.mark.gpu

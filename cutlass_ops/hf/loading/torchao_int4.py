@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from cutlass_ops.hf.layers import Quantized, linear_sizes
+from cutlass_ops.hf.loading.readers.groups import groups_in_order, pack_groups
 from cutlass_ops.hf.loading.stored import naming
 from cutlass_ops.hf.routes import LayoutError
-from cutlass_ops.ops.packed_layout import GROUP_SIZES
-from cutlass_ops.packing.pack import pack_weight
 
 
 def layers(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, Quantized]]:
@@ -33,6 +32,5 @@ def _read(weight: Any) -> Quantized:
     if not zeros.isfinite().all():
         raise LayoutError("it has a scale of 0, or a zero point that is not finite")
     values = torch.stack([pairs << 4 >> 4, pairs >> 4], dim=2).flatten(1)
-    repeats = group // max(GROUP_SIZES) if group % max(GROUP_SIZES) == 0 else 1
-    scales, zeros = (each.repeat_interleave(repeats, dim=0) for each in (weight.scale, zeros))
-    return Quantized(f"torchao int4, groups of {group}", pack_weight(values.T, scales, zeros))
+    groups = groups_in_order(values.shape[1], group, values.device)
+    return Quantized(f"torchao int4, groups of {group}", pack_groups(values.T, weight.scale, zeros, groups, 4))

@@ -23,6 +23,7 @@ class Window(NamedTuple):
     begin: Int32  # along the ragged dimension
     end: Int32
     tiles_end: Int32  # the number of tiles in this group and all before it
+    coming: tuple[Int32, ...]  # the offsets of the next windows
 
 
 @dataclass(frozen=True)
@@ -37,27 +38,27 @@ class GroupedScheduler:
     form: Form
     arguments: GemmArguments
     alignment: int  # TMA starts a box only at such multiples of the ragged dimension
+    ahead: int  # windows whose offsets are loaded early, so that a short matmul waits for memory once
 
     reads_memory = True
 
     def start(self) -> Window:
-        return self._window(Int32(0), Int32(0), Int32(0))
+        coming = tuple(self._offset(Int32(32 * window)) for window in range(self.ahead))
+        return self._window(Int32(0), Int32(0), Int32(0), coming)
 
     @cute.jit
     def seek(self, cursor: Window, index: Int32) -> Window:
-        first, begin, end, tiles_end = cursor
-        while (index >= warp.from_lane(tiles_end, 31)) & (first + 32 < self._groups()):
-            first, begin, end, tiles_end = self._window(
-                first + 32, warp.from_lane(end, 31), warp.from_lane(tiles_end, 31)
-            )
-        return Window(first, begin, end, tiles_end)
+        while (index >= warp.from_lane(cursor.tiles_end, 31)) & (cursor.first + 32 < self._groups()):
+            end, tiles_end = warp.from_lane(cursor.end, 31), warp.from_lane(cursor.tiles_end, 31)
+            cursor = self._window(cursor.first + 32, end, tiles_end, cursor.coming)
+        return cursor
 
     def has(self, cursor: Window, index: Int32) -> Boolean:
         return index < warp.from_lane(cursor.tiles_end, 31)
 
     def tile(self, cursor: Window, index: Int32) -> Tile:
         lane = warp.count(cursor.tiles_end <= index)
-        begin, end, tiles_end = (warp.from_lane(value, lane) for value in cursor[1:])
+        begin, end, tiles_end = (warp.from_lane(value, lane) for value in cursor[1:4])
         group = cursor.first + lane
         m, n, k = self._sizes(group, begin, end)
         row, column = self.tiling.origin(index - tiles_end + self._count(m, n), m, n, self.form != Form.RAGGED_K)
@@ -79,18 +80,25 @@ class GroupedScheduler:
             )
         return tile
 
-    def _window(self, first: Int32, end_before: Int32, tiles_before: Int32) -> Window:
+    def _offset(self, first: Int32) -> Int32:
+        """It comes from the L2: before its wait, a kernel cannot trust what an earlier one left in the L1."""
+        group = first + cute.arch.lane_idx()
+        address = self.arguments.grouping.offsets.at(torch.int32, 0, group, 0)
+        return ptx.load_relaxed(Int32, address, when=group < Int32(self.arguments.groups))
+
+    def _window(self, first: Int32, end_before: Int32, tiles_before: Int32, coming: tuple[Int32, ...]) -> Window:
         arguments, group = self.arguments, first + cute.arch.lane_idx()
         stored = cutlass.min(group, Int32(arguments.groups) - 1)
         begin = end = Int32(0)
         if self.form != Form.LIST:
             extent = Int32(arguments.m if self.form == Form.RAGGED_M else arguments.k)
-            offset = ptx.load(torch.int32, arguments.grouping.offsets.at(torch.int32, 0, stored, 0))
+            offset, *later = *coming, self._offset(first + 32 * self.ahead)
+            coming = tuple(later)
             offset = ptx.select(group == stored, cutlass.min(offset, extent), extent)
             end = warp.running_max(cutlass.max(offset, end_before))
             begin = warp.from_below(end, 1, end_before)
         count = ptx.select(group < self._groups(), self._count(*self._sizes(stored, begin, end)[:2]), 0)
-        return Window(first, begin, end, tiles_before + warp.running_total(count))
+        return Window(first, begin, end, tiles_before + warp.running_total(count), coming)
 
     def _sizes(self, group: Int32, begin: Int32, end: Int32) -> tuple[Int32, Int32, Int32]:
         """Returns M, N and K of a group, where the ragged one is counted from an aligned start."""

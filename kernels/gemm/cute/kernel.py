@@ -86,11 +86,14 @@ class PersistentGemm:
             stream=stream,
         )
 
+    def first_cursor(self, cta: Cta) -> Any:
+        return cta.scheduler.seek(cta.scheduler.start(), cta.cluster)
+
     @cute.jit
-    def for_each_tile(self, cta: Cta, visit: Any) -> Int32:
+    def for_each_tile(self, cta: Cta, visit: Any, first: Any = None) -> Int32:
         """Calls `visit(tile, its first step, its turn)` for each of this CTA's tiles. Returns the number of steps."""
         step, turn, index = Int32(0), Int32(0), cta.cluster
-        cursor = cta.scheduler.seek(cta.scheduler.start(), index)
+        cursor = self.first_cursor(cta) if cutlass.const_expr(first is None) else first
         while cta.scheduler.has(cursor, index):
             tile = cta.scheduler.tile(cursor, index)
             visit(tile, step, turn)
@@ -113,11 +116,12 @@ class PersistentGemm:
                 b.prefetch(tile.n, tile.k + step * self.spec.tile_k, tile.group)
 
     @cute.jit
-    def stream_weights(self, cta: Cta, streams: Boolean) -> Int32:
+    def stream_weights(self, cta: Cta, cursor: Any, streams: Boolean) -> Int32:
         """Fills the first stages, their weights before the wait and their rows of `a` after. Returns how many."""
         pipeline, (a, b), tile_k = cta.pipeline, self.loaders(cta), self.spec.tile_k
-        tile = cta.scheduler.tile(cta.scheduler.start(), cta.cluster)
-        steps = ptx.select(streams, cutlass.min(tile.k_steps, pipeline.stages), 0)
+        tile = cta.scheduler.tile(cursor, cta.cluster)
+        has_tile = cta.scheduler.has(cursor, cta.cluster) if cutlass.const_expr(cta.scheduler.reads_memory) else True
+        steps = ptx.select(streams & has_tile, cutlass.min(tile.k_steps, pipeline.stages), 0)
         for step in cutlass.range(steps, unroll=1):
             with cute.arch.elect_one():
                 cute.arch.mbarrier_arrive_and_expect_tx(pipeline.full(step), self.tma_bytes)
@@ -267,4 +271,5 @@ class PersistentGemm:
         if spec.form in (Form.DENSE, Form.BATCHED):
             return DenseScheduler(tiling, m, n, k, groups if spec.form == Form.BATCHED else None, spec.k_major[0])
         contiguous = any(spec.k_major) if spec.form == Form.RAGGED_K else not spec.k_major[0]
-        return GroupedScheduler(tiling, spec.form, arguments, 16 // spec.a.itemsize if contiguous else 1)
+        ahead = 3 if spec.form == Form.RAGGED_M and self.config.tile_m <= 16 else 0
+        return GroupedScheduler(tiling, spec.form, arguments, 16 // spec.a.itemsize if contiguous else 1, ahead)

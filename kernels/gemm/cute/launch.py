@@ -46,8 +46,8 @@ def _launch_one(plan: Plan, request: Request, select: Select) -> None:
     is_one_weight, request = len(request.weights) == 1, request.with_sides_apart()
     k_major = _layouts(request, is_one_weight)
     request = _readable(plan, request, k_major)
-    # A copy of a weight is written just before the launch.
-    is_copied = any(plan.owns(x) for weight in request.weights for x in weight if x is not None)
+    # A copy of a weight, or of the offsets, is written just before the launch.
+    is_copied = any(plan.owns(x) for each in (*request.weights, [request.offsets]) for x in each if x is not None)
     overlap = min(plan.overlap, Overlap.FENCE) if is_copied else plan.overlap
     variant = _variant([request], k_major, is_one_weight)
 

@@ -9,8 +9,6 @@ from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.pipeline import BARRIER_BYTES, barrier_at
 from cutlass_ops.kernels.gemm.cute.spec import TileConfig
 
-QUAD_BYTES = 32 * 16  # four registers of every lane
-
 
 @dataclass(frozen=True)
 class SplitK:
@@ -38,7 +36,7 @@ class SplitK:
         slot = self._slot(warp, (self.rank + split - owner - 1) % split)
         for quad, (accumulator, first) in enumerate(quads(accumulators)):
             words = tuple(accumulator[first + i].bitcast(Int32) for i in range(4))
-            destination = ptx.shared_pointer(Int32, slot + quad * QUAD_BYTES, 16)
+            destination = ptx.shared_pointer(Int32, slot + quad * ptx.QUAD_BYTES, 16)
             cute.arch.store_async_dsmem(destination, words, self._barrier(warp), owner)
 
     def receive(self, accumulators: list[cute.Tensor], warp: Int32) -> None:
@@ -48,7 +46,7 @@ class SplitK:
         cute.arch.mbarrier_wait(self._barrier(warp), 0)
         for sender in range(senders):
             for quad, (accumulator, first) in enumerate(quads(accumulators)):
-                address = self._slot(warp, sender) + quad * QUAD_BYTES
+                address = self._slot(warp, sender) + quad * ptx.QUAD_BYTES
                 for i, value in enumerate(ptx.load_shared(accumulator.element_type, 4, address)):
                     accumulator[first + i] += value
 

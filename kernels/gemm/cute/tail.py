@@ -11,7 +11,7 @@ from cutlass_ops.kernels.common import counter, ptx
 from cutlass_ops.kernels.common.integers import divide
 from cutlass_ops.kernels.gemm.cute.scheduler import DenseScheduler, MergedScheduler, StaticScheduler, Tile
 from cutlass_ops.kernels.gemm.cute.spec import TileConfig
-from cutlass_ops.kernels.gemm.cute.split_k import QUAD_BYTES, quads
+from cutlass_ops.kernels.gemm.cute.split_k import quads
 from cutlass_ops.kernels.gemm.tail import FLAG_BYTES, Tail
 
 _QUADS_AT_ONCE = 8
@@ -80,7 +80,7 @@ class Handover:
     def give(self, accumulators: list[cute.Tensor], slot: Int32) -> None:
         own = self._address(slot) + 16 * cute.arch.lane_idx()
         for quad, (accumulator, first) in enumerate(quads(accumulators)):
-            ptx.store_global(own + quad * QUAD_BYTES, [accumulator[first + i] for i in range(4)])
+            ptx.store_global(own + quad * ptx.QUAD_BYTES, [accumulator[first + i] for i in range(4)])
         counter.raise_flag(self._address(slot) + self.config.partial_bytes)
 
     @cute.jit
@@ -93,7 +93,7 @@ class Handover:
         own, places = address + 16 * cute.arch.lane_idx(), list(enumerate(quads(accumulators)))
         for start in range(0, len(places), _QUADS_AT_ONCE):
             run = places[start : start + _QUADS_AT_ONCE]
-            loaded = [ptx.load_global(each.element_type, 4, own + quad * QUAD_BYTES) for quad, (each, _) in run]
+            loaded = [ptx.load_global(each.element_type, 4, own + quad * ptx.QUAD_BYTES) for quad, (each, _) in run]
             for (_, (accumulator, first)), values in zip(run, loaded, strict=True):
                 for i, value in enumerate(values):
                     accumulator[first + i] += value

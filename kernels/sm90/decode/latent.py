@@ -14,8 +14,6 @@ from cutlass_ops.kernels.sm90.decode.config import CONSUMER_BARRIER, PRODUCTS_BY
 from cutlass_ops.kernels.sm90.decode.rows import Rows, interleave, pair_or_zero
 from cutlass_ops.kernels.sm90.decode.stage import Stage, pair_column
 
-_QUAD_BYTES = 32 * 16  # four registers of every lane
-
 
 @dataclass(frozen=True)
 class LatentRows(Rows):
@@ -45,7 +43,7 @@ class LatentRows(Rows):
     def _add_up(self, acc_s: list[tuple[Float32, ...]]) -> list[tuple[Float32, ...]]:
         groups = self.spec.column_groups
         first = ptx.shared_base() + self.spec.stats_offset + self.row_group * groups * PRODUCTS_BYTES
-        places = [first + block * _QUAD_BYTES + 16 * cute.arch.lane_idx() for block in range(len(acc_s))]
+        places = [first + block * ptx.QUAD_BYTES + 16 * cute.arch.lane_idx() for block in range(len(acc_s))]
         self._sync()  # The others have read the last tile's.
         for place, values in zip(places, acc_s, strict=True):
             ptx.store_shared(place + self.column_group * PRODUCTS_BYTES, values)

@@ -136,7 +136,8 @@ class GemmSpec(TileSpec):
         """Streaming holds up the first MMA, which costs nothing only if the consumers outrun the loads by far."""
         config = self.config
         is_light = config.swap and config.tile_m <= _MAX_STREAMING_ROWS and (self.format is None or self.streams_packed)
-        return is_light and config.multicast == 1 and self.form in KNOWN_SIZES
+        is_rows = self.form == Form.RAGGED_M and self.gather is None
+        return is_light and config.multicast == 1 and (self.form in KNOWN_SIZES or is_rows)
 
     @property
     def ctas_per_sm(self) -> int:

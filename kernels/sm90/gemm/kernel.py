@@ -81,16 +81,19 @@ class Gemm(PersistentGemm):
             if cutlass.const_expr(self.moves_registers):
                 cute.arch.setmaxregister_decrease(self.producer_registers)
             if warp == self.consumer_warps:
-                # 2. Load the operands. A grouped scheduler reads offsets, which the kernel before may write.
+                # 2. Load the operands. A grouped scheduler reads offsets, which the kernel before may write,
+                # unless this one streams.
                 if cutlass.const_expr(cta.scheduler.reads_memory):
-                    cute.arch.griddepcontrol_wait()
-                filled = self.stream_weights(cta, streams) if cutlass.const_expr(self.spec.can_stream) else None
-                steps = self.for_each_tile(cta, partial(self.load_tile, cta, filled=filled))
+                    if not streams:
+                        cute.arch.griddepcontrol_wait()
+                first = self.first_cursor(cta)
+                filled = self.stream_weights(cta, first, streams) if cutlass.const_expr(self.spec.can_stream) else None
+                steps = self.for_each_tile(cta, partial(self.load_tile, cta, filled=filled), first)
                 if cutlass.const_expr(config.multicast > 1):
                     self.wait_for_last_stages(cta, steps)
             elif warp == self.consumer_warps + 1:
                 # 3. Fetch the scales and the epilogue's vectors. A fence lets the next kernel start only now.
-                if cutlass.const_expr(self.spec.can_stream):
+                if cutlass.const_expr(self.spec.can_stream and not cta.scheduler.reads_memory):
                     tile = cta.scheduler.tile(cta.scheduler.start(), cta.cluster)
                     cta.vectors.prefetch(self.arguments_of(cta, tile), tile)
                 cute.arch.griddepcontrol_wait()
