@@ -4,10 +4,17 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
+from tests import delta_net, packed
+from tests.card import RUNS_HOPPER_KERNELS
+from tests.helpers import attention_inputs, check_attention
+from tests.ops import test_delta_rule, test_sampling
+from tests.prefill import check_prefill, prefill_inputs
 from tests.property.families import ON_THIS_CARD, STREAMED, call_of, with_streamed_weights
 
 pytestmark = pytest.mark.gpu
@@ -15,12 +22,34 @@ pytestmark = pytest.mark.gpu
 _SECONDS = int(os.environ.get("CUTLASS_OPS_SANITIZER_SECONDS") or 600)
 
 
+def run_family(family):
+    call = call_of(family, "cuda")
+    with_streamed_weights(call) if family in STREAMED else call()
+
+
+@mock.patch.dict(os.environ, CUTLASS_OPS_KERNELS="triton")
+def run_wide_heads():
+    for make, check in (attention_inputs, check_attention), (prefill_inputs, check_prefill):
+        check(make("cuda", head_size=512, lengths=[300, 170], causal=True))
+
+
+CALLS = {family: partial(run_family, family) for family in ON_THIS_CARD} | {
+    "wide-heads": run_wide_heads,
+    "delta_rule": partial(test_delta_rule.check, "cuda", 70, (70, 0, 32), 1, 2, 24, 20),
+    "gated_delta_step": lambda: delta_net.check_steps(delta_net.step_inputs("cuda", sizes=(24, 20))),
+    "sampling-greedy": partial(test_sampling.check_greedy_choice_and_the_end, "cuda"),
+    "sampling-draws": partial(test_sampling.check_distribution, "cuda", 9001, 3, 1, "all"),
+}
+if RUNS_HOPPER_KERNELS:
+    CALLS["fused_mm-int4"] = partial(packed.check_after_norm, "cuda", "int4", "gated", 2, 1152)
+    CALLS["fused_grouped_mm-mxfp4"] = partial(packed.check_combined, "cuda", "mxfp4", (0, 1, 0, 0), 4)
+
+
 def run_families(tool):
     """The two tools go opposite ways, so that side by side each compiles half of the kernels."""
-    for family in ON_THIS_CARD if tool == "memcheck" else reversed(ON_THIS_CARD):
-        print("running", family, flush=True)
-        call = call_of(family, "cuda")
-        with_streamed_weights(call) if family in STREAMED else call()
+    for name in CALLS if tool == "memcheck" else reversed(CALLS):
+        print("running", name, flush=True)
+        CALLS[name]()
         torch.cuda.synchronize()
     print("ran them all", flush=True)
 
