@@ -19,6 +19,12 @@ def test_rowwise_fp8(m, n, k, expected):
     assert stays("scaled_mm", m=m, n=n, k=k, dtype=torch.float8_e4m3fn, rowwise=True) == expected
 
 
+def test_a_very_long_k_with_fast_accumulation():
+    sizes = dict(n=5120, k=32768, dtype=torch.float8_e4m3fn, rowwise=True)
+    cases = (700, True), (700, False), (3000, True)
+    assert [stays("scaled_mm", m=m, fast_accum=fast, **sizes) for m, fast in cases] == [True, False, False]
+
+
 def test_tensorwise_fp8():
     assert [stays("scaled_mm", m=m, n=8192, k=8192, dtype=torch.float8_e4m3fn) for m in (1024, 4096)] == [False, True]
 

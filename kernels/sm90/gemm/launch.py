@@ -105,6 +105,8 @@ def loses_to_stock(target: Target, **sizes: Any) -> str | None:
             is_huge = n * k >= _HUGE_WEIGHT or (k >= 8192 and not (query.rowwise or query.blockwise))
             if m >= 4 * _MANY_ROWS or (m > _MANY_ROWS and is_huge):
                 return "at this size both run into the card's power limit, and stock is a few percent faster"
+            if query.fast_accum and 256 < m < 1024 and k >= 32768:
+                return "with fast accumulation, stock is a few percent faster on so few rows and so long a K"
             if m > 256 and k % 32:
                 return "stock is faster on many rows that do not start on 32 bytes"
         # The pass that stock makes for these costs more than cuBLAS gains, unless K is long.
