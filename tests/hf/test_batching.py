@@ -122,7 +122,7 @@ def test_models_and_settings(device, traced, caplog, kind, changes):
     assert_as_close_as_stock(results, stock)
 
 
-def test_the_gpu_has_cleared_the_inputs_before_the_first_batch_is_copied(traced, monkeypatch):
+def test_the_gpu_has_cleared_the_inputs_before_the_first_batch_is_copied(untraced, monkeypatch):
     events = []
     kind = continuous_api.ContinuousBatchingManager
     monkeypatch.setattr(kind, "_create_batch_processor", lambda _: events.append("cleared") or 7, raising=False)

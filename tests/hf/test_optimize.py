@@ -230,7 +230,8 @@ def test_the_summary_says_what_is_off_and_why(device, traced):
 
 @pytest.mark.skipif(not hasattr(transformers.PreTrainedModel, "reset_kernels"), reason="needs transformers 5.27")
 @pytest.mark.parametrize("kind", ["llama", "jamba"])
-def test_kernels_from_the_hub_give_way_unless_a_scan_needs_them(traced, monkeypatch, kind):
+def test_kernels_from_the_hub_give_way_unless_a_scan_needs_them(monkeypatch, kind):
+    monkeypatch.setenv("CUTLASS_OPS_ROUTE", "always")
     mamba = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False}
     model, restored = stock_model(kind, "cpu", **(mamba if kind == "jamba" else {})), []
     model.set_use_kernels(True)

@@ -383,5 +383,5 @@ def test_neither_operand_is_copied(cuda, form, options, sizes):
     a, b, k = inputs["a"], inputs["b"], 8192
     inputs["a"] = a.new_zeros(*a.shape[:-1], k)
     inputs["b"] = b.new_zeros(len(b), k, 1024) if b.is_contiguous() else b.new_zeros(len(b), 1024, k).mT
-    # Less than one expert's weights, and with many rows less than the activations.
-    assert scratch_bytes(lambda: cutlass_ops.grouped_mm(**inputs)) <= 4 * 2**20
+    # Less than one expert's weights, and with many rows less than the activations. A shared last wave needs some.
+    assert scratch_bytes(lambda: cutlass_ops.grouped_mm(**inputs)) <= inputs["b"][0].nbytes // 2

@@ -52,8 +52,10 @@ def choose_grouped(problem: Problem, gathers: bool = False, may_level: bool = Tr
     if problem.m <= _FEW_ROWS_A_GROUP and problem.k_major[0]:
         # Tiles of four times the mean, so that few groups need a second tile and a second read of their weights.
         if (is_fewest := problem.m <= _FEWEST_ROWS_A_GROUP) or is_long:
-            ctas = 1 + (sm_count < problem.row_tiles * ceil_div(problem.n, MMA_ROWS * problem.sides) <= 2 * sm_count)
-            return _lean(16 if is_fewest else 64, MMA_ROWS * problem.sides, ctas)
+            tiles = problem.row_tiles * ceil_div(problem.n, MMA_ROWS * problem.sides)
+            # A gate leaves its idle SMs whole to the next matmul, which streams its weights there.
+            ctas = 1 + (problem.sides == 1 and sm_count < tiles <= 2 * sm_count)
+            return _lean(8 if 0 < tiles <= 2 * sm_count else 16 if is_fewest else 64, MMA_ROWS * problem.sides, ctas)
         return deepest(64, 128, pingpong=True, store_buffers=1, read_once=True)
     # CTAs that share `a` work on the same rows, so a group's last, partial tile wastes no second CTA.
     cluster: dict[str, Any] = {"cluster_n": 1 if gathers else 2}
@@ -83,8 +85,8 @@ def _gains_by_levelling(problem: Problem) -> bool:
 def all_grouped_configs(promote: bool, sides: int, gathers: bool) -> list[GemmConfig]:
     shapes = itertools.product((2, 16, 512, 1024), (512, 4096, 8192), (1, 128))
     problems = (Problem(rows, 1024, k_bytes, promote, groups, sides) for rows, k_bytes, groups in shapes)
-    paired = Problem(1, 2048 * sides, 512, promote, 64, sides, row_tiles=6)
-    return list(dict.fromkeys(choose_grouped(problem, gathers) for problem in (*problems, paired)))
+    few = (Problem(1, 2048 * sides, 512, promote, 64, sides, row_tiles=tiles) for tiles in (2, 6))
+    return list(dict.fromkeys(choose_grouped(problem, gathers) for problem in (*problems, *few)))
 
 
 def choose_packed(sm_count: int, m: int, n: int, k: int, sides: int = 1) -> GemmConfig:
