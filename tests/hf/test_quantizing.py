@@ -121,7 +121,7 @@ def test_a_refusal_changes_nothing(untraced, change, weights, message):
 
 @pytest.mark.parametrize("weights", ["fp8", "int4"])
 def test_quantized_experts_compile_once(device, traced, caplog, weights):
-    model = dense_model("qwen3_moe").to(device)
+    model = dense_model("qwen3_moe", num_experts=8, num_experts_per_tok=2).to(device)
     cutlass_ops.optimize(model, weights=weights)
     model.generate(**inputs(device, 5, (0,)), max_new_tokens=2)
     compiled = len(traced)
