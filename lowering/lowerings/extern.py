@@ -72,11 +72,9 @@ class _KernelCall(ir.ExternKernelOut):
             self.mutation_outputs.append(ir.MutationOutput(ir.NoneLayout(device=layout.device), tensor, self))
 
         self.weights = [tensor for key in weights for tensor in realized.get(key, ())]
-        node = V.graph.current_node
-        # One node has one value, even if its buffer is written again.
-        self.offsets = [
-            (name_arguments(node.target, node.args, node.kwargs)["offs"], x) for x in realized.get("offs", ())
-        ]
+        node: Any = V.graph.current_node
+        source = name_arguments(node.target, node.args, node.kwargs).get("offs")
+        self.offsets = [(source, x) for x in realized.get("offs", ())]  # A buffer may change, but a node has one value.
 
     def codegen(self, wrapper: Any) -> None:
         """The first matmul whose weights the graph never writes is its fence, and the later ones stream theirs.
