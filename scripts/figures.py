@@ -74,7 +74,9 @@ def checkpoints() -> Rows:
 def kernels() -> Rows:
     yield "suite", "cases", "ratio", "goal", "of floor"
     for name, suite in SUITES.items():
-        targets = [x for x in suite["targets"] if x["goal"] and (name not in _OF_MODELS or x["share_of_floor"])]
+        targets = [
+            x for x in suite["targets"] if x["goal"] and x["value"] and (name not in _OF_MODELS or x["share_of_floor"])
+        ]
         for x in targets:
             value = f"{x['value']:.3f}" if x["met"] else f"**{x['value']:.3f}**"
             share = f"{x['share_of_floor']:.0%}" if x["share_of_floor"] else ""

@@ -49,7 +49,7 @@ def server(folder, device, log, *options):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
     if device == "cpu":
         environment |= {"CUDA_VISIBLE_DEVICES": "", "CUTLASS_OPS_ROUTE": "always"}
     command = [sys.executable, "-m", "cutlass_ops", "serve", folder, "--device", device, *options]

@@ -10,9 +10,11 @@ from unittest import mock
 import pytest
 import torch
 
+import cutlass_ops
 from tests import delta_net, packed
 from tests.card import RUNS_HOPPER_KERNELS
 from tests.helpers import attention_inputs, check_attention
+from tests.latent import latent_inputs
 from tests.ops import test_delta_rule, test_sampling
 from tests.prefill import check_prefill, prefill_inputs
 from tests.property.families import ON_THIS_CARD, STREAMED, call_of, with_streamed_weights
@@ -35,6 +37,7 @@ def run_wide_heads():
 
 CALLS = {family: partial(run_family, family) for family in ON_THIS_CARD} | {
     "wide-heads": run_wide_heads,
+    "latent-many-heads": lambda: cutlass_ops.latent_attention(**latent_inputs("cuda", heads=72, lengths=[300, 17])),
     "delta_rule": partial(test_delta_rule.check, "cuda", 70, (70, 0, 32), 1, 2, 24, 20),
     "gated_delta_step": lambda: delta_net.check_steps(delta_net.step_inputs("cuda", sizes=(24, 20))),
     "sampling-greedy": partial(test_sampling.check_greedy_choice_and_the_end, "cuda"),

@@ -86,7 +86,6 @@ FAMILIES = {
     "decode_attention-unaligned-mask": partial(attention_inputs, capacity=333, mask=torch.bool),
     "decode_attention-splits": partial(attention_inputs, capacity=333, num_splits=5),
     "latent_attention": partial(latent_inputs, heads=20, lengths=[300, 17], page_size=16, weight="plain"),
-    "latent_attention-many-heads": partial(latent_inputs, heads=72, lengths=[300, 17]),
     "attention-paged-dropout": partial(_paged, prefill_inputs, causal=True, dropout_p=0.1),
     "attention-split-keys": partial(prefill_inputs, heads=6, queries=19, capacity=1500, causal=True),
     "attention-mask": partial(prefill_inputs, heads=40, capacity=336, bias=torch.bool),
