@@ -120,8 +120,9 @@ def test_a_refusal_changes_nothing(untraced, change, weights, message):
 
 
 @pytest.mark.parametrize("weights", ["fp8", "int4"])
-def test_quantized_experts_compile_once(device, traced, caplog, weights):
-    model = dense_model("qwen3_moe", num_experts=8, num_experts_per_tok=2).to(device)
+@pytest.mark.parametrize(("experts", "chosen"), [(3, 3), (8, 2)])
+def test_quantized_experts_compile_once(device, traced, caplog, weights, experts, chosen):
+    model = dense_model("qwen3_moe", num_experts=experts, num_experts_per_tok=chosen).to(device)
     cutlass_ops.optimize(model, weights=weights)
     model.generate(**inputs(device, 5, (0,)), max_new_tokens=2)
     compiled = len(traced)

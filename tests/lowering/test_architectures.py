@@ -133,7 +133,7 @@ def test_default_route_on_an_h100(name, tuning, default_route):
         report = cutlass_ops.explain(model, **first_step(model), target="sm90")
 
     assert "cuda:0" in report.after and not report.skipped
-    widths = [call.kernel.split("x")[1] for call in report.rewrites if call.op == "grouped_mm"]
-    assert widths[:2] in ([], ["128", "64"])  # A gated tile holds both sides.
+    tiles = [call.kernel.split("_")[2].rpartition("x")[0] for call in report.rewrites if call.op == "grouped_mm"]
+    assert tiles[:2] in ([], ["8x128", "8x64"])  # A gated tile holds both sides.
     assert_every_layer_is_routed(model, name, report)
     assert observed(report) == documented()[name]

@@ -123,7 +123,7 @@ def test_llama_under_cuda_graphs(cuda, weights, lengths):
         ours = logits(model, torch.compile(model, backend="cutlass_ops", mode="reduce-overhead", fullgraph=True))
 
     # With the tuning, Inductor writes the rotary's outer product as a sum.
-    assert {each.module for each in report.skipped} <= {"model.rotary_emb"}
+    assert {each.module for each in report.skipped} <= ({"model.rotary_emb"} if len(lengths) == 1 else set())
     assert routed(report) == [*(FP8_LAYER if weights == "fp8" else BF16_LAYER) * 2, *HEAD]
     assert counters["inductor"]["cudagraph_skips"] == 0
     assert worst_row_error(ours, exact) < 1.5 * worst_row_error(stock, exact)

@@ -383,5 +383,6 @@ def test_neither_operand_is_copied(cuda, form, options, sizes):
     a, b, k = inputs["a"], inputs["b"], 8192
     inputs["a"] = a.new_zeros(*a.shape[:-1], k)
     inputs["b"] = b.new_zeros(len(b), k, 1024) if b.is_contiguous() else b.new_zeros(len(b), 1024, k).mT
-    # Less than one expert's weights, and with many rows less than the activations. A shared last wave needs some.
-    assert scratch_bytes(lambda: cutlass_ops.grouped_mm(**inputs)) <= inputs["b"][0].nbytes // 2
+    # Less than one expert's weights, and with many rows less than the activations. A batch shares its last wave.
+    limit = 5 * 2**20 if form == "3Dx3D" else 4 * 2**20
+    assert scratch_bytes(lambda: cutlass_ops.grouped_mm(**inputs)) <= limit
