@@ -141,9 +141,9 @@ EXPERT_FORMS = {
 }
 
 
-def experts_inputs(device, kind, form, sizes=grouped.FEW, n=288, k=384, dtype=BF16):
-    """Returns the arguments of `grouped_mm`, and what it should give. Three rows belong to no group."""
-    options, m = dict(EXPERT_FORMS[form]), sum(sizes) + 3
+def experts_inputs(device, kind, form, sizes=grouped.FEW, n=288, k=384, dtype=BF16, lost=3):
+    """Returns the arguments of `grouped_mm`, and what it should give. The last `lost` rows belong to no group."""
+    options, m = dict(EXPERT_FORMS[form]), sum(sizes) + lost
     weights = [make_weight(kind, k, n, device, 2 + i, dtype) for i in range(len(sizes))]
     rows = a = normal((m // 3 + 2 if "gather" in options else m, k), dtype, device, 1)
     if "gather" in options:
@@ -188,7 +188,7 @@ def check_after_norm(device, kind, form, m=1, k=1024, **sizes):
 
 def check_combined(device, kind, sizes, choices, n=288, k=384):
     """`fused_grouped_mm` adds up rows that it has rounded to bf16."""
-    inputs, rows = experts_inputs(device, kind, "biased", sizes, n, k)
+    inputs, rows = experts_inputs(device, kind, "biased", sizes, n, k, lost=-sum(sizes) % choices)
     places = torch.randperm(len(inputs["a"]), generator=torch.Generator().manual_seed(0)).view(-1, choices)
     weights, residual = normal(places.shape, FP32, "cpu", 7), normal((len(places), n), BF16, "cpu", 8)
     terms, slack = (x[places] * weights[..., None] for x in (rows.value, rows.slack + 2**-8 * rows.value.abs()))

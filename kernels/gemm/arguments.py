@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cutlass_ops.kernels.common.rows import RowRequest
+from cutlass_ops.kernels.gemm.combine import CombineArguments
 from cutlass_ops.kernels.gemm.epilogue import Epilogue
 from cutlass_ops.kernels.gemm.request import Form, Request
 
@@ -71,6 +72,7 @@ class GemmArguments(NamedTuple):
     grouping: Grouping = Grouping()
     widths: tuple[Any, ...] = ()  # of the members of a merged matmul
     prologue: tuple[RowViews, ...] = ()
+    combine: tuple[CombineArguments, ...] = ()  # one at most
 
 
 def blank_arguments(epilogue: Epilogue, weights: int = 1, widths: int = 0) -> GemmArguments:
@@ -112,6 +114,7 @@ def arguments_of(request: Request) -> GemmArguments:
         grouping=Grouping(view_of(request.offsets), view_of(index), request.a.shape[-2]),
         widths=request.widths if request.form == Form.MERGED else (),
         prologue=tuple(map(_row_views, request.prologue)),
+        combine=(request.combine.arguments,) if request.combine else (),
     )
 
 

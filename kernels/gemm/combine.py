@@ -1,10 +1,20 @@
-"""The weighted sum over each token's experts, which follows the last grouped matmul of a layer."""
+"""The weighted sum over each token's experts, which ends the last grouped matmul of a layer.
+
+One token's experts differ, so a cluster can take a tile of each and add them up, as it does the parts of a split K.
+Several tokens share experts, whose weights would then be read again for each. Their sum is a launch of its own.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+MAX_CLUSTER = 8
+
+
+def fits_a_cluster(tokens: int, terms: int) -> bool:
+    return tokens == 1 and 1 < terms <= MAX_CLUSTER
 
 
 class CombineVariant(NamedTuple):

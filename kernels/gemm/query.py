@@ -25,6 +25,7 @@ class Query:
     groups: int = 1
     sides: int = 1  # that a gate takes from each group's weight
     gathers: bool = False
+    terms: int = 0  # the rows that are added up for each token
     rowwise: bool = False  # whether stock would be given a scale for each row
     stock_is_triton: bool = False
     has_activation: bool = False  # For these two, stock makes another pass over the result.

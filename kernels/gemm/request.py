@@ -57,7 +57,7 @@ class Request:
     a_scales: Tensor | None = None  # belongs to the format
     fast_accum: bool = False
     prologue: tuple[RowRequest, ...] = ()  # what writes `a` and its scales first, on Hopper
-    combine: Combine | None = None  # what then reads `out`, on Hopper
+    combine: Combine | None = None  # what then reads the rows of `out`, on Hopper; they may never be stored
 
     @property
     def sizes(self) -> tuple[int, int, int]:

@@ -15,6 +15,8 @@ from tests import delta_net, packed
 from tests.card import RUNS_HOPPER_KERNELS
 from tests.helpers import attention_inputs, check_attention
 from tests.latent import latent_inputs
+from tests.lowering.helpers import compile_and_run, half, worst_row_error
+from tests.lowering.test_overlap import writes_a_weight
 from tests.ops import test_delta_rule, test_sampling
 from tests.prefill import check_prefill, prefill_inputs
 from tests.property.families import ON_THIS_CARD, STREAMED, call_of, with_streamed_weights
@@ -35,6 +37,14 @@ def run_wide_heads():
         check(make("cuda", head_size=512, lengths=[300, 170], causal=True))
 
 
+@torch.no_grad()
+def run_graph_that_writes_a_weight():
+    given = [half(rows, 64).cuda() for rows in (2, 64, 64, 64)]
+    expected = writes_a_weight(*(tensor.clone() for tensor in given))
+    result, report = compile_and_run(writes_a_weight, *given)
+    assert "overlap='stream'" in report.code and worst_row_error(result, expected) < 0.02
+
+
 CALLS = {family: partial(run_family, family) for family in ON_THIS_CARD} | {
     "wide-heads": run_wide_heads,
     "latent-many-heads": lambda: cutlass_ops.latent_attention(**latent_inputs("cuda", heads=72, lengths=[300, 17])),
@@ -45,7 +55,8 @@ CALLS = {family: partial(run_family, family) for family in ON_THIS_CARD} | {
 }
 if RUNS_HOPPER_KERNELS:
     CALLS["fused_mm-int4"] = partial(packed.check_after_norm, "cuda", "int4", "gated", 2, 1152)
-    CALLS["fused_grouped_mm-mxfp4"] = partial(packed.check_combined, "cuda", "mxfp4", (0, 1, 0, 0), 4)
+    CALLS["fused_grouped_mm-mxfp4"] = partial(packed.check_combined, "cuda", "mxfp4", (1, 2, 0, 1), 4, k=1152)
+    CALLS["graph-writes-a-weight"] = run_graph_that_writes_a_weight
 
 
 def run_families(tool):

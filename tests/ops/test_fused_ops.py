@@ -71,6 +71,11 @@ EXPERTS = [
     {"tokens": 3, "fp8": E4M3, "bias": True, "residual": FP32},
     {"tokens": 2, "choices": 1, "residual": None},
     {"tokens": 50},
+    {"lost": 2, "bias": True, "residual": None},
+    {"choices": 2, "experts": 8, "k": 1040, "n": 4096, "fp8": E4M3, "bias": True, "residual": FP32},
+    {"choices": 6, "experts": 300, "k": 72, "n": 1000},
+    {"choices": 8, "experts": 8, "k": 128, "n": 7176},
+    {"choices": 10},
 ]
 
 
@@ -149,8 +154,9 @@ def test_experts(device, options):
     fused.check_experts(fused.experts_inputs(device, **options), overlap="stream")
 
 
-def test_a_place_that_is_no_row_adds_nothing(device):
-    inputs = fused.experts_inputs(device)
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_a_place_that_is_no_row_adds_nothing(device, tokens):
+    inputs = fused.experts_inputs(device, tokens)
     inputs["places"][0, :2] = torch.tensor([-1, 2**40])
     fused.check_experts(inputs)
 
@@ -180,7 +186,8 @@ def test_opcheck(module):
         (fused_mm, MATMULS[3], ["prologue_gated"]),
         (fused_mm, {"m": 5, "post": True}, ["sm90_norm", "sm90_norm", "once"]),
         (fused_decode_attention, ATTENTIONS[1], ["append"]),
-        (fused_grouped_mm, {}, ["ragged_m", "combine_experts"]),
+        (fused_grouped_mm, {}, ["ragged_m_summed"]),
+        (fused_grouped_mm, {"tokens": 2}, ["ragged_m", "combine_experts"]),
     ],
 )
 def test_launches(module, options, names):

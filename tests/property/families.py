@@ -95,6 +95,7 @@ FAMILIES = {
     "fused_decode_attention": partial(fused.attention_inputs, lengths=(700, 1), slots=700, norm=BF16, masked="planned"),
     "route_tokens": partial(fused.route_inputs, tokens=19, experts=60),
     "fused_grouped_mm": partial(fused.experts_inputs, tokens=5, lost=3),
+    "fused_grouped_mm-one-token": partial(fused.experts_inputs, choices=6, lost=1, bias=True),
     "fused_decode_attention-fp8": partial(fused.attention_inputs, lengths=(700, 1), slots=700, cached=E4M3),
     "mixed_mm-mxfp4": partial(_encoded, "mxfp4", 3),
     "mixed_mm-nvfp4": partial(_encoded, "nvfp4", 131),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx, warp
 from cutlass_ops.kernels.gemm.arguments import GemmArguments
@@ -113,3 +113,34 @@ class GroupedScheduler:
 
     def _groups(self) -> Int32:
         return Int32(self.arguments.groups) + int(self.form == Form.RAGGED_M)
+
+
+@dataclass(frozen=True)
+class RowScheduler:
+    """Gives a CTA one row, with the weights of that row's group. Each cluster has one tile of the columns."""
+
+    groups: GroupedScheduler
+    row: Int32
+
+    reads_memory = True
+
+    def start(self) -> Window:
+        return self._by_row().start()
+
+    def seek(self, cursor: Window, index: Int32) -> Window:
+        return self._by_row().seek(cursor, self.row)
+
+    def has(self, cursor: Window, index: Int32) -> Boolean:
+        return index < self.groups.tiling.count_n(Int32(self.groups.arguments.n))
+
+    def tile(self, cursor: Window, index: Int32) -> Tile:
+        columns = {"n": index * self.groups.tiling.tile_n, "n_end": Int32(self.groups.arguments.n)}
+        return dataclasses.replace(self._by_row().tile(cursor, self.row), m=self.row, m_end=self.row + 1, **columns)
+
+    def _by_row(self) -> GroupedScheduler:
+        """With tiles of one row, and one column in all, a tile's index is its row."""
+        tiling, arguments = (
+            dataclasses.replace(self.groups.tiling, tile_m=1),
+            self.groups.arguments._replace(n=Int64(1)),
+        )
+        return dataclasses.replace(self.groups, tiling=tiling, arguments=arguments)

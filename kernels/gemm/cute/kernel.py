@@ -16,11 +16,12 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
+from cutlass_ops.kernels.common.integers import divide
 from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.common.pipeline import Pipeline
 from cutlass_ops.kernels.gemm.arguments import GemmArguments
 from cutlass_ops.kernels.gemm.cute.gather import Gatherer
-from cutlass_ops.kernels.gemm.cute.grouped_scheduler import GroupedScheduler
+from cutlass_ops.kernels.gemm.cute.grouped_scheduler import GroupedScheduler, RowScheduler
 from cutlass_ops.kernels.gemm.cute.list_table import read_group, tensor_map_address
 from cutlass_ops.kernels.gemm.cute.operands import MemberLoader, OperandLoader, TensorMap, operand_layouts
 from cutlass_ops.kernels.gemm.cute.scheduler import DenseScheduler, MergedScheduler, Tile, Tiling
@@ -50,7 +51,7 @@ class Cta:
     rank: Int32  # within its cluster
     cluster: Int32
     clusters: Int32
-    scheduler: DenseScheduler | MergedScheduler | GroupedScheduler | TailScheduler
+    scheduler: DenseScheduler | MergedScheduler | GroupedScheduler | RowScheduler | TailScheduler
     pipeline: Pipeline  # of the operands' stages
     vectors: Vectors
     split: SplitK
@@ -200,12 +201,14 @@ class PersistentGemm:
         rank, cluster = Int32(block % config.cluster), Int32(block // config.cluster)
         sizes = config.tile_m, spec.out_tile_n, spec.tile_k
         tail = Tail._make([*map(Int32, tail[:4]), tail.workspace])
-        tiling = Tiling(*sizes, config.cluster_m, config.cluster_n, config.split_k, rank, config.level)
+        term, part = divide(rank, config.split_k) if spec.combine else (0, rank)
+        tiling = Tiling(*sizes, config.cluster_m, config.cluster_n, config.split_k, part, config.level)
         pipeline = Pipeline(shared + barriers[0], config.stages)
         vectors = Vectors(spec, Pipeline(shared + barriers[1], config.vector_slots), shared)
-        split = SplitK(config, shared + config.shared.split_k, shared + barriers[2], rank)
+        split = SplitK(config, shared + config.shared.split_k, shared + barriers[2], part, term * config.split_k)
         scheduler = self._scheduler(tiling, arguments)
         scheduler = TailScheduler(scheduler, tail, Int32(clusters)) if spec.shares_tail else scheduler
+        scheduler = RowScheduler(scheduler, Int32(term)) if spec.combine else scheduler
         return Cta(arguments, maps, shared, rank, cluster, Int32(clusters), scheduler, pipeline, vectors, split, tail)
 
     def tensor_maps(self, arguments: GemmArguments) -> TensorMaps:
@@ -254,7 +257,7 @@ class PersistentGemm:
         addresses = cta.shared + self.config.shared.a, cta.shared + self.config.shared.b
         return *(self.a, self.b)[::order], *addresses[::order]
 
-    def store(self, cta: Cta, warp: Int32) -> DirectStore | StagedStore:
+    def store(self, cta: Cta, warp: Int32) -> Any:
         if not self.spec.staged:
             return DirectStore(self.spec)
         buffers = cta.shared + self.config.shared.store + warp * self.config.store_buffers * STORE_BUFFER_BYTES

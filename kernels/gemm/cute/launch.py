@@ -57,7 +57,9 @@ def _launch_one(plan: Plan, request: Request, select: Select) -> None:
     row_tiles = m if form == Form.RAGGED_M and m <= groups and k_major[0] else 0
     spec = select(_problem(variant, rows, n, depth, groups)._replace(row_tiles=row_tiles), variant, request.widths)
     tail = Tail()
-    if form == Form.RAGGED_M:  # The number of tiles is on the device. This many there can be.
+    if variant.combine:
+        clusters = spec.tiles(1, n)
+    elif form == Form.RAGGED_M:  # The number of tiles is on the device. This many there can be.
         tiles = row_tiles * spec.tiles(1, n) or spec.tiles(m, n) + min(groups, m) * spec.tiles(1, n)
         clusters = tiles if spec.config.split_k > 1 else min(spec.resident_clusters(sm_count), tiles)
     else:
@@ -119,6 +121,7 @@ def _variant(groups: Sequence[Request], k_major: tuple[bool, ...], is_one_weight
         format,
         len(first.widths),
         RowPrologue.of(first.prologue) if first.prologue else None,
+        first.combine.variant if first.combine else None,
     )
 
 
@@ -131,7 +134,7 @@ def _layouts(request: Request, is_one_weight: bool) -> tuple[bool, ...]:
     """Returns the variant's `k_major`."""
     if request.packed:
         return True, True
-    a = request.gather is not None or _is_k_major(request.a)
+    a = request.gather is not None or request.combine is not None or _is_k_major(request.a)
     first, last = (_is_k_major(request.weights[i].data.mT) for i in (0, -1))
     return (a, first) if is_one_weight or first == last else (a, first, last)
 

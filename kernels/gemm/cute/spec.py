@@ -9,6 +9,7 @@ import torch
 
 from cutlass_ops.kernels.gemm import tail
 from cutlass_ops.kernels.gemm.arguments import GemmArguments, RowViews, blank_arguments
+from cutlass_ops.kernels.gemm.combine import CombineArguments, CombineVariant
 from cutlass_ops.kernels.gemm.epilogue import Epilogue
 from cutlass_ops.kernels.gemm.epilogue.scale import ColumnScale, RowScale
 from cutlass_ops.kernels.gemm.epilogue.term import Staging, Term
@@ -56,6 +57,7 @@ class Footprint(NamedTuple):
     operand_bytes: tuple[int, int] = (STAGE_K_BYTES, STAGE_K_BYTES)  # in each stage
     scale_bytes: tuple[int, int] = (0, 0)  # in each stage
     resident: Residency | None = None  # A prologue's rows take the place of the stages of `a`.
+    terms: int = 1  # the rows that a cluster adds up
 
     @staticmethod
     def of(epilogue: Epilogue, format: Blockwise | Packed | None) -> "Footprint":
@@ -79,6 +81,7 @@ class SharedPlan(NamedTuple):
     end: int
     resident_scales: int = 0  # These two belong to a prologue.
     reduction: int = 0
+    terms: int = 0  # A cluster's rows meet here, with the last of the barriers.
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,7 @@ class TileConfig:
 
     @property
     def cluster(self) -> int:
-        return self.multicast * self.split_k
+        return self.multicast * self.split_k * self.footprint.terms
 
     @property
     def vector_slots(self) -> int:
@@ -192,6 +195,7 @@ class Variant:
     format: Blockwise | Packed | None = None
     members: int = 1  # of a merged matmul
     prologue: RowPrologue | None = None
+    combine: CombineVariant | None = None
 
     @staticmethod
     def usual(dtype: torch.dtype, *terms: Term, **fields: Any) -> "Variant":
@@ -220,6 +224,8 @@ class Variant:
     @property
     def footprint(self) -> Footprint:
         rows, footprint = self.prologue, Footprint.of(self.epilogue, self.format)
+        if self.combine:
+            return footprint._replace(terms=self.combine.terms)
         if rows is None:
             return footprint
         steps = ceil_div(rows.k * self.a.itemsize, footprint.operand_bytes[0])
@@ -233,7 +239,7 @@ class Variant:
     def example_arguments(self) -> GemmArguments:
         blank = blank_arguments(self.epilogue, self.weights, self.members if self.form == Form.MERGED else 0)
         steps = (RowViews(),) * len(self.prologue.steps if self.prologue else ())
-        return blank._replace(prologue=steps)
+        return blank._replace(prologue=steps, combine=(CombineArguments(),) if self.combine else ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,6 +274,7 @@ class TileSpec(Variant):
             "interleaved": self.interleaved,
             "blockwise": self.blockwise,
             self.packed.name if self.packed else "int8": self.packed or self.a == torch.int8,
+            "summed": self.combine,
         }
         return "_".join([self.config.name, *filter(marks.get, marks)])
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from cutlass_ops.kernels.gemm.combine import CombineArguments, CombineVariant
+from cutlass_ops.kernels.gemm.combine import MAX_CLUSTER, CombineArguments, CombineVariant
 from cutlass_ops.kernels.gemm.cute.spec import (
     KNOWN_SIZES,
     MMA_ROWS,
@@ -42,7 +42,7 @@ class GemmConfig(TileConfig):
             "a cluster either multicasts or splits K": self.split_k == 1 or self.multicast == 1,
             "level tiles are swapped, blocks of 64 rows in runs of 16 or 32, and alone along M": not self.level
             or (self.swap and self.level in (16, 32) and self.tile_m % MMA_ROWS == 0 and self.cluster_m == 1),
-            "a cluster has at most 8 CTAs": self.cluster <= 8,
+            f"a cluster has at most {MAX_CLUSTER} CTAs": self.cluster <= MAX_CLUSTER,
             "a pipeline needs two stages": self.stages >= 2,
             f"it needs {self.shared.end} bytes of shared memory, and a CTA has {hardware.SHARED_PER_CTA}": (
                 self.shared.end <= hardware.SHARED_PER_CTA
@@ -76,6 +76,7 @@ class GemmConfig(TileConfig):
     def shared(self) -> SharedPlan:
         resident, a_bytes = self.footprint.resident, self.stages * self.tile_m * self.footprint.operand_bytes[0]
         scales = reduction = 0
+        term_bytes = 4 * self.tile_n * self.footprint.terms if self.footprint.terms > 1 else 0
         if resident:
             scales = self.resident_steps * resident.rows * self.footprint.operand_bytes[0]
             reduction = scales + self.resident_steps * RESIDENT_SCALE_BYTES
@@ -86,10 +87,11 @@ class GemmConfig(TileConfig):
             4 * self.consumers * self.store_buffers * STORE_BUFFER_BYTES,
             self.stages * self.scale_bytes,
             self.split_k_buffers * (self.split_k - 1) * self.partial_bytes,
-            self.vector_slots * self.vector_bytes,
-            8 * (2 * self.stages + 2 * self.vector_slots + self.split_k_buffers),
+            self.vector_slots * self.vector_bytes + term_bytes,
+            8 * (2 * self.stages + 2 * self.vector_slots + self.split_k_buffers + bool(term_bytes)),
         )
-        return SharedPlan(*accumulate(sizes, initial=0))._replace(resident_scales=scales, reduction=reduction)
+        plan = SharedPlan(*accumulate(sizes, initial=0))
+        return plan._replace(resident_scales=scales, reduction=reduction, terms=plan.barriers - term_bytes)
 
 
 def most_ctas(config: GemmConfig) -> int:
@@ -121,7 +123,9 @@ class GemmSpec(TileSpec):
             or (self.form in RAGGED_ROWS and self.k_major[0] and sides == 1),
             "packed weights take WGMMA's rows, and are not shared": not self.packed
             or (config.swap and config.cluster_m == 1 and self.form in (Form.DENSE, Form.MERGED, Form.RAGGED_M)),
-            "a prologue needs one consumer, and one swapped tile of eight rows": not self.prologue
+            "a prologue or a sum needs one consumer, and one swapped tile of eight rows": not (
+                self.prologue or self.combine
+            )
             or (config.swap and (config.tile_m, config.consumers, config.multicast) == (8, 1, 1)),
         }
         check_rules(self, rules)
@@ -153,7 +157,7 @@ class GemmSpec(TileSpec):
 
 @dataclass(frozen=True)
 class CombineSpec:
-    """The kernel that adds up each token's experts."""
+    """The kernel that adds up the experts of several tokens."""
 
     variant: CombineVariant
 

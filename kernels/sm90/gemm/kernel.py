@@ -1,7 +1,8 @@
 """The Hopper matmul, in the order in which it runs. A CTA has three roles:
 
 - one warp loads the operands' stages, by TMA, and two more help if the rows of `a` are gathered;
-- one warp fetches each tile's row and column operands, and each stage's scales if they are blockwise;
+- one warp fetches each tile's row and column operands, and each stage's scales if they are blockwise. It also adds
+  up one token's experts;
 - one or two consumer warpgroups multiply, apply the epilogue and store.
 """
 
@@ -27,6 +28,7 @@ from cutlass_ops.kernels.gemm.request import Form
 from cutlass_ops.kernels.gemm.tail import Tail
 from cutlass_ops.kernels.runtime.overlap import Overlap
 from cutlass_ops.kernels.sm90.gemm.block_scales import BlockScales
+from cutlass_ops.kernels.sm90.gemm.combine import ClusterSum
 from cutlass_ops.kernels.sm90.gemm.config import GemmConfig, GemmSpec
 from cutlass_ops.kernels.sm90.gemm.mainloop import Mainloop
 from cutlass_ops.kernels.sm90.gemm.packed import PackedLoader, packed_tensor_maps
@@ -67,11 +69,13 @@ class Gemm(PersistentGemm):
                 cta.pipeline.init(self.producer_arrivals, 4 * config.tile_warpgroups * config.multicast)
                 cta.vectors.pipeline.init(32, 4 * config.tile_warpgroups)
                 cta.split.init()
+                if cutlass.const_expr(self.spec.combine is not None):
+                    self.store(cta, warp).init()
             cute.arch.mbarrier_init_fence()
         if warp == self.consumer_warps:
             self.prefetch(cta, streams)
         cute.arch.sync_threads()
-        # A peer's barriers must exist before a multicast arrives on them. Split-K waits later, when it sends.
+        # A peer's barriers must exist before a multicast arrives on them. Sums wait later, when they are sent.
         if cutlass.const_expr(config.cluster > 1):
             cute.arch.cluster_arrive_relaxed()
         if cutlass.const_expr(config.multicast > 1):
@@ -100,6 +104,8 @@ class Gemm(PersistentGemm):
                 cute.arch.griddepcontrol_launch_dependents()
                 self.for_each_tile(cta, partial(self.fetch_scales_and_vectors, cta))
                 ptx.finish_copies()
+                if cutlass.const_expr(self.spec.combine is not None):
+                    self.store(cta, warp).add_up(cta.arguments, cta.cluster, cta.rank)
             else:
                 self.gather_rows(cta)
         else:
@@ -141,12 +147,13 @@ class Gemm(PersistentGemm):
         mainloop.run(accumulators, tile, first_step)
         first_rows = [mainloop.warp_row(block) for block in range(self.config.blocks)]
         epilogue = WarpEpilogue(self.spec, accumulators, first_rows, cta.vectors, turn, scalars)
+        if self.config.cluster > self.config.multicast:
+            cute.arch.cluster_wait()  # The receiver's barriers exist.
         if self.spec.shares_tail:
             self.hand_over_and_write(cta, warp, arguments, tile, epilogue)
         elif self.config.split_k == 1:
             self.write(cta, warp, arguments, tile, epilogue)
         else:
-            cute.arch.cluster_wait()  # The owner's barriers exist.
             self.reduce_and_write(cta, warp, arguments, tile, epilogue)
 
     @cute.jit
@@ -173,6 +180,9 @@ class Gemm(PersistentGemm):
         return Prologue(
             self.spec, self.spec.prologue, cta.arguments, cta.scheduler.tiling, cta.shared, cta.cluster == 0
         )
+
+    def store(self, cta: Cta, warp: Int32) -> Any:
+        return ClusterSum(self.spec, cta.shared) if self.spec.combine else super().store(cta, warp)
 
     def weight_maps(self, arguments: GemmArguments) -> tuple[TensorMap, ...]:
         return packed_tensor_maps(self.spec, arguments) if self.spec.packed else super().weight_maps(arguments)

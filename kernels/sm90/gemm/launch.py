@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cutlass_ops.kernels.gemm.combine import fits_a_cluster
 from cutlass_ops.kernels.gemm.cute import launch as cute
 from cutlass_ops.kernels.gemm.cute.spec import KNOWN_SIZES, Problem, Variant
 from cutlass_ops.kernels.gemm.epilogue.activation import Activation
@@ -25,6 +26,7 @@ from cutlass_ops.kernels.sm90.gemm.heuristics import (
     choose_packed,
     choose_packed_grouped,
     choose_packed_lean,
+    choose_summed,
     specify,
 )
 from cutlass_ops.kernels.sm90.rows import launch as rows
@@ -38,14 +40,21 @@ def launch(plan: Plan, request: Request | list[Request], config: GemmConfig | No
         for step in request.prologue:
             rows.launch(plan, step)
         request = replace(request, prologue=())
-    cute.launch(plan, request, partial(_select, plan, config))
-    if isinstance(request, Request) and request.combine:
-        plan.launch(CombineSpec(request.combine.variant), request.combine.arguments)
+    select, combine = partial(_select, plan, config), request.combine if isinstance(request, Request) else None
+    if isinstance(request, Request) and combine and not (request.groups and fits_a_cluster(*combine.places.shape)):
+        cute.launch(plan, replace(request, combine=None), select)
+        plan.launch(CombineSpec(combine.variant), combine.arguments)
+    else:
+        cute.launch(plan, request, select)
 
 
 def _select(plan: Plan, config: Any, problem: Problem, variant: Variant, widths: tuple[int, ...]) -> GemmSpec:
-    # For these two, the heuristics' config is the only kind that will do.
-    if variant.prologue and variant.packed:
+    # For these, the heuristics' config is the only kind that will do.
+    if variant.combine:
+        spec = specify(
+            variant, choose_summed(plan.target.sm_count, problem, variant.combine.terms, bool(variant.packed))
+        )
+    elif variant.prologue and variant.packed:
         spec = specify(variant, choose_packed_lean(plan.target.sm_count, 8, problem.n, problem.k_bytes // 2))
     elif variant.prologue:
         spec = specify(variant, choose(plan.target.sm_count, problem, problem.m == 1 and variant.prologue.is_short))
@@ -82,7 +91,10 @@ def describe(target: Target, **sizes: Any) -> str:
     m, n, promote = query.rows_per_group, query.columns, promotes(query.dtype, query.fast_accum)
     problem = Problem(m, n, query.k * query.dtype.itemsize, promote, query.groups, query.gate_sides)
     problem = problem._replace(row_tiles=query.m if query.is_grouped and query.m <= query.groups else 0)
-    if query.is_grouped and query.bits:
+    is_summed = query.terms > 0 and fits_a_cluster(query.m // query.terms, query.terms)
+    if is_summed:
+        config = choose_summed(target.sm_count, problem, query.terms, bool(query.bits))
+    elif query.is_grouped and query.bits:
         config = choose_packed_grouped(problem, target.sm_count)
     elif query.bits:
         config = choose_packed(target.sm_count, m, n, query.k, query.gate_sides)
@@ -90,7 +102,7 @@ def describe(target: Target, **sizes: Any) -> str:
         config = choose_grouped(problem, query.gathers, sm_count=target.sm_count)
     else:
         config = choose(target.sm_count, problem._replace(blockwise=query.blockwise))
-    return config.name + "_blockwise" * query.blockwise + query.suffix
+    return config.name + "_blockwise" * query.blockwise + query.suffix + "_summed" * is_summed
 
 
 def loses_to_stock(target: Target, **sizes: Any) -> str | None:
