@@ -14,6 +14,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import LocalSource
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext, tracing
+from torch._inductor import config as inductor_config
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -85,7 +86,9 @@ class Trace:
     def finish(self, compiles: bool) -> None:
         """Compiles the graph, or else settles for running it op by op."""
         if compiles:
-            with _compiling("it does not compile"), tracing(TracingContext(self._mode)):
+            # To decide on padding a matmul, Inductor compares its sizes, and the code then holds for only some of them.
+            unpadded = inductor_config.patch(shape_padding=False)
+            with _compiling("it does not compile"), tracing(TracingContext(self._mode)), unpadded:
                 self._run = backend(self.module, self._examples)
         guards = self._env.produce_guards_expression(list(self._symbols.values()))
         self._guards = compile(guards or "True", "<guards>", "eval")

@@ -22,9 +22,7 @@ from tests.helpers import (
 from tests.latent import check_latent, latent_inputs
 
 SMALL = dict(heads=2, latent=32, rope=8, own=16, values=24, capacity=20)
-
-
-@pytest.mark.parametrize(
+FORMS = pytest.mark.parametrize(
     "options",
     [
         dict(lengths=[0, 1, 33, 2**31 - 1], capacity=700),
@@ -39,11 +37,18 @@ SMALL = dict(heads=2, latent=32, rope=8, own=16, values=24, capacity=20)
     ],
     ids=case_name,
 )
-@pytest.mark.parametrize("family", [None, pytest.param("triton", marks=pytest.mark.gpu)])
-def test_matches_float64(device, options, family, monkeypatch):
-    if family:
-        monkeypatch.setenv("CUTLASS_OPS_KERNELS", family)
+
+
+@FORMS
+def test_matches_float64(device, options):
     check_latent(latent_inputs(device, **options))
+
+
+@pytest.mark.gpu
+@FORMS
+def test_triton_matches_float64(cuda, options, monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_KERNELS", "triton")
+    check_latent(latent_inputs(cuda, **options))
 
 
 def test_misaligned_tensors_and_pages_outside_the_pool(device):

@@ -101,7 +101,7 @@ def test_experts_are_added_up(hopper_or_cpu, kind, sizes):
 
 @pytest.mark.parametrize("kind", ["mxfp4", "int4"])
 @pytest.mark.parametrize(("sizes", "choices"), [((1, 2, 0, 1), 4), ((0, 1, 1), 3), ((1, 1, 0, 1, 2, 1), 6)])
-def test_the_experts_of_one_token_with_a_k_that_can_be_split(hopper_or_cpu, kind, sizes, choices):
+def test_the_experts_of_one_token_are_added_up(hopper_or_cpu, kind, sizes, choices):
     check_combined(hopper_or_cpu, kind, sizes, choices, k=1152)
 
 

@@ -16,7 +16,6 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
-from cutlass_ops.kernels.common.integers import divide
 from cutlass_ops.kernels.common.naming import name_kernel
 from cutlass_ops.kernels.common.pipeline import Pipeline
 from cutlass_ops.kernels.gemm.arguments import GemmArguments
@@ -201,14 +200,13 @@ class PersistentGemm:
         rank, cluster = Int32(block % config.cluster), Int32(block // config.cluster)
         sizes = config.tile_m, spec.out_tile_n, spec.tile_k
         tail = Tail._make([*map(Int32, tail[:4]), tail.workspace])
-        term, part = divide(rank, config.split_k) if spec.combine else (0, rank)
-        tiling = Tiling(*sizes, config.cluster_m, config.cluster_n, config.split_k, part, config.level)
+        tiling = Tiling(*sizes, config.cluster_m, config.cluster_n, config.split_k, rank, config.level)
         pipeline = Pipeline(shared + barriers[0], config.stages)
         vectors = Vectors(spec, Pipeline(shared + barriers[1], config.vector_slots), shared)
-        split = SplitK(config, shared + config.shared.split_k, shared + barriers[2], part, term * config.split_k)
+        split = SplitK(config, shared + config.shared.split_k, shared + barriers[2], rank)
         scheduler = self._scheduler(tiling, arguments)
         scheduler = TailScheduler(scheduler, tail, Int32(clusters)) if spec.shares_tail else scheduler
-        scheduler = RowScheduler(scheduler, Int32(term)) if spec.combine else scheduler
+        scheduler = RowScheduler(scheduler, rank) if spec.combine else scheduler
         return Cta(arguments, maps, shared, rank, cluster, Int32(clusters), scheduler, pipeline, vectors, split, tail)
 
     def tensor_maps(self, arguments: GemmArguments) -> TensorMaps:

@@ -21,8 +21,7 @@ class SplitK:
     config: TileConfig
     buffers: Int32
     barriers: Int32
-    rank: Int32  # among those that split it
-    first: Int32 | int  # the rank in the cluster of the first of them
+    rank: Int32
 
     def init(self) -> None:
         for index in range(self.config.split_k_buffers):
@@ -38,7 +37,7 @@ class SplitK:
         for quad, (accumulator, first) in enumerate(quads(accumulators)):
             words = tuple(accumulator[first + i].bitcast(Int32) for i in range(4))
             destination = ptx.shared_pointer(Int32, slot + quad * ptx.QUAD_BYTES, 16)
-            cute.arch.store_async_dsmem(destination, words, self._barrier(warp), self.first + owner)
+            cute.arch.store_async_dsmem(destination, words, self._barrier(warp), owner)
 
     def receive(self, accumulators: list[cute.Tensor], warp: Int32) -> None:
         senders = self.config.split_k - 1

@@ -151,7 +151,7 @@ def _member(whole: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> tl.tu
     out = View(address, whole.out.row_stride, whole.out.column_stride, whole.out.group_stride)
     member = GemmArguments(
         whole.m, n, whole.k, whole.groups, whole.a, whole.a_scales, (weight,), out, whole.operands, whole.grouping,
-        (), (),  # Triton 3.6 cannot convert a default.
+        (), (), (),  # Triton 3.6 cannot convert a default.
     )  # fmt: skip
     return member, index
 
@@ -185,5 +185,5 @@ def _record(blank: GemmArguments, index: tl.tensor, spec: tl.constexpr) -> tl.tu
     weight = WeightViews(_view(words, 3), _view(words, 4), blank.weights[0].zeros, _views(words, 5, by_column))
     a, a_scales, out = _view(words, 0), _view(words, 1), _view(words, 2)
     shared = _views(words, 5 + by_column, len(blank.operands))
-    group = GemmArguments(m, n, k, blank.groups, a, a_scales, (weight,), out, shared, blank.grouping, (), ())
+    group = GemmArguments(m, n, k, blank.groups, a, a_scales, (weight,), out, shared, blank.grouping, (), (), ())
     return group, index - tl.load(words).to(tl.int32)

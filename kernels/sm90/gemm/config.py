@@ -39,7 +39,8 @@ class GemmConfig(TileConfig):
             "the accumulators exceed the registers": self.accumulators(promote=False) <= MAX_ACCUMULATORS,
             "ping-pong needs two consumers and a whole K": not self.pingpong
             or (self.consumers, self.split_k) == (2, 1),
-            "a cluster either multicasts or splits K": self.split_k == 1 or self.multicast == 1,
+            "a cluster multicasts, splits K or adds up rows": self.cluster
+            in (self.multicast, self.split_k, self.footprint.terms),
             "level tiles are swapped, blocks of 64 rows in runs of 16 or 32, and alone along M": not self.level
             or (self.swap and self.level in (16, 32) and self.tile_m % MMA_ROWS == 0 and self.cluster_m == 1),
             f"a cluster has at most {MAX_CLUSTER} CTAs": self.cluster <= MAX_CLUSTER,

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.kernels.gemm import tail
-from cutlass_ops.kernels.gemm.combine import MAX_CLUSTER
 from cutlass_ops.kernels.gemm.cute.spec import MMA_ROWS, STAGE_K_BYTES, Problem, Variant
 from cutlass_ops.kernels.gemm.formats import packed
 from cutlass_ops.kernels.runtime.layout import ceil_div
@@ -137,14 +136,10 @@ def choose_packed_grouped(problem: Problem, sm_count: int = 132) -> GemmConfig:
     return deepest(tile_m, 128 * sides, 1 + (tile_m == 32), swap=True, read_once=rows <= 64)
 
 
-def choose_summed(sm_count: int, problem: Problem, terms: int, is_packed: bool) -> GemmConfig:
-    """Picks a config for one token's experts, with a cluster for each tile of the columns. All should run at once."""
-    tiles = terms * ceil_div(problem.n, MMA_ROWS)
-    can_split = is_packed and 2 * terms <= MAX_CLUSTER and problem.k_bytes >= 4 * MIN_SPLIT_STEPS * packed.TILE_K
-    split_k = 1 + (can_split and 2 * tiles <= 3 * sm_count)
-    if tiles > _slots(sm_count, 3, terms):
-        return _lean(TOKEN_TILES[0], 2 * MMA_ROWS, 3)
-    return _lean(TOKEN_TILES[0], MMA_ROWS, 2 + (tiles * split_k > _slots(sm_count, 2, terms * split_k)), split_k)
+def choose_summed(sm_count: int, n: int, terms: int) -> GemmConfig:
+    """Picks a config for one token's experts: the deepest with which all run at once. Splitting K gains nothing."""
+    tiles = terms * ceil_div(n, MMA_ROWS)
+    return _lean(TOKEN_TILES[0], MMA_ROWS, next((x for x in (1, 2) if tiles <= _slots(sm_count, x, terms)), 3))
 
 
 def all_packed_configs(sides: int = 1) -> list[GemmConfig]:

@@ -51,9 +51,7 @@ def launch(plan: Plan, request: Request | list[Request], config: GemmConfig | No
 def _select(plan: Plan, config: Any, problem: Problem, variant: Variant, widths: tuple[int, ...]) -> GemmSpec:
     # For these, the heuristics' config is the only kind that will do.
     if variant.combine:
-        spec = specify(
-            variant, choose_summed(plan.target.sm_count, problem, variant.combine.terms, bool(variant.packed))
-        )
+        spec = specify(variant, choose_summed(plan.target.sm_count, problem.n, variant.combine.terms))
     elif variant.prologue and variant.packed:
         spec = specify(variant, choose_packed_lean(plan.target.sm_count, 8, problem.n, problem.k_bytes // 2))
     elif variant.prologue:
@@ -93,7 +91,7 @@ def describe(target: Target, **sizes: Any) -> str:
     problem = problem._replace(row_tiles=query.m if query.is_grouped and query.m <= query.groups else 0)
     is_summed = query.terms > 0 and fits_a_cluster(query.m // query.terms, query.terms)
     if is_summed:
-        config = choose_summed(target.sm_count, problem, query.terms, bool(query.bits))
+        config = choose_summed(target.sm_count, n, query.terms)
     elif query.is_grouped and query.bits:
         config = choose_packed_grouped(problem, target.sm_count)
     elif query.bits:
