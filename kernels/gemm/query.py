@@ -28,7 +28,8 @@ class Query:
     terms: int = 0  # the rows that are added up for each token
     rowwise: bool = False  # whether stock would be given a scale for each row
     stock_is_triton: bool = False
-    has_activation: bool = False  # For these two, stock makes another pass over the result.
+    has_scales: bool = False  # For these three, stock makes another pass over the result.
+    has_activation: bool = False
     has_residual: bool = False
 
     @property

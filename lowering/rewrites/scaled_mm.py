@@ -92,6 +92,7 @@ def rewrite(node: Node) -> Rewrite | Skip:
     rowwise = not (known(scale_a.numel() == 1) and known(scale_b.numel() == 1))
     if blockwise:  # Each block's sum is scaled in fp32, whatever was asked.
         call = replace(call, fast_accum=False)
+    epilogue = match_epilogue(node, call.bias, takes_scales=not blockwise)
     if reason := routing.why_stock_is_better(
         "scaled_mm",
         result.device,
@@ -102,9 +103,9 @@ def rewrite(node: Node) -> Rewrite | Skip:
         rowwise=rowwise and not blockwise,
         dtype=a.dtype,
         blockwise=blockwise,
+        has_scales=epilogue.has_scales,
     ):
         return Skip(reason)
-    epilogue = match_epilogue(node, call.bias, takes_scales=not blockwise)
     return Rewrite(epilogue.last, partial(_build, call, blockwise, epilogue), epilogue.folded)
 
 

@@ -29,6 +29,12 @@ def test_tensorwise_fp8():
     assert [stays("scaled_mm", m=m, n=8192, k=8192, dtype=torch.float8_e4m3fn) for m in (1024, 4096)] == [False, True]
 
 
+def test_many_rows_are_taken_where_stock_would_scale_them_in_another_pass():
+    sizes = dict(m=14336, n=4096, dtype=torch.float8_e4m3fn)
+    cases = (2048, True), (2048, False), (16384, True)
+    assert [stays("scaled_mm", k=k, has_scales=after, **sizes) for k, after in cases] == [False, True, True]
+
+
 @pytest.mark.parametrize(
     ("m", "n", "expected"), [(256, 4096, False), (700, 14336, True), (4096, 5120, True), (4096, 6144, False)]
 )

@@ -113,7 +113,8 @@ def loses_to_stock(target: Target, **sizes: Any) -> str | None:
             if query.blockwise and m > 512 and (m < _MANY_ROWS or n <= 5120):
                 return "on blockwise scales cuBLAS is as fast from 512 rows, unless rows and columns are both many"
             is_huge = n * k >= _HUGE_WEIGHT or (k >= 8192 and not (query.rowwise or query.blockwise))
-            if m >= 4 * _MANY_ROWS or (m > _MANY_ROWS and is_huge):
+            saves_a_pass = query.has_scales and k <= 8192
+            if (m >= 4 * _MANY_ROWS or (m > _MANY_ROWS and is_huge)) and not saves_a_pass:
                 return "at this size both run into the card's power limit, and stock is a few percent faster"
             if query.fast_accum and 256 < m < 1024 and k >= 32768:
                 return "with fast accumulation, stock is a few percent faster on so few rows and so long a K"
