@@ -35,13 +35,13 @@ def _combine_run(variant: CombineVariant, given: CombineArguments, token: Int64,
     weights = [Float32(ptx.load(variant.weights, given.weights + variant.weights.itemsize * pair)) for pair in pairs]
     total, addends = [Float32(0)] * RUN, [Float32(0)] * RUN
     if variant.residual is not None:
-        addends = load_run(View(given.residual, given.residual_stride), variant.residual, token, column, None)
+        addends = load_run(View(given.residual, given.residual_stride), variant.residual, token, column, Int32(given.n))
     exist = [(place >= 0) & (place < given.pairs) for place in places]
     runs = load([ptx.select(exists, place, 0) for exists, place in zip(exist, places, strict=True)])
     for run, weight, exists in zip(runs, weights, exist, strict=True):
         total = [ptx.select(exists, so_far + weight * x, so_far) for so_far, x in zip(total, run, strict=True)]
     words = words_of(variant.out, [x + addend for x, addend in zip(total, addends, strict=True)])
-    store_words(given.out + (token * given.n + column) * variant.out.itemsize, words, None)
+    store_words(given.out + (token * given.n + column) * variant.out.itemsize, words, column < given.n)
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,7 @@ class ClusterSum:
     shared: Int32
 
     def init(self) -> None:
-        config = self.spec.config
         cute.arch.mbarrier_init(self._barrier(), 1)
-        cute.arch.mbarrier_arrive_and_expect_tx(self._barrier(), config.shared.barriers - config.shared.terms)
 
     def write(self, arguments: GemmArguments, tile: Tile, epilogue: WarpEpilogue) -> None:
         dtype = self.spec.epilogue.out
@@ -69,9 +67,10 @@ class ClusterSum:
     @cute.jit
     def add_up(self, arguments: GemmArguments, cluster: Int32, rank: Int32) -> None:
         """One warp of each CTA calls this. It has the weights and the residual before the rows come."""
-        first, given = cute.arch.lane_idx() * RUN, arguments.combine[0]
-        column = cluster * self.spec.config.tile_n + first
-        if (rank == 0) & (first < self.spec.config.tile_n) & (column < given.n):
+        tile_n, given = self.spec.config.tile_n, arguments.combine[0]
+        lap, first = divide(cute.arch.lane_idx() * RUN, tile_n)
+        column = ptx.select(lap == 0, cluster * tile_n + first, given.n)
+        if rank == 0:  # The whole warp waits, or else racecheck hangs.
             _combine_run(self.spec.combine, given, Int64(0), column, partial(self._receive, first))  # type: ignore[arg-type]
 
     @cute.jit
@@ -85,6 +84,9 @@ class ClusterSum:
         cute.arch.store_async_dsmem(destination, value.bitcast(Int32), self._barrier(), 0)
 
     def _receive(self, first: Int32, rows: list[Int64]) -> list[list[Float32]]:
+        shared = self.spec.config.shared
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(self._barrier(), shared.barriers - shared.terms)
         cute.arch.mbarrier_wait(self._barrier(), 0)
         halves = [[self._address(Int32(row), first + i) for i in range(0, RUN, 4)] for row in rows]
         return [[x for address in run for x in ptx.load_shared(Float32, 4, address)] for run in halves]
