@@ -117,30 +117,29 @@ class GroupedScheduler:
 
 @dataclass(frozen=True)
 class RowScheduler:
-    """Gives a CTA one row, with the weights of that row's group. Each cluster has one tile of the columns."""
+    """Gives a CTA the row of its rank, with the weights of that row's group. A cluster has one tile of the columns."""
 
-    groups: GroupedScheduler
-    row: Int32
+    tiling: Tiling
+    groups: GroupedScheduler  # With tiles of one row, and one column in all, a tile's index is its row.
+    n: Int32
 
     reads_memory = True
 
+    @staticmethod
+    def over(groups: GroupedScheduler) -> "RowScheduler":
+        tiling, arguments = dataclasses.replace(groups.tiling, tile_m=1), groups.arguments._replace(n=Int64(1))
+        by_row = dataclasses.replace(groups, tiling=tiling, arguments=arguments)
+        return RowScheduler(groups.tiling, by_row, Int32(groups.arguments.n))
+
     def start(self) -> Window:
-        return self._by_row().start()
+        return self.groups.start()
 
     def seek(self, cursor: Window, index: Int32) -> Window:
-        return self._by_row().seek(cursor, self.row)
+        return self.groups.seek(cursor, self.tiling.rank)
 
     def has(self, cursor: Window, index: Int32) -> Boolean:
-        return index < self.groups.tiling.count_n(Int32(self.groups.arguments.n))
+        return index < self.tiling.count_n(self.n)
 
     def tile(self, cursor: Window, index: Int32) -> Tile:
-        columns = {"n": index * self.groups.tiling.tile_n, "n_end": Int32(self.groups.arguments.n)}
-        return dataclasses.replace(self._by_row().tile(cursor, self.row), m=self.row, m_end=self.row + 1, **columns)
-
-    def _by_row(self) -> GroupedScheduler:
-        """With tiles of one row, and one column in all, a tile's index is its row."""
-        tiling, arguments = (
-            dataclasses.replace(self.groups.tiling, tile_m=1),
-            self.groups.arguments._replace(n=Int64(1)),
-        )
-        return dataclasses.replace(self.groups, tiling=tiling, arguments=arguments)
+        row, first = self.tiling.rank, index * self.tiling.tile_n
+        return dataclasses.replace(self.groups.tile(cursor, row), m=row, m_end=row + 1, n=first, n_end=self.n)

@@ -206,7 +206,6 @@ class PersistentGemm:
         split = SplitK(config, shared + config.shared.split_k, shared + barriers[2], rank)
         scheduler = self._scheduler(tiling, arguments)
         scheduler = TailScheduler(scheduler, tail, Int32(clusters)) if spec.shares_tail else scheduler
-        scheduler = RowScheduler(scheduler, rank) if spec.combine else scheduler
         return Cta(arguments, maps, shared, rank, cluster, Int32(clusters), scheduler, pipeline, vectors, split, tail)
 
     def tensor_maps(self, arguments: GemmArguments) -> TensorMaps:
@@ -273,4 +272,5 @@ class PersistentGemm:
             return DenseScheduler(tiling, m, n, k, groups if spec.form == Form.BATCHED else None, spec.k_major[0])
         contiguous = any(spec.k_major) if spec.form == Form.RAGGED_K else not spec.k_major[0]
         ahead = 3 if spec.form == Form.RAGGED_M and self.config.tile_m <= 16 else 0
-        return GroupedScheduler(tiling, spec.form, arguments, 16 // spec.a.itemsize if contiguous else 1, ahead)
+        grouped = GroupedScheduler(tiling, spec.form, arguments, 16 // spec.a.itemsize if contiguous else 1, ahead)
+        return RowScheduler.over(grouped) if spec.combine else grouped
