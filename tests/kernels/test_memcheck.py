@@ -40,7 +40,7 @@ def run_wide_heads():
 @torch.no_grad()
 def run_graph_that_writes_a_weight():
     given = [half(rows, 64).cuda() for rows in (2, 64, 64, 64)]
-    expected = writes_a_weight(*(tensor.clone() for tensor in given))
+    expected = writes_a_weight(*(tensor.cpu() for tensor in given)).cuda()  # Stock's matmul faults under racecheck.
     result, report = compile_and_run(writes_a_weight, *given)
     assert "overlap='stream'" in report.code and worst_row_error(result, expected) < 0.02
 

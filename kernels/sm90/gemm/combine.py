@@ -70,7 +70,8 @@ class ClusterSum:
         tile_n, given = self.spec.config.tile_n, arguments.combine[0]
         lap, first = divide(cute.arch.lane_idx() * RUN, tile_n)
         column = ptx.select(lap == 0, cluster * tile_n + first, given.n)
-        if rank == 0:  # The whole warp waits, or else racecheck hangs.
+        cute.arch.cluster_wait()  # Without it, racecheck hangs at the wait for the rows.
+        if rank == 0:
             _combine_run(self.spec.combine, given, Int64(0), column, partial(self._receive, first))  # type: ignore[arg-type]
 
     @cute.jit
