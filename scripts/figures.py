@@ -23,7 +23,7 @@ MODELS = {
     "llama_8b_int4": "Llama-3-8B, int4",
     "gpt_oss_20b_mxfp4": "gpt-oss-20b, MXFP4",
 }
-_OF_MODELS = ("step", "chat", "checkpoints")
+_OF_MODELS, _OVER_STOCK = ("step", "chat", "checkpoints"), ("generate", "model", "prefill", "host")
 Rows = Iterable[Sequence[str]]
 
 
@@ -73,17 +73,25 @@ def checkpoints() -> Rows:
 
 def kernels() -> Rows:
     yield "suite", "cases", "ratio", "goal", "of floor"
-    for name, suite in SUITES.items():
-        targets = [
-            x for x in suite["targets"] if x["goal"] and x["value"] and (name not in _OF_MODELS or x["share_of_floor"])
-        ]
+    yield from _goals(name for name in SUITES if name not in _OVER_STOCK)
+
+
+def over_stock() -> Rows:
+    yield "suite", "cases", "ratio", "goal"
+    yield from (row[:-1] for row in _goals(_OVER_STOCK))
+
+
+def _goals(suites: Iterable[str]) -> Rows:
+    for name in suites:
+        targets = [x for x in SUITES[name]["targets"] if x["goal"] and x["value"]]
+        targets = [x for x in targets if name not in _OF_MODELS or x["share_of_floor"]]
         for x in targets:
-            value = f"{x['value']:.3f}" if x["met"] else f"**{x['value']:.3f}**"
+            value = f"**{x['value']:.3f}**" if x["met"] is False else f"{x['value']:.3f}"
             share = f"{x['share_of_floor']:.0%}" if x["share_of_floor"] else ""
             yield f"`{name}`" if x is targets[0] else "", x["label"], value, f"{x['goal']:.2f}", share
 
 
-TABLES = {table.__name__: table for table in (headline, step, chat, checkpoints, kernels)}
+TABLES = {table.__name__: table for table in (headline, step, chat, checkpoints, kernels, over_stock)}
 
 
 def filled(page: str) -> str:
