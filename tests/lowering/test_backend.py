@@ -257,6 +257,7 @@ def test_stock_stays_where_it_is_faster(default_route):
         rowwise=True,
         dtype=torch.float8_e4m3fn,
         blockwise=False,
+        has_scales=False,
     )
     attention_rule.assert_called_once_with(
         target, batch=2, heads=6, kv_heads=3, queries=1, length=40, head_size=64, masked=False, saves_copy=True
