@@ -47,7 +47,7 @@ def from_below(value: Int32, distance: int, otherwise: Int32) -> Int32:
     return ptx.select(lane >= distance, from_lane(value, lane - distance), otherwise)
 
 
-def from_partner(value: Float32, distance: int) -> Float32:
+def from_partner(value: Float32, distance: Int32 | int) -> Float32:
     """Returns `value` of the lane whose index is this lane's XOR `distance` (a butterfly shuffle)."""
     return Float32(cute.arch.shuffle_sync_bfly(value, distance))
 

@@ -95,7 +95,7 @@ def _share_out(
     ctas_per_sm = spec.ctas_per_sm if splits or units * tiles >= _TILES_FOR_TWO_CTAS * sm_count else 1
     most_splits = ceil_div(tiles, _TILES_A_SPLIT if spec.features.append else 2 if spec.features.rope else 1)
     ctas = min(sm_count * ctas_per_sm, units * (splits or most_splits))
-    records, slots = (ctas, 2 * ctas) if splits == 0 else (0, 0) if splits == 1 else (units, units * splits)
+    records, slots = (min(units, ctas), 2 * ctas) if splits == 0 else (0, 0) if splits == 1 else (units, units * splits)
     rounds = ceil_div(splits or min(ceil_div(ctas, units_each), tiles), COMBINED_SPLITS)
     loads = ceil_div(request.rows * ceil_div(head_size, COMBINED_COLUMNS), 4) * rounds
     combines = records > 0 and spec.combines and loads <= _MOST_COMBINING_LOADS

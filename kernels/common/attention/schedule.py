@@ -95,6 +95,10 @@ class Schedule:
     def units(self) -> Int32:
         return self._lists() * self._units_per_list()
 
+    def has_record_for_each_unit(self) -> Boolean:
+        """Otherwise each CTA has one, for the unit that it leaves unfinished, and must clear it if there is none."""
+        return self.arguments.work.record_count == self.units()
+
     def guess(self) -> "Schedule":
         """Returns a schedule from the current lengths, which the previous kernel may still be writing."""
         return self if self.features.seqlens is None else replace(self, seen=self._lane_length())
@@ -165,7 +169,7 @@ class Schedule:
             whole=span == tiles,
             slot=ptx.select(offset == 0, first_slot, either(first_slot + offset, cta)),
             opens=offset == 0,
-            record_index=either(unit_index, cta),
+            record_index=ptx.select(self.has_record_for_each_unit(), unit_index, cta),
             record=Record(unit_index, count, first_slot, next_slot),
             taken=taken,
             closes=offset + taken == either(splits, tiles),

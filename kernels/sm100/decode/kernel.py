@@ -100,7 +100,7 @@ class Decode:
         output = Output(spec.features, schedule.arguments, spec.rows)
         records = (consumer_thread() == 0) & (work.record_count > 0)
         own_record = output.record_address(cute.arch.block_idx()[0])
-        ptx.store_global(own_record, [Int32(0)] * 4, when=records & (work.splits == 0))
+        ptx.store_global(own_record, [Int32(0)] * 4, when=records & ~schedule.has_record_for_each_unit())
 
         cta_range = schedule.work_range()
         position, unit, offset, step = cta_range.start, cta_range.unit, cta_range.offset, Int32(0)

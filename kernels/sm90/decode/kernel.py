@@ -121,7 +121,7 @@ class Decode:
         self._prefetch_vectors(schedule.arguments, warp)
         cta_range = self._wait_for_range(schedule, None)
         own_record = output.record_address(cute.arch.block_idx()[0])
-        ptx.store_global(own_record, [Int32(0)] * 4, when=records & (work.splits == 0))
+        ptx.store_global(own_record, [Int32(0)] * 4, when=records & ~schedule.has_record_for_each_unit())
 
         position, unit, offset, step = cta_range.start, cta_range.unit, cta_range.offset, Int32(0)
         while position < cta_range.end:
