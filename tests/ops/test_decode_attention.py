@@ -150,6 +150,13 @@ def test_one_long_sequence_among_short_ones(device, num_splits):
     check_attention(attention_inputs(device, lengths=[3, 20000, 0, 700], capacity=20000, num_splits=num_splits))
 
 
+@pytest.mark.parametrize("num_splits", [None, 9, 33, 200], ids="num_splits={}".format)
+@pytest.mark.parametrize("head_size", [8, 72, 256], ids="head_size={}".format)
+def test_many_splits_of_many_rows(device, head_size, num_splits):
+    options = dict(lengths=[13000, 600, 0], capacity=13000, heads=8, kv_heads=1, queries=3, head_size=head_size)
+    check_attention(attention_inputs(device, num_splits=num_splits, **options))
+
+
 def test_more_sequences_than_the_chip_has_multiprocessors(device):
     check_attention(attention_inputs(device, lengths=[i * 37 % 131 for i in range(300)], capacity=130))
 

@@ -7,6 +7,7 @@ import torch
 
 PRODUCER_WARPS = 4  # of a decode kernel
 RECORD_BYTES = 16
+SECTOR_BYTES = 32  # A partial result starts on one, and its row_max and row_sum take another.
 COMBINED_COLUMNS = 128  # of one row, by a warp
 COMBINED_SPLITS = 18  # in one round of loads, which serves one sequence with eight KV heads
 PLAN_ENTRY_BYTES = 32

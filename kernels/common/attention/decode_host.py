@@ -12,6 +12,7 @@ from cutlass_ops.kernels.common.attention.arguments import (
     COMBINED_SPLITS,
     PLAN_ENTRY_BYTES,
     RECORD_BYTES,
+    SECTOR_BYTES,
     Features,
     Work,
 )
@@ -25,6 +26,7 @@ _UNSPLIT_TILES = 2  # Reading this many takes less than combining would.
 _TILES_A_SPLIT = 3  # with a new token to write; fewer splits combine sooner
 _TILES_FOR_TWO_CTAS = 16  # per SM; with fewer, the added splits cost more to combine than a second CTA hides
 _TILES_TO_BE_ALONE = 4  # per SM; with fewer, an early start is worth more than an even spread
+_IDLE_SHARE = 1 / 32  # of the CTAs, given up so that equal units get whole ones, and none changes its unit midway
 _MOST_COMBINING_LOADS = 4  # one after another, by the last CTA; with more, the combine kernel is faster
 _SHARED_PER_SM = 228 * 1024  # on Hopper and on Blackwell
 
@@ -95,6 +97,8 @@ def _share_out(
     ctas_per_sm = spec.ctas_per_sm if splits or units * tiles >= _TILES_FOR_TWO_CTAS * sm_count else 1
     most_splits = ceil_div(tiles, _TILES_A_SPLIT if spec.features.append else 2 if spec.features.rope else 1)
     ctas = min(sm_count * ctas_per_sm, units * (splits or most_splits))
+    if not splits and ctas % units <= _IDLE_SHARE * ctas:
+        ctas -= ctas % units
     records, slots = (min(units, ctas), 2 * ctas) if splits == 0 else (0, 0) if splits == 1 else (units, units * splits)
     rounds = ceil_div(splits or min(ceil_div(ctas, units_each), tiles), COMBINED_SPLITS)
     loads = ceil_div(request.rows * ceil_div(head_size, COMBINED_COLUMNS), 4) * rounds
@@ -102,8 +106,8 @@ def _share_out(
 
     is_planned = request.mask_plan is not None
     lists = 0 if spec.features.mask is None else batch * plan_heads
-    partials = round_up(units * COUNTER_BYTES, 16) if combines else records * RECORD_BYTES
-    own_plan = round_up(partials + slots * spec.rows * (4 * head_size + 16), PLAN_ENTRY_BYTES)
+    partials = round_up(units * COUNTER_BYTES if combines else records * RECORD_BYTES, SECTOR_BYTES)
+    own_plan = round_up(partials + slots * spec.rows * (4 * head_size + SECTOR_BYTES), PLAN_ENTRY_BYTES)
     scratch = plan.empty([own_plan + (0 if is_planned else plan_bytes(lists, keys, spec.tile_keys))], torch.uint8)
     # CTAs that start while the last kernel's are leaving may land two to an SM, unless two do not fit.
     is_alone = ctas <= sm_count and (units * tiles >= _TILES_TO_BE_ALONE * sm_count or bool(spec.features.append))

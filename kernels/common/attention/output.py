@@ -10,7 +10,13 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention import softmax
-from cutlass_ops.kernels.common.attention.arguments import RECORD_BYTES, AttentionArguments, Features, Strided
+from cutlass_ops.kernels.common.attention.arguments import (
+    RECORD_BYTES,
+    SECTOR_BYTES,
+    AttentionArguments,
+    Features,
+    Strided,
+)
 from cutlass_ops.kernels.common.attention.schedule import Unit
 from cutlass_ops.kernels.common.integers import divide
 
@@ -44,7 +50,8 @@ class Output:
         return self.arguments.out.at(self.features.q, row.unit.batch, row.head, row.query)
 
     def partial_address(self, slot: Int32, row: Row) -> Int64:
-        return self.arguments.work.partials + (Int64(slot) * self.unit_rows + row.index) * (self.stats_offset + 16)
+        place = Int64(slot) * self.unit_rows + row.index
+        return self.arguments.work.partials + place * (self.stats_offset + SECTOR_BYTES)
 
     @property
     def stats_offset(self) -> int:

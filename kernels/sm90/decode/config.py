@@ -171,6 +171,7 @@ def all_specs(features: Features) -> list[DecodeSpec]:
 
 
 def choose(features: Features, rows: int, copy_bytes: int) -> DecodeSpec:
-    """More stages than three measured slower, at every head size."""
-    unit = (16 if rows <= 16 else LATENT_ROWS) if features.rope else unit_rows(rows, features.head_size)
-    return DecodeSpec(features, unit, 3, copy_bytes)
+    """More stages measured slower, at every head size."""
+    if features.rope:
+        return DecodeSpec(features, *((16, 2) if rows <= 16 else (LATENT_ROWS, 3)), copy_bytes)
+    return DecodeSpec(features, unit_rows(rows, features.head_size), 3, copy_bytes)
