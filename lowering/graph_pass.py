@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from cutlass_ops.lowering import autotune, routing
 from cutlass_ops.lowering.builder import Builder, erase_unused, fill_missing_values
 from cutlass_ops.lowering.fusions import EARLY_FUSIONS, FUSIONS, Fuse
+from cutlass_ops.lowering.fusions.output_order import order_outputs
 from cutlass_ops.lowering.fusions.shared_inputs import share_inputs
 from cutlass_ops.lowering.inspection.recording import GraphNotes
 from cutlass_ops.lowering.lowerings import LOWERINGS
@@ -40,6 +41,7 @@ def route_graph(graph: Graph) -> None:
                 _rewrite(node, notes)
         if not routing.why_nothing_is_routed():
             share_inputs(graph)
+            order_outputs(graph)
             notes.changed()
             _fuse(graph, FUSIONS, notes)
     mutations_in.cache_clear()

@@ -133,6 +133,19 @@ def test_output_keeps_its_layout_with_no_copy():
     assert_rounded_once(result, in_float64(attend, q, k, v))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_op_writes_tokens_first_where_a_copy_would_follow(device, dynamic):
+    def attend(q, k, v):
+        return cutlass_ops.attention(q, k, v, causal=True).transpose(1, 2).contiguous()
+
+    q, k, v = (x.to(device) for x in inputs())
+
+    result, report = compile_and_run(attend, q, k, v, dynamic=dynamic)
+
+    assert len(kernel_calls(report)) == len(allocations(report)) == 1
+    assert result.is_contiguous() and torch.equal(result, attend(q, k, v))
+
+
 DYNAMIC = {
     "masked": (lambda q, k, v, mask: sdpa(q, repeat_kv(k, 3), repeat_kv(v, 3), mask), ("repeat_kv", "bool mask")),
     "causal, with more keys": (
