@@ -3,7 +3,7 @@
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, compress, starmap
+from itertools import chain, compress, count, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -50,8 +50,10 @@ class Snapshot:
         # A wrapper's context may be its own attributes, which would keep its values alive.
         inner = {id(vars(x)) for each in containers for x in _values(each) if isinstance(x, Tensor)}
         distinct = {id(each): each for each in containers if id(each) not in inner}.values()
-        self._dicts = [each for each in distinct if isinstance(each, dict)]
-        self._others = [each for each in distinct if not isinstance(each, dict)]
+        # Most are empty. That is quicker to test than a version, which an `update` of an empty dict may leave.
+        self._empty = [each for each in distinct if not each]
+        self._dicts = [each for each in distinct if each and isinstance(each, dict)]
+        self._others = [each for each in distinct if each and not isinstance(each, dict)]
         self._versions = list(map(dict_version, self._dicts))
         self._ids, self._other_ids = [_ids(_values(each)) for each in self._dicts], self._ids_outside_dicts()
         values = chain(*map(_values, distinct), self._functions())
@@ -79,8 +81,10 @@ class Snapshot:
         A first token waits for this, so its loops are builtins, and it reads only the dicts that were written to.
         """
         versions = list(map(dict_version, self._dicts))
-        written = compress(zip(self._dicts, self._ids, strict=True), map(operator.ne, versions, self._versions))
-        if any(_ids(_values(each)) != ids for each, ids in written) or self._ids_outside_dicts() != self._other_ids:
+        written = compress(count(), map(operator.ne, versions, self._versions))
+        if any(_ids(_values(self._dicts[place])) != self._ids[place] for place in written):
+            return None
+        if any(self._empty) or self._ids_outside_dicts() != self._other_ids:
             return None
         if list(map(type, self._objects)) != self._types or self._versions_of_wrappers() != self._wrapper_versions:
             return None
@@ -93,8 +97,7 @@ class Snapshot:
         return [space.get(name) for names in self._names.values() for space, name in names]
 
     def _ids_outside_dicts(self) -> object:
-        """Also the lengths of all, since an `update` of an empty dict may leave its version."""
-        return _ids(chain(*self._others, self._functions())), list(map(len, chain(self._others, self._dicts)))
+        return _ids(chain(*self._others, self._functions())), list(map(len, self._others))
 
     def _versions_of_wrappers(self) -> list[int]:
         return list(map(dict_version, map(vars, starmap(operator.getitem, self._wrappers))))
