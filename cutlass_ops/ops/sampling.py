@@ -5,8 +5,9 @@ repetition penalty, suppressed tokens, temperature, top-k, top-p and min-p.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ class State(NamedTuple):
     """Contiguous tensors on one device. `layouts` gives all but the first, and `start` fills them."""
 
     tokens: Tensor  # int64 [B]: the last choice
-    status: Tensor  # the same tokens, and each sequence's status
+    status: Tensor  # choice `i` and then each sequence's status, at `i % 2`: the host reads one while the next is made
     steps: Tensor  # the choices made so far
     seen: Tensor  # 1 for each token that the sequence has had
     marks: Tensor
@@ -31,7 +32,7 @@ class State(NamedTuple):
 
 def layouts(batch: int, vocabulary: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     return {
-        "status": ((2, batch), torch.int64),
+        "status": ((2, 2, batch), torch.int64),
         "steps": ((batch,), torch.int32),
         "seen": ((batch, vocabulary), torch.uint8),
         "marks": ((vocabulary,), torch.uint8),
@@ -56,7 +57,7 @@ def start(
     stop: Sequence[int] = (),
     pad: int = 0,
 ) -> None:
-    """Begins new sequences. If tokens are to be drawn, it takes a seed from the device's generator.
+    """Begins new sequences, without waiting for the device. To draw tokens, it takes a seed from its generator.
 
     `seen` holds each sequence's tokens so far, `[B, N]`. The `late` tokens are suppressed in the first `min_steps`.
     After a token in `stop`, a sequence has ended and gets `pad`. Ids outside the vocabulary match no token.
@@ -66,14 +67,18 @@ def start(
     state.steps.zero_()
     state.seen.zero_()
     if seen is not None:
-        rows, places = ((seen >= 0) & (seen < vocabulary)).nonzero(as_tuple=True)
-        state.seen[rows, seen[rows, places]] = 1
-    marks = torch.zeros(vocabulary, dtype=torch.uint8, device="cpu").numpy()
+        exists = (seen >= 0) & (seen < vocabulary)
+        state.seen.scatter_reduce_(1, seen.long() * exists, exists.byte(), "amax")
+    marks = defaultdict[int, int](int)
     for bit, tokens in ((SUPPRESSED, suppressed), (LATE, late), (STOP, stop)):
-        marks[[token for token in tokens if 0 <= token < vocabulary]] |= bit
-    state.marks.copy_(torch.from_numpy(marks))
-    state.reals.copy_(torch.tensor([penalty, temperature, top_p, math.log(min_p) if min_p else -math.inf]))
-    state.integers.copy_(torch.tensor([top_k if top_k < vocabulary else 0, min_steps, pad, 0]))
+        for token in filter(range(vocabulary).__contains__, tokens):
+            marks[token] |= bit
+    state.marks.zero_()
+    if marks:
+        places, bits = _sent([list(marks), list(marks.values())], state.integers)
+        state.marks.scatter_(0, places, bits.byte())
+    state.reals.copy_(_sent([penalty, temperature, top_p, math.log(min_p) if min_p else -math.inf], state.reals))
+    state.integers.copy_(_sent([top_k if top_k < vocabulary else 0, min_steps, pad, 0], state.integers))
     if draws:
         state.integers[3:].random_(2**62)
 
@@ -106,10 +111,14 @@ def reference(logits: Tensor, state: State, draws: bool) -> None:
         generator = torch.Generator(scores.device).manual_seed(seed + step)
         scores = scores - torch.empty_like(scores).exponential_(generator=generator).log()
 
-    was_running = state.status[1] == RUNNING
+    was_running = state.status[1 - step % 2, 1] == RUNNING
     chosen = scores.argmax(-1)
     status = torch.where(was_running & (state.marks[chosen] & STOP == 0), RUNNING, ENDED)
     state.seen.scatter_(1, chosen[:, None], 1)
     state.tokens.copy_(torch.where(was_running, chosen, pad))
-    state.status[0], state.status[1] = state.tokens, status.masked_fill(~top[:, 0].isfinite() & draws, INVALID)
+    state.status[step % 2] = torch.stack([state.tokens, status.masked_fill(~top[:, 0].isfinite() & draws, INVALID)])
     state.steps.add_(1)
+
+
+def _sent(values: list[Any], like: Tensor) -> Tensor:
+    return torch.tensor(values, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)

@@ -93,8 +93,9 @@ def _choose(
         if is_valid:
             chosen = _draw(scores, noisy, listed, group, best, top, reals, tl.load(integers).to(tl.int32))
 
-    own_status = status + tl.num_programs(0) + row
-    was_running, step = tl.load(own_status) == 1, tl.load(steps + row)
+    batch, step = tl.num_programs(0), tl.load(steps + row)
+    own, last = status + step % 2 * 2 * batch + row, status + (step + 1) % 2 * 2 * batch + row
+    was_running = tl.load(last + batch) == 1
     outcome = (was_running & (tl.load(marks + chosen) & 4 == 0)).to(tl.int64)
     if DRAWS:
         outcome = tl.where(is_valid, outcome, 2)
@@ -102,8 +103,8 @@ def _choose(
     tl.debug_barrier()  # Every thread has read what one now overwrites.
     tl.store(seen + row * VOCABULARY + chosen, 1)
     tl.store(tokens + row, result)
-    tl.store(status + row, result)
-    tl.store(own_status, outcome)
+    tl.store(own, result)
+    tl.store(own + batch, outcome)
     tl.store(steps + row, step + 1)
 
 

@@ -87,17 +87,30 @@ def check_greedy_choice_and_the_end(device):
         sampling.choose(logits, state, False)
         history.append(state.tokens.tolist())
     assert history == [[9, 70, 500], [1099, 1099, 500], [7, 7, 500]]
-    assert state.status.tolist() == [[7, 7, 500], [sampling.ENDED, sampling.ENDED, sampling.RUNNING]]
+    statuses = [sampling.ENDED, sampling.ENDED, sampling.RUNNING]
+    assert state.status.tolist() == [[history[2], statuses], [history[1], statuses]]
 
     state = started(logits, True, top_p=0.0)
     sampling.choose(logits, state, True)
-    assert state.tokens[:2].tolist() == [1099, 1099] and state.status[1, 2] == sampling.INVALID
+    assert state.tokens[:2].tolist() == [1099, 1099] and state.status[0, 1, 2] == sampling.INVALID
 
 
 def test_greedy_choice_and_the_end(device):
     check_greedy_choice_and_the_end(device)
     if device == "cpu":
         interpreted(check_greedy_choice_and_the_end, device)
+
+
+@pytest.mark.gpu
+def test_starting_does_not_wait_for_the_gpu(cuda):
+    logits, seen = torch.zeros(2, 150_000, device=cuda), torch.tensor([[0, -1, 5], [-1, 7, 150_000]], device=cuda)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        state = started(logits, True, seen=seen, suppressed=[3], late=[3, 4], stop=[4])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert state.seen.nonzero().tolist() == [[0, 0], [0, 5], [1, 7]]
+    assert state.marks[2:6].tolist() == [0, sampling.SUPPRESSED | sampling.LATE, sampling.LATE | sampling.STOP, 0]
 
 
 def test_each_step_draws_afresh(device):

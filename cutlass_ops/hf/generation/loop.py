@@ -1,5 +1,6 @@
 """The token loop of greedy choice and sampling: on the GPU, or on the host where each token needs Python."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from cutlass_ops.hf.generation import graphs
 from cutlass_ops.hf.generation.passes import Passes
-from cutlass_ops.hf.generation.sampler import Sampler, why_no_kernel
+from cutlass_ops.hf.generation.sampler import Sampler, options_of, why_no_kernel
 from cutlass_ops.ops import sampling
 
 _STREAMERS = (type(None), transformers.TextStreamer, transformers.TextIteratorStreamer)
@@ -44,24 +45,26 @@ class Request:
     def returns(self, what: str) -> bool:
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{what}"))
 
-    def why_on_host(self) -> str | None:
+    def for_kernels(self) -> dict[str, Any] | str:
+        """Returns the sampler's options, or why the host must choose each token. It waits for the GPU."""
         if self.returns("scores") or self.returns("logits"):
             return "it returns scores or logits"
         if self.has_own_streamer:
             return f"its streamer, a {type(self.streamer).__name__}, may change the model between two tokens"
-        return why_no_kernel(self.processors, self.criteria, self.tokens.shape[1])
+        reason = why_no_kernel(self.processors, self.criteria, self.tokens.shape[1])
+        return reason or options_of([*self.processors, *self.criteria], self.tokens, self.config)
 
 
-def on_gpu(request: Request, passes: Passes, logits: Tensor) -> Any:
+def on_gpu(request: Request, passes: Passes, logits: Tensor, options: dict[str, Any]) -> Any:
     """The host launches a step before it reads the tokens of the one before, so that the GPU never waits.
 
     That runs one step past an early end. It fills a slot that is not handed back; in a ring, one that has left the
     window. A recurrent state cannot be taken back, so where one is returned, the host waits.
     """
-    rules, prompt, start = [*request.processors, *request.criteria], request.tokens, passes.positions
-    sampler = Sampler(passes.workspace, passes.tokens, prompt, logits.shape[1], request.config, rules)
+    prompt, start = request.tokens, passes.positions
+    sampler = Sampler(passes.workspace, passes.tokens, logits.shape[1], bool(request.config.do_sample), options)
     lead = 0 if passes.is_recurrent and passes.is_cache_kept else 1
-    mailboxes = [_Mailbox(sampler.state.status) for _ in range(lead + 1)]
+    mailboxes = [_Mailbox(status, passes.workspace.aside) for status in sampler.state.status]
     sampler(logits)
     mailboxes[0].post()
 
@@ -114,22 +117,24 @@ def on_host(request: Request, passes: Passes, logits: Tensor) -> Any:
 
 
 class _Mailbox:
-    """Brings a tensor's value, as of a point in the stream, to the host without waiting for later work."""
+    """Brings a tensor's value, as of a point in the stream, to the host without waiting for later work.
 
-    def __init__(self, source: Tensor) -> None:
-        self._source = source
-        self._copy = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
-        self._arrived = torch.cuda.Event() if source.is_cuda else None
+    It copies on a stream `aside`: a copy between two steps keeps them 10 µs apart.
+    """
+
+    def __init__(self, source: Tensor, aside: torch.cuda.Stream | None) -> None:
+        self._source, self._aside = source, aside
+        self._written = torch.cuda.Event() if source.is_cuda else None
 
     def post(self) -> None:
-        self._copy.copy_(self._source, non_blocking=True)
-        if self._arrived:
-            self._arrived.record()
+        if self._written:
+            self._written.record()
 
     def read(self) -> list[list[int]]:
-        if self._arrived:
-            self._arrived.synchronize()
-        return self._copy.tolist()
+        if self._written:
+            self._written.synchronize()
+        with torch.cuda.stream(self._aside) if self._aside else nullcontext():
+            return self._source.tolist()
 
 
 def _result(request: Request, passes: Passes, tokens: Tensor, **outputs: Any) -> Any:

@@ -90,7 +90,7 @@ class Passes:
             return
         self.tokens, *self._counters = self._buffers(program, len(tokens), 1)
         self._counters[0].copy_(positions - 1)
-        self._counters[1].copy_(self._owned.lengths(self._positions))
+        self._counters[1].copy_(self._owned.lengths(self._positions), non_blocking=True)
 
     def why_steps_end(self, steps: int) -> str | None:
         """Why not all of the next steps can be compiled ones."""
@@ -189,8 +189,8 @@ class Passes:
             for buffer, values in zip(buffers, (tokens, positions), strict=False):
                 buffer[..., start - stop :] = values[..., start:stop]
                 buffer[..., : start - stop] = values[..., start : start + 1]
-            buffers[2].copy_(owned.lengths(past + stop))
-            buffers[3].copy_(owned.lengths(past + stop) - owned.lengths(past + start))
+            buffers[2].copy_(lengths := owned.lengths(past + stop), non_blocking=True)
+            buffers[3].copy_(lengths - owned.lengths(past + start), non_blocking=True)
             self._run(program, buffers, None, is_replayed)
         return self._logits(program, len(tokens))
 

@@ -39,38 +39,40 @@ def why_no_kernel(processors: Iterable[Any], criteria: Iterable[Any], prompt_len
     return None
 
 
+def options_of(rules: Iterable[Any], prompt: Tensor, config: Any) -> dict[str, Any]:
+    """Returns those of `sampling.start`, for processors and criteria that `why_no_kernel` accepts."""
+    length, pad = prompt.shape[1], config._pad_token_tensor
+    options: dict[str, Any] = {"pad": 0 if pad is None else int(pad), "min_steps": 0, "stop": []}
+    for rule in rules:
+        match rule:
+            case stock.RepetitionPenaltyLogitsProcessor():
+                is_ignored = torch.arange(length, device=prompt.device) < _ignored(rule).to(prompt.device)
+                options |= {"penalty": rule.penalty, "seen": prompt.masked_fill(is_ignored, -1)}
+            case stock.MinLengthLogitsProcessor() | stock.MinNewTokensLengthLogitsProcessor():
+                least = getattr(rule, "min_length", None)
+                least = rule.prompt_length_to_skip + rule.min_new_tokens if least is None else least
+                options |= {"min_steps": max(options["min_steps"], least - length), "late": _ids(rule.eos_token_id)}
+            case stock.SuppressTokensLogitsProcessor():
+                options["suppressed"] = _ids(rule.suppress_tokens)
+            case stock.EosTokenCriteria():
+                options["stop"] += _ids(rule.eos_token_id)
+            case _:
+                names = "temperature", "top_k", "top_p", "min_p"
+                options |= {name: getattr(rule, name) for name in names if hasattr(rule, name)}
+    return options
+
+
 class Sampler:
-    """A call chooses each sequence's next token, into `state.tokens`. Graphs with the same `key` serve any settings."""
+    """A call chooses each sequence's next token, into `state.tokens`. Graphs with the same `key` serve any options."""
 
     def __init__(
-        self, workspace: Workspace, tokens: Tensor, prompt: Tensor, vocabulary: int, config: Any, rules: Iterable[Any]
+        self, workspace: Workspace, tokens: Tensor, vocabulary: int, draws: bool, options: dict[str, Any]
     ) -> None:
-        """`rules` are processors and criteria that `why_no_kernel` accepts."""
-        batch, length = prompt.shape
-        pad = config._pad_token_tensor
-        options: dict[str, Any] = {"pad": 0 if pad is None else int(pad), "min_steps": 0, "stop": []}
-        for rule in rules:
-            match rule:
-                case stock.RepetitionPenaltyLogitsProcessor():
-                    is_ignored = torch.arange(length, device=prompt.device) < _ignored(rule).to(prompt.device)
-                    options |= {"penalty": rule.penalty, "seen": prompt.masked_fill(is_ignored, -1)}
-                case stock.MinLengthLogitsProcessor() | stock.MinNewTokensLengthLogitsProcessor():
-                    least = getattr(rule, "min_length", None)
-                    least = rule.prompt_length_to_skip + rule.min_new_tokens if least is None else least
-                    options |= {"min_steps": max(options["min_steps"], least - length), "late": _ids(rule.eos_token_id)}
-                case stock.SuppressTokensLogitsProcessor():
-                    options["suppressed"] = _ids(rule.suppress_tokens)
-                case stock.EosTokenCriteria():
-                    options["stop"] += _ids(rule.eos_token_id)
-                case _:
-                    names = "temperature", "top_k", "top_p", "min_p"
-                    options |= {name: getattr(rule, name) for name in names if hasattr(rule, name)}
-        self._draws = bool(config.do_sample)
-        self.key = "sampler", self._draws
-        layouts = sampling.layouts(batch, vocabulary).items()
-        self.state = sampling.State(tokens.view(batch), **{x: workspace.tensor(x, *layout) for x, layout in layouts})
+        self._draws, self.key = draws, ("sampler", draws)
+        layouts = sampling.layouts(len(tokens), vocabulary).items()
+        self.state = sampling.State(tokens.view(-1), **{x: workspace.tensor(x, *layout) for x, layout in layouts})
         with graphs.launching:
-            sampling.start(self.state, self._draws, **options)
+            sampling.start(self.state, draws, **options)
 
     def __call__(self, logits: Tensor) -> None:
         sampling.choose(logits, self.state, self._draws)

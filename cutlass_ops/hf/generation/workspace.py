@@ -18,6 +18,8 @@ class Workspace:
         self._buffers: dict[Hashable, Tensor] = {}
         self._views: dict[Hashable, tuple[object, Tensor]] = {}
         self._idle = torch.cuda.Event() if device.type == "cuda" else None
+        # PyTorch hands out the same few streams again and again. One of this priority is none that we capture on.
+        self.aside = torch.cuda.Stream(device, priority=-1) if self._idle else None
 
     def tensor(self, name: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """The named buffer, in this shape. A buffer that has to grow loses its contents, and every graph is dropped."""
