@@ -186,11 +186,12 @@ class Engine:
         entries_of(cache, model.config.get_text_config(decoder=True))
 
     def _run(self, request: loop.Request, passes: Passes) -> Any:
-        has_steps = STEP in self.passes and request.new_tokens > 1
-        options = request.for_kernels() if has_steps else {}  # first, so that the rest is set up while the prompt runs
-        logits = passes.prompt(request.tokens, self.passes, request.new_tokens)
-        if has_steps:
-            passes.compile_steps(request.tokens)
+        prompt = functools.partial(passes.prompt, request.tokens, self.passes, request.new_tokens)
+        if STEP not in self.passes or request.new_tokens <= 1:
+            return loop.on_host(request, passes, prompt())
+        options = request.for_kernels()  # first, so that the rest is set up while the prompt runs
+        logits = prompt()
+        passes.compile_steps(request.tokens)
         if passes.is_step_compiled:
             if isinstance(options := passes.why_steps_end(request.new_tokens - 1) or options, dict):
                 return loop.on_gpu(request, passes, logits, options)
