@@ -2,7 +2,13 @@
 
 import torch
 
-from cutlass_ops.kernels.common.attention.arguments import SECTOR_BYTES, DropoutArgs, Features, PrefillArguments, Work
+from cutlass_ops.kernels.common.attention.arguments import (
+    DropoutArgs,
+    Features,
+    PrefillArguments,
+    Work,
+    partial_row_bytes,
+)
 from cutlass_ops.kernels.common.attention.request import AttentionRequest, broadcast_view, refuse_wide_heads, view
 from cutlass_ops.kernels.runtime.layout import ceil_div, has_aligned_rows
 from cutlass_ops.kernels.runtime.plan import Plan
@@ -64,7 +70,7 @@ def launch(plan: Plan, request: AttentionRequest) -> None:
     work = Work(min(whole_tiles * splits, sm_count), splits)
     if splits > 1:
         units = batch * kv_heads * ceil_div(request.rows, TILE_ROWS)
-        partials = plan.empty((units, splits, TILE_ROWS, 4 * spec.features.value_size + SECTOR_BYTES), torch.uint8)
+        partials = plan.empty((units, splits, TILE_ROWS, partial_row_bytes(spec.features.value_size)), torch.uint8)
         work = work._replace(record_count=units, partials=partials)
     counter = plan.zeros([1], torch.int32) if whole_tiles * splits > sm_count else None
     states = None

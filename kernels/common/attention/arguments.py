@@ -7,7 +7,7 @@ import torch
 
 PRODUCER_WARPS = 4  # of a decode kernel
 RECORD_BYTES = 16
-SECTOR_BYTES = 32  # A partial result starts on one, and its row_max and row_sum take another.
+SECTOR_BYTES = 32
 COMBINED_COLUMNS = 128  # of one row, by a warp
 COMBINED_SPLITS = 18  # in one round of loads, which serves one sequence with eight KV heads
 PLAN_ENTRY_BYTES = 32
@@ -140,3 +140,8 @@ class PrefillArguments(NamedTuple):
     states: Strided = ABSENT  # a byte for each tile of the mask
     dropout: DropoutArgs = DropoutArgs()
     pack_bits: Any = 0  # A pack has two to this power heads.
+
+
+def partial_row_bytes(columns: int) -> int:
+    """A row of a split's result starts on a sector. Its row_max and row_sum take one more, after the columns."""
+    return 4 * columns + SECTOR_BYTES

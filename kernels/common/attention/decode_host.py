@@ -15,6 +15,7 @@ from cutlass_ops.kernels.common.attention.arguments import (
     SECTOR_BYTES,
     Features,
     Work,
+    partial_row_bytes,
 )
 from cutlass_ops.kernels.common.attention.request import AttentionRequest, broadcast_view
 from cutlass_ops.kernels.runtime import compiler, tuned
@@ -107,7 +108,7 @@ def _share_out(
     is_planned = request.mask_plan is not None
     lists = 0 if spec.features.mask is None else batch * plan_heads
     partials = round_up(units * COUNTER_BYTES if combines else records * RECORD_BYTES, SECTOR_BYTES)
-    own_plan = round_up(partials + slots * spec.rows * (4 * head_size + SECTOR_BYTES), PLAN_ENTRY_BYTES)
+    own_plan = round_up(partials + slots * spec.rows * partial_row_bytes(head_size), PLAN_ENTRY_BYTES)
     scratch = plan.empty([own_plan + (0 if is_planned else plan_bytes(lists, keys, spec.tile_keys))], torch.uint8)
     # CTAs that start while the last kernel's are leaving may land two to an SM, unless two do not fit.
     is_alone = ctas <= sm_count and (units * tiles >= _TILES_TO_BE_ALONE * sm_count or bool(spec.features.append))

@@ -12,10 +12,10 @@ from cutlass_ops.kernels.common import ptx
 from cutlass_ops.kernels.common.attention import softmax
 from cutlass_ops.kernels.common.attention.arguments import (
     RECORD_BYTES,
-    SECTOR_BYTES,
     AttentionArguments,
     Features,
     Strided,
+    partial_row_bytes,
 )
 from cutlass_ops.kernels.common.attention.schedule import Unit
 from cutlass_ops.kernels.common.integers import divide
@@ -51,7 +51,7 @@ class Output:
 
     def partial_address(self, slot: Int32, row: Row) -> Int64:
         place = Int64(slot) * self.unit_rows + row.index
-        return self.arguments.work.partials + place * (self.stats_offset + SECTOR_BYTES)
+        return self.arguments.work.partials + place * partial_row_bytes(self.features.head_size)
 
     @property
     def stats_offset(self) -> int:
